@@ -1,0 +1,3 @@
+"""Sparse gradients for models written in NumPy."""
+
+__all__: list[str] = []
