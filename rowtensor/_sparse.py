@@ -1,0 +1,265 @@
+"""What RowTensor and COOTensor share: casts, operators and NumPy's dispatch protocols."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import _array_functions, _elementwise
+from ._checks import as_int, as_values
+from ._dtypes import accumulator, cast, is_floating, is_half
+from ._entries import Entries
+
+if TYPE_CHECKING:
+    from ._coo_tensor import COOTensor
+    from ._row_tensor import RowTensor
+
+Sparse = TypeVar("Sparse", bound="SparseTensor")
+
+MAX_LENGTH = np.iinfo(np.int64).max
+_DENSE_OPERANDS = (int, float, complex, np.generic, np.ndarray, list, tuple)
+
+
+def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[SparseTensor, Any], Any]:
+    def method(self: SparseTensor, other: Any) -> Any:
+        if not _is_operand(other):
+            return NotImplemented
+        return _elementwise.apply(ufunc, (other, self) if reflected else (self, other))
+
+    return method
+
+
+def _is_operand(x: object) -> bool:
+    return isinstance(x, (*_DENSE_OPERANDS, SparseTensor))
+
+
+class SparseTensor(ABC):
+    """The base of RowTensor and COOTensor: a list of entries that stands for a dense array.
+
+    Entries with the same index add up, and whatever is not listed is zero.
+    """
+
+    __slots__ = ("__weakref__", "_entries")
+
+    _entries: Entries
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense equivalent."""
+
+    @property
+    @abstractmethod
+    def indices(self) -> np.ndarray:
+        """Where each entry lies, as a read-only int64 array."""
+
+    @property
+    def values(self) -> np.ndarray:
+        """The value of each entry. Values held in factored form are expanded, and then read-only."""
+        return self._entries.values().view()
+
+    @property
+    def dense_shape(self) -> tuple[int, ...]:
+        """Another name for `shape`."""
+        return self.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions of the dense equivalent."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the values."""
+        return self._entries.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that indices and values take as they are stored."""
+        return self._entries.nbytes
+
+    @property
+    def is_coalesced(self) -> bool:
+        """Whether the indices are known to be sorted and unique."""
+        return self._entries.is_coalesced
+
+    def coalesce(self: Sparse) -> Sparse:
+        """Sort the indices and sum duplicates. An entry that sums to zero stays listed."""
+        return self._like(self._entries.summed())
+
+    def copy(self: Sparse) -> Sparse:
+        """Return an equal tensor that shares no values with this one, or with what it borrowed."""
+        return self._like(self._entries.copy())
+
+    def astype(self: Sparse, dtype: DTypeLike, *, copy: bool = False) -> Sparse:
+        """Cast the values. Duplicates are summed first, unless a float type is only widened.
+
+        The result may share its values with this tensor, unless `copy` is true.
+        """
+        target = as_values(np.empty(0, dtype), "dtype").dtype.newbyteorder("=")
+        entries = self._entries
+        if target == self.dtype:
+            result = self
+        elif is_floating(self.dtype) and is_floating(target) and target.itemsize > self.dtype.itemsize:
+            result = self._like(entries.widened(target))
+        else:
+            sums = entries.summed(accumulator(self.dtype))
+            result = self._with_values(sums, cast(sums.values(), target))
+        return result.copy() if copy else result
+
+    @abstractmethod
+    def to_dense(self) -> np.ndarray:
+        """Return the dense equivalent as a new array."""
+
+    @abstractmethod
+    def to_coo(self) -> COOTensor:
+        """Return the same value as a COOTensor."""
+
+    @abstractmethod
+    def to_row_tensor(self) -> RowTensor:
+        """Return the same value as a RowTensor."""
+
+    def to_scipy(self) -> Any:
+        """Return a new `scipy.sparse.coo_array` without duplicates. Half precision becomes float32.
+
+        More than two dimensions need SciPy 1.15.
+        """
+        from scipy.sparse import coo_array
+
+        if self.ndim == 0:
+            raise ValueError("SciPy has no sparse array of shape ()")
+        widened = self.astype(np.float32) if is_half(self.dtype) else self
+        coo = widened.coalesce().to_coo()
+        return coo_array((coo.values, tuple(coo.indices.T)), shape=self.shape, copy=True)
+
+    @abstractmethod
+    def _like(self: Sparse, entries: Entries) -> Sparse:
+        """A tensor of this kind and shape, from entries that are indexed as this one's are."""
+
+    @abstractmethod
+    def _common_kind(self, other: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
+        """This tensor and another of its shape, with entries that are indexed in the same way."""
+
+    @abstractmethod
+    def _coordinates(self) -> tuple[np.ndarray, ...]:
+        """One index array for each of the leading axes that an entry names."""
+
+    @classmethod
+    @abstractmethod
+    def _concatenate(cls, parts: list[Any], axis: int, shape: tuple[int, ...]) -> SparseTensor:
+        """Join checked tensors of one dtype into one of `shape`."""
+
+    def _with_values(self: Sparse, sums: Entries, values: np.ndarray) -> Sparse:
+        """A tensor that has `values` at the indices of the coalesced `sums`."""
+        return self._like(Entries(sums.indices, sums.n_rows, values, is_coalesced=True))
+
+    def _matmul(self, dense: np.ndarray, *, reflected: bool) -> np.ndarray:
+        raise TypeError(f"@ is not defined for a {type(self).__name__}; call to_coo() or to_dense() first")
+
+    __add__ = _operator(np.add)
+    __radd__ = _operator(np.add, reflected=True)
+    __sub__ = _operator(np.subtract)
+    __rsub__ = _operator(np.subtract, reflected=True)
+    __mul__ = _operator(np.multiply)
+    __rmul__ = _operator(np.multiply, reflected=True)
+    __truediv__ = _operator(np.divide)
+    __rtruediv__ = _operator(np.divide, reflected=True)
+    __floordiv__ = _operator(np.floor_divide)
+    __mod__ = _operator(np.remainder)
+    __pow__ = _operator(np.power)
+    __matmul__ = _operator(np.matmul)
+    __rmatmul__ = _operator(np.matmul, reflected=True)
+    __lt__ = _operator(np.less)
+    __le__ = _operator(np.less_equal)
+    __gt__ = _operator(np.greater)
+    __ge__ = _operator(np.greater_equal)
+    __eq__ = _operator(np.equal)  # type: ignore[assignment]
+    __ne__ = _operator(np.not_equal)  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self: Sparse) -> Sparse:
+        return _elementwise.apply(np.negative, (self,))
+
+    def __pos__(self: Sparse) -> Sparse:
+        return self
+
+    def __abs__(self: Sparse) -> Sparse:
+        return _elementwise.apply(np.absolute, (self,))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} has no truth value; test its values or to_dense()")
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} of shape {self.shape} does not turn dense by itself; call to_dense()"
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if not all(map(_is_operand, (*inputs, *options.get("out", ())))):
+            return NotImplemented
+        if method != "__call__":
+            raise _elementwise.no_sparse_form(f"{ufunc.__name__}.{method}")
+        return _elementwise.apply(ufunc, inputs, **options)
+
+    def __array_function__(
+        self, function: Callable, types: Collection[type], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        if not all(issubclass(kind, (SparseTensor, np.ndarray)) for kind in types):
+            return NotImplemented
+        return _array_functions.call(function, args, kwargs)
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.indices, self.values, self.shape)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        fields = [
+            label + np.array2string(array, separator=", ", threshold=60, prefix=f"{name}({label}")
+            for label, array in (("indices=", self.indices), ("values=", self.values))
+        ]
+        fields.append(f"shape={self.shape}, dtype={self.dtype}")
+        return name + "(" + (",\n " + " " * len(name)).join(fields) + ")"
+
+
+def to_dense(x: SparseTensor | ArrayLike) -> np.ndarray:
+    """Return the dense equivalent of a sparse value. An array comes back as it is."""
+    if isinstance(x, SparseTensor):
+        return x.to_dense()
+    return x.toarray() if _is_scipy_sparse(x) else as_values(x, "x")  # type: ignore[union-attr]
+
+
+def _is_scipy_sparse(x: object) -> bool:
+    # By its module, so that asking does not import SciPy.
+    return any(kind.__module__.startswith("scipy.sparse") for kind in type(x).__mro__)
+
+
+def as_shape(shape: Any, name: str) -> tuple[int, ...]:
+    """Return `shape` as a tuple of lengths that each fit in int64."""
+    lengths = tuple(as_int(n, name, minimum=0) for n in (shape if np.iterable(shape) else (shape,)))
+    if any(n > MAX_LENGTH for n in lengths):
+        raise ValueError(f"each length in {name} must be below 2**63, got {lengths}")
+    return lengths
+
+
+def borrowed_values(values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a view of a constructor's `values`, which must have `shape`."""
+    array = as_values(values, "values")
+    if array.shape != shape and not (array.shape == (0,) and shape[0] == 0):
+        raise ValueError(f"values must have shape {shape}, one entry for each index, got {array.shape}")
+    # A view of our own keeps its shape even if the caller assigns to `values.shape`.
+    return array.astype(array.dtype.newbyteorder("="), copy=False).reshape(shape).view()
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """Freeze an array that we own, and return a view of it, which cannot be made writable again."""
+    array.flags.writeable = False
+    return array.view()
+
+
+def is_increasing(keys: np.ndarray) -> bool:
+    """Whether `keys` are sorted and unique."""
+    return bool((keys[1:] > keys[:-1]).all())
