@@ -1,0 +1,22 @@
+"""Reverse-mode differentiation of NumPy code, with sparse gradients."""
+
+from ._accumulate import DensifyWarning
+from ._check import check_grads
+from ._custom import custom_op, dout_cast, grad_hook, stop_gradient
+from ._parameter import Gradients, Parameter
+from ._transforms import grad, jvp, value_and_grad, vjp
+
+__all__ = [
+    "DensifyWarning",
+    "Gradients",
+    "Parameter",
+    "check_grads",
+    "custom_op",
+    "dout_cast",
+    "grad",
+    "grad_hook",
+    "jvp",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

@@ -1,0 +1,156 @@
+"""Adding up the gradients that reach one value, and giving the sum that value's shape and dtype."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+
+from rowtensor import COOTensor, RowTensor
+from rowtensor._dtypes import accumulator
+from rowtensor._entries import Entries
+
+from ._dense import Scatter, assemble, cast, unbroadcast
+from ._operand import resolve
+from ._trace import Node, Traced
+from ._traced_sparse import SPARSE_TYPES, TracedSparse, add_traced_sparse, make_sparse
+
+_WARN_FROM_BYTES = 64 * 2**20
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class DensifyWarning(UserWarning):
+    """A sparse gradient of 64 MiB or more was made dense. Filter it as an error for a strict mode."""
+
+
+def densify(gradient: Any, op: str) -> Any:
+    """Return `gradient` as a dense value for the rule of `op`, with a warning if that is large."""
+    if not isinstance(gradient, SPARSE_TYPES):
+        return gradient
+    _warn_if_large(gradient.shape, gradient.dtype, f"the gradient rule of {op} needs it dense")
+    return gradient.to_dense()
+
+
+def _warn_if_large(shape: tuple[int, ...], dtype: np.dtype[Any], reason: str) -> None:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _WARN_FROM_BYTES:
+        return
+    # Blame the user's line: Python shows a warning once for each line that it is attributed to.
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    message = f"a sparse gradient of shape {shape} is made dense ({nbytes / 2**20:.0f} MiB): {reason}"
+    warnings.warn(message, DensifyWarning, stacklevel=level)
+
+
+def cast_gradient(gradient: Any, dtype: np.dtype[Any]) -> Any:
+    """Return a dense or sparse gradient in `dtype`. A real dtype takes the real part."""
+    if not isinstance(gradient, SPARSE_TYPES):
+        return cast(gradient, dtype)
+    if gradient.dtype.kind == "c" and dtype.kind != "c":
+        gradient = make_sparse(gradient.indices, gradient.values.real, gradient.shape)
+    return gradient if gradient.dtype == dtype else gradient.astype(dtype)
+
+
+class Sum:
+    """The gradients that have reached one value so far.
+
+    Dense ones are added as they come, in place only into a buffer allocated here, and in float32 for half
+    precision. Sparse ones wait, to be concatenated once.
+    """
+
+    __slots__ = ("dense", "dtype", "op", "owns_dense", "pieces", "shape", "sparse", "traced", "wide")
+
+    def __init__(self, node: Node) -> None:
+        _, self.shape, self.dtype = node
+        self.wide = accumulator(self.dtype)
+        self.dense: Any = None
+        self.owns_dense = False
+        self.traced: Any = None
+        self.pieces: list[Scatter] = []
+        self.sparse: list[Any] = []
+        self.op = ""  # the last to contribute
+
+    def add(self, gradient: Any, op: str) -> None:
+        """Add what the rule of `op` returned."""
+        self.op = op
+        if type(gradient) is Scatter:
+            if type(resolve(gradient.values)) is Traced:
+                self.pieces.append(gradient)
+            else:
+                gradient.add_into(self._buffer())
+        elif isinstance(gradient, SPARSE_TYPES) and gradient.shape == self.shape:
+            self.sparse.append(gradient)
+        else:
+            self._add_dense(gradient, op)
+
+    def _add_dense(self, gradient: Any, op: str) -> None:
+        if type(gradient) is not np.ndarray:
+            gradient = resolve(densify(gradient, op))
+            if type(gradient) is not Traced:
+                gradient = np.asarray(gradient)
+        gradient = unbroadcast(gradient, self.shape, op)
+        if type(gradient) is Traced:
+            self._add_traced(gradient)
+        elif self.dense is None:
+            self.dense = gradient
+        elif self.owns_dense:
+            self.dense += cast(gradient, self.wide)
+        else:
+            self.dense = np.asarray(cast(self.dense, self.wide) + cast(gradient, self.wide))
+            self.owns_dense = True
+
+    def _add_traced(self, gradient: Any) -> None:
+        if self.traced is not None:
+            gradient = cast(self.traced, self.wide) + cast(gradient, self.wide)
+        self.traced = gradient
+
+    def _buffer(self) -> np.ndarray:
+        if self.dense is None:
+            self.dense = np.zeros(self.shape, self.wide)
+        elif not self.owns_dense:
+            self.dense = np.array(cast(self.dense, self.wide), order="C")
+        self.owns_dense = True
+        return self.dense
+
+    def total(self) -> Any:
+        """Return the sum, which is sparse if every term was."""
+        if self.sparse:
+            sparse = _add_sparse(self.sparse)
+            if self.dense is None and self.traced is None and not self.pieces:
+                return cast_gradient(sparse, self.dtype)
+            _warn_if_large(
+                self.shape, self.dtype, f"at {self.op}, sparse and dense gradients of one value add up"
+            )
+            sparse = cast_gradient(sparse, self.wide)
+            if isinstance(sparse, RowTensor):
+                sparse._entries.add_into(self._buffer())
+            else:
+                self._add_dense(sparse.to_dense(), self.op)
+        if self.pieces:
+            self._add_traced(assemble(self.pieces, self.shape, self.wide))
+        if self.traced is None:
+            return cast(self.dense, self.dtype)
+        if self.dense is not None:
+            self._add_traced(self.dense)
+        return cast(self.traced, self.dtype)
+
+
+def _add_sparse(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    dtypes = {part.dtype for part in parts}
+    if len(dtypes) > 1:
+        common = np.result_type(*map(accumulator, dtypes))
+        parts = [cast_gradient(part, common) for part in parts]
+    if any(isinstance(part, TracedSparse) for part in parts):
+        return add_traced_sparse(parts)
+    if all(isinstance(part, COOTensor) for part in parts):
+        indices = np.concatenate([part.indices for part in parts])
+        return COOTensor(indices, np.concatenate([part.values for part in parts]), parts[0].shape)
+    rows = [part if isinstance(part, RowTensor) else part.to_row_tensor() for part in parts]
+    return RowTensor._wrap(Entries.concatenate([part._entries for part in rows]))

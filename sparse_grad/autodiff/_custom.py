@@ -1,0 +1,176 @@
+"""Gradients under the user's control: custom_op, grad_hook, stop_gradient and dout_cast."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rowtensor._checks import as_values
+
+from ._accumulate import cast_gradient
+from ._operand import Operand, is_traced, plain, resolve
+from ._recording import keeps_sparse, record, record_joint
+from ._traced_sparse import TracedSparse, is_sparse, make_sparse
+from ._transforms import is_transposing
+from ._tree import CONTAINERS, leaves, map_tree, matching_leaves, with_leaves
+
+
+def custom_op(forward: Callable[..., Any], bprop: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a differentiable op that computes ``forward(*args)`` on plain arrays.
+
+    ``bprop(*args, out, dout)`` returns a tuple with a gradient for each argument: an array, a RowTensor, a
+    COOTensor or None. If `forward` returns a tuple, `out` and `dout` are tuples. Keyword arguments go to both
+    functions and are not differentiated. If `bprop` is written with differentiable functions, the op also has
+    higher derivatives and works in `jvp`.
+    """
+    for role, function in (("forward", forward), ("bprop", bprop)):
+        if not callable(function):
+            raise TypeError(f"{role} must be callable, got {function!r}")
+    name = getattr(forward, "__name__", "custom_op")
+    by_keyword = _takes_dout_by_keyword(bprop)
+
+    @functools.wraps(forward, updated=())
+    def op(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(resolve, args))
+        result = forward(*map(plain, args), **kwargs)
+        if any(map(is_traced, leaves(result))):
+            raise TypeError(f"{name} must get each traced value as a positional argument of its own")
+        if not any(map(is_traced, args)):
+            return result
+
+        def rule(out: Any, *values: Any) -> Any:
+            def pullback(dout: Any) -> list[Any]:
+                dout = tuple(map(_own, dout, out)) if isinstance(out, tuple) else _own(dout, out)
+                if by_keyword:
+                    gradients = bprop(*values, out=out, dout=dout, **kwargs)
+                else:
+                    gradients = bprop(*values, out, dout, **kwargs)
+                return _checked_gradients(gradients, values, out, name)
+
+            return pullback
+
+        if isinstance(result, tuple):
+            result = tuple(_as_result(item, name) for item in result)
+        else:
+            result = _as_result(result, name)
+        return record_joint(name, result, [_copy_if_ids(arg) for arg in args], rule)
+
+    return op
+
+
+def _takes_dout_by_keyword(bprop: Callable[..., Any]) -> bool:
+    try:
+        dout = inspect.signature(bprop).parameters.get("dout")
+    except ValueError:  # compiled functions may have no signature
+        return False
+    return dout is not None and dout.kind is dout.KEYWORD_ONLY
+
+
+def _copy_if_ids(arg: Any) -> Any:
+    return arg.copy() if isinstance(arg, np.ndarray) and arg.dtype.kind in "biu" else arg
+
+
+def _as_result(value: Any, name: str) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value
+    if isinstance(value, int | float | complex):
+        return np.asarray(value)[()]
+    raise TypeError(f"{name} must return an array, a number or a tuple of them, got {type(value).__name__}")
+
+
+def _own(gradient: Any, value: Any) -> Any:
+    """Return a gradient that the user's code may overwrite: the tape's may be shared or a broadcast view."""
+    if gradient is None:
+        return np.zeros(value.shape, value.dtype)
+    return gradient.copy() if isinstance(gradient, np.ndarray) else gradient
+
+
+def _borrowed(gradient: Any, name: str) -> Any:
+    """Return the user's gradient read-only, so that it is copied if it goes all the way to a result."""
+    gradient = resolve(gradient)
+    if isinstance(gradient, Operand) or is_sparse(gradient):
+        return gradient
+    view = as_values(gradient, name).view()
+    view.flags.writeable = False
+    return view
+
+
+def _checked_gradients(gradients: Any, args: tuple[Any, ...], out: Any, name: str) -> list[Any]:
+    if not isinstance(gradients, tuple | list):
+        gradients = (gradients,)
+    if len(gradients) != len(args):
+        raise ValueError(
+            f"the bprop of {name} must return one gradient for each of its {len(args)} arguments, "
+            f"got {len(gradients)}"
+        )
+    checked = []
+    for position, (gradient, arg) in enumerate(zip(gradients, args, strict=True)):
+        if gradient is not None and hasattr(arg, "shape"):
+            what = f"the gradient that the bprop of {name} returned for argument {position}"
+            gradient = _borrowed(gradient, what)
+            # One with the result's shape is that of an argument that was broadcast.
+            if gradient.shape not in (arg.shape, getattr(out, "shape", None)):
+                raise ValueError(f"{what} must have shape {arg.shape}, got {gradient.shape}")
+        checked.append(gradient)
+    return checked
+
+
+def grad_hook(x: Any, fn: Callable[[Any], Any]) -> Any:
+    """Return `x`, with ``fn(gradient)`` in place of the gradient that flows back through the result.
+
+    The gradient is sparse if only lookups led to it. If `fn` returns None, it goes on unchanged.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r}")
+
+    @keeps_sparse
+    def pullback(gradient: Any) -> Any:
+        if is_transposing.get():  # a forward derivative has no gradient to show
+            return gradient
+        shown = _own(gradient, None)
+        replacement = fn(shown)
+        if replacement is None:
+            return shown
+        replacement = _borrowed(replacement, "the result of fn")
+        if replacement.shape != gradient.shape:
+            raise ValueError(f"fn must return a gradient of shape {gradient.shape}, got {replacement.shape}")
+        return replacement
+
+    if isinstance(x, (*CONTAINERS, TracedSparse)):
+        raise TypeError(f"x must be an array or a Parameter, got {type(x).__name__}")
+    return record("grad_hook", plain(x), (x,), lambda out, x: pullback)
+
+
+def stop_gradient(x: Any) -> Any:
+    """Return the value of `x`, or of a list, tuple or dict of values, as a constant. Nothing is copied."""
+
+    def constant(leaf: Any) -> Any:
+        if isinstance(leaf, TracedSparse):
+            return make_sparse(leaf.indices, plain(leaf.values), leaf.shape)
+        return plain(leaf)
+
+    return map_tree(constant, x)
+
+
+def dout_cast(dout: Any, x: Any) -> Any:
+    """Return the gradient `dout` in the dtype of `x`: the gradient rule of ``astype``.
+
+    `dout` keeps its kind: an array, a number (as a NumPy scalar), a RowTensor, a COOTensor, or a tuple or
+    list of them, for which `x` is one value or has the same structure. A narrowing cast of a sparse gradient
+    sums its duplicates first. A real `x` takes the real part.
+    """
+    if isinstance(dout, CONTAINERS):
+        douts = leaves(dout)
+        xs = matching_leaves(dout, x, "x") if isinstance(x, CONTAINERS) else [x] * len(douts)
+        return with_leaves(dout, map(dout_cast, douts, xs))
+    if dout is None:
+        return None
+    dtype = x.dtype if isinstance(x, Operand) or is_sparse(x) else as_values(x, "x").dtype
+    dout = resolve(dout)
+    if isinstance(dout, Operand | np.ndarray) or is_sparse(dout):
+        return cast_gradient(dout, dtype)
+    return cast_gradient(as_values(dout, "dout"), dtype)[()]

@@ -1,0 +1,81 @@
+"""Small operations on dense values that work whether or not the value is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowtensor import _dtypes
+
+from ._operand import plain
+from ._recording import primitive, record_joint
+from ._trace import Traced
+
+
+def cast(x: Any, dtype: np.dtype[Any]) -> Any:
+    """Return `x` in `dtype`, without a copy if it has it. A real dtype takes the real part."""
+    if x.dtype == dtype:
+        return x
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        return cast(x.real, dtype)
+    return _dtypes.cast(x, dtype) if isinstance(x, np.ndarray) and x.ndim else x.astype(dtype)
+
+
+def conj(x: Any) -> Any:
+    """Return the complex conjugate, at no cost for real values."""
+    dtype = getattr(x, "dtype", None)
+    if dtype is None:
+        return x.conjugate() if isinstance(x, complex) else x
+    return np.conjugate(x) if dtype.kind == "c" else x
+
+
+def unbroadcast(gradient: Any, shape: tuple[int, ...], op: str) -> Any:
+    """Sum `gradient` over the axes along which a value of `shape` was broadcast."""
+    if gradient.shape == shape:
+        return gradient
+    added = gradient.ndim - len(shape)
+    if added < 0 or any(n not in (1, m) for n, m in zip(shape, gradient.shape[added:], strict=True)):
+        raise ValueError(f"{op} gave a gradient of shape {gradient.shape} for a value of shape {shape}")
+    axes = (*range(added), *(added + axis for axis, n in enumerate(shape) if n == 1))
+    return gradient.sum(axis=axes, dtype=_dtypes.accumulator(gradient.dtype)).reshape(shape)
+
+
+class Scatter(NamedTuple):
+    """A dense gradient that is `values` at ``[key]`` and zero elsewhere.
+
+    A pullback may return one. It is added straight into the argument's buffer, at a cost that follows
+    `values`. With `may_repeat`, the key may name an element several times, and those add up.
+    """
+
+    key: Any
+    values: Any
+    may_repeat: bool = False
+
+    def add_into(self, buffer: np.ndarray) -> None:
+        """Add the plain values into `buffer`."""
+        values = cast(plain(self.values), buffer.dtype)
+        if self.may_repeat:
+            np.add.at(buffer, self.key, values)
+        else:
+            buffer[self.key] += values
+
+
+def assemble(pieces: Sequence[Scatter], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Return the sum of `pieces`, which may be traced, as one array."""
+    buffer = np.zeros(shape, _dtypes.accumulator(dtype))
+    for piece in pieces:
+        piece.add_into(buffer)
+    places = [(piece.key, piece.may_repeat) for piece in pieces]
+
+    def rule(out: Any, *values: Any) -> Any:
+        return lambda g: [select(g, key, may_repeat) for key, may_repeat in places]
+
+    return record_joint("scatter", cast(buffer, dtype), [piece.values for piece in pieces], rule)
+
+
+@primitive(lambda x, key, may_repeat=True: x[key], "getitem")
+def select(out: Any, x: Traced, key: Any, may_repeat: bool = True) -> Any:
+    """Return ``x[key]``, with a dense gradient. The caller must not change `key` afterwards."""
+    return lambda g: Scatter(key, g, may_repeat)

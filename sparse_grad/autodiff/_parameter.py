@@ -1,0 +1,90 @@
+"""Trainable arrays, and the tuple of their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rowtensor._dtypes import is_inexact
+
+from ._operand import Operand
+from ._trace import innermost
+
+_PLACEMENTS = ("replicated", "sharded", "local")
+
+
+class Parameter(Operand):
+    """A trainable array, wrapped without a copy.
+
+    It computes as a plain array, except inside a function that is differentiated with respect to it.
+    `placement` tells distributed training whether every process holds the same values (``"replicated"``),
+    a part of them (``"sharded"``) or values of its own (``"local"``).
+    """
+
+    def __init__(self, array: ArrayLike, name: str | None = None, placement: str = "replicated") -> None:
+        if placement not in _PLACEMENTS:
+            raise ValueError(f"placement must be one of {_PLACEMENTS}, got {placement!r}")
+        self._data = _trainable(array)
+        self._version = 0
+        self.name = name
+        self.placement = placement
+
+    @property
+    def data(self) -> np.ndarray:
+        """The array itself. No gradient flows through it."""
+        return self._data
+
+    @data.setter
+    def data(self, array: ArrayLike) -> None:
+        self._data = _trainable(array)
+        self._mark_updated()
+
+    def _resolved(self) -> Any:
+        trace = innermost.get()
+        while trace is not None:
+            if trace.tape is not None:
+                traced = trace.parameters.setdefault(self, None)
+                if traced is not None:
+                    return traced
+            trace = trace.outer
+        return self._data
+
+    def _plain(self) -> np.ndarray:
+        return self._data
+
+    def _mark_updated(self) -> None:
+        self._version += 1
+
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f"name={self.name!r}, "
+        placement = "" if self.placement == "replicated" else f", placement={self.placement!r}"
+        return f"Parameter({name}shape={self.shape}, dtype={self.dtype}{placement})"
+
+
+def _trainable(array: ArrayLike) -> np.ndarray:
+    data = array if isinstance(array, np.memmap) else np.asarray(array)  # a memory map keeps its flush()
+    if not is_inexact(data.dtype):
+        raise TypeError(f"a Parameter needs a floating or complex array, got dtype {data.dtype}")
+    return data
+
+
+class Gradients(tuple[Any, ...]):
+    """A tuple of gradients that knows the Parameters they belong to, in `params`."""
+
+    params: tuple[Parameter, ...]
+
+    def __new__(cls, gradients: Iterable[Any], params: Iterable[Parameter]) -> Gradients:
+        self = tuple.__new__(cls, gradients)
+        self.params = tuple(params)
+        if len(self) != len(self.params):
+            raise ValueError(f"got {len(self)} gradients for {len(self.params)} params")
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gradients, (tuple(self), self.params)
+
+    def __repr__(self) -> str:
+        return f"Gradients{tuple(self)!r}"

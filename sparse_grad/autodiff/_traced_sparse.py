@@ -1,0 +1,185 @@
+"""The sparse gradient of a nested differentiation: plain indices with traced values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from rowtensor import COOTensor, RowTensor
+
+from ._dense import Scatter, assemble, cast, select
+from ._operand import is_traced, plain, resolve
+from ._registry import name_of
+
+_KEEP_ZERO = frozenset(
+    getattr(np, name)
+    for name in "absolute arcsin arcsinh arctan arctanh cbrt expm1 log1p sin sinh sqrt square tan tanh".split()
+)
+
+
+def make_sparse(indices: np.ndarray, values: Any, shape: tuple[int, ...]) -> Any:
+    """Return a RowTensor for `indices` of one axis or a COOTensor for two, or their traced equivalent."""
+    values = resolve(values)
+    if is_traced(values):
+        return TracedSparse(indices, values, shape)
+    return (RowTensor if indices.ndim == 1 else COOTensor)(indices, values, shape)
+
+
+def key_of(sparse: Any) -> Any:
+    """Return the index that picks the listed entries of `sparse` from a dense array."""
+    indices = sparse.indices
+    return indices if indices.ndim == 1 else tuple(indices.T)
+
+
+class TracedSparse(NDArrayOperatorsMixin):
+    """A RowTensor (`indices` has one axis) or a COOTensor (two) whose `values` are being differentiated."""
+
+    __slots__ = ("indices", "is_coalesced", "shape", "values")
+
+    def __init__(
+        self, indices: np.ndarray, values: Any, shape: tuple[int, ...], is_coalesced: bool = False
+    ) -> None:
+        self.indices = indices
+        self.values = values
+        self.shape = shape
+        self.is_coalesced = is_coalesced
+
+    @property
+    def dense_shape(self) -> tuple[int, ...]:
+        """The shape of the dense equivalent."""
+        return self.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of the dense equivalent."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the values."""
+        return self.values.dtype
+
+    def to_dense(self) -> Any:
+        """Return the dense equivalent."""
+        return assemble([Scatter(key_of(self), self.values, not self.is_coalesced)], self.shape, self.dtype)
+
+    def to_row_tensor(self) -> TracedSparse:
+        """Return the same value with whole rows listed."""
+        if self.indices.ndim == 1:
+            return self
+        count = len(self.indices)
+        key = (np.arange(count), *self.indices.T[1:])
+        rows = assemble([Scatter(key, self.values)], (count, *self.shape[1:]), self.dtype)
+        return TracedSparse(self.indices[:, 0], rows, self.shape)
+
+    def coalesce(self) -> TracedSparse:
+        """Return the same value with sorted, unique indices."""
+        if self.is_coalesced:
+            return self
+        indices, groups = np.unique(self.indices, axis=0, return_inverse=True)
+        piece = Scatter(groups.reshape(-1), self.values, may_repeat=True)
+        values = assemble([piece], (len(indices), *self.values.shape[1:]), self.dtype)
+        return TracedSparse(indices, values, self.shape, is_coalesced=True)
+
+    def astype(self, dtype: Any) -> Any:
+        """Cast the values. A narrowing cast sums duplicates first."""
+        dtype = np.dtype(dtype)
+        source = self if np.can_cast(self.dtype, dtype) else self.coalesce()
+        return source._with_values(cast(source.values, dtype))
+
+    def copy(self) -> TracedSparse:
+        """Return a copy."""
+        return self._with_values(self.values.copy())
+
+    def sum(self) -> Any:
+        """Return the sum of all elements."""
+        return self.values.sum()
+
+    def _with_values(self, values: Any) -> TracedSparse:
+        return TracedSparse(self.indices, values, self.shape, self.is_coalesced)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method != "__call__":
+            raise _needs_dense(f"{name_of(ufunc)}.{method}")
+        return sparse_ufunc(ufunc, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.sum and len(args) == 1 and not kwargs:
+            return self.sum()
+        if function is np.shape or function is np.ndim:
+            return getattr(self, function.__name__)
+        raise _needs_dense(name_of(function))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise _needs_dense("Conversion to an array")
+
+    # Sparse values are immutable, so these rebind.
+    __iadd__, __isub__ = NDArrayOperatorsMixin.__add__, NDArrayOperatorsMixin.__sub__
+    __imul__, __itruediv__ = NDArrayOperatorsMixin.__mul__, NDArrayOperatorsMixin.__truediv__
+
+    def __repr__(self) -> str:
+        return f"TracedSparse(shape={self.shape}, dtype={self.dtype}, entries={len(self.indices)})"
+
+
+SPARSE_TYPES = (RowTensor, COOTensor, TracedSparse)
+
+
+def is_sparse(x: Any) -> bool:
+    """Tell whether `x` is a RowTensor, a COOTensor or the traced form of either."""
+    return isinstance(x, SPARSE_TYPES)
+
+
+def lift(sparse: Any) -> TracedSparse:
+    """Return any sparse value as a TracedSparse, so that it can be combined with traced values."""
+    if isinstance(sparse, TracedSparse):
+        return sparse
+    return TracedSparse(sparse.indices, sparse.values, sparse.shape, sparse.is_coalesced)
+
+
+def add_traced_sparse(parts: list[Any]) -> Any:
+    """Return the sum of sparse values of one shape, some of them traced."""
+    lifted = [lift(part) for part in parts]
+    if any(part.indices.ndim == 1 for part in lifted):
+        lifted = [part.to_row_tensor() for part in lifted]
+    indices = np.concatenate([part.indices for part in lifted])
+    return make_sparse(indices, np.concatenate([part.values for part in lifted]), lifted[0].shape)
+
+
+def sparse_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply `ufunc` to sparse and dense operands, of which at least one is traced."""
+    if kwargs:
+        raise TypeError(f"{name_of(ufunc)} does not support {', '.join(kwargs)} with traced sparse values")
+    if ufunc.nin == 1:
+        x = lift(inputs[0])
+        if ufunc not in (np.negative, np.conjugate):
+            if ufunc not in _KEEP_ZERO:
+                raise _needs_dense(name_of(ufunc))
+            x = x.coalesce()
+        return x._with_values(ufunc(x.values))
+    a, b = inputs[:2]
+    if is_sparse(a) and is_sparse(b) and a.shape != b.shape:
+        raise ValueError(f"sparse operands must have one shape, got {a.shape} and {b.shape}")
+    if ufunc is np.add or ufunc is np.subtract:
+        if is_sparse(a) and is_sparse(b):
+            return add_traced_sparse([a, b if ufunc is np.add else -b])
+        return ufunc(*(x.to_dense() if is_sparse(x) else x for x in inputs))
+    if ufunc is np.multiply and not is_sparse(a):
+        a, b = b, a
+    if is_sparse(a) and not is_sparse(b) and np.ndim(plain(b)) == 0:
+        if ufunc is np.multiply or ufunc is np.divide:
+            return lift(a)._with_values(ufunc(a.values, b))
+        if ufunc is np.power and b > 0:
+            a = lift(a).coalesce()
+            return a._with_values(a.values**b)
+    elif ufunc is np.multiply:
+        if a is b:
+            return np.square(a)
+        other = b.to_dense() if is_sparse(b) else np.broadcast_to(b, a.shape)
+        return lift(a)._with_values(a.values * select(other, key_of(a)))
+    raise _needs_dense(name_of(ufunc))
+
+
+def _needs_dense(what: str) -> TypeError:
+    return TypeError(f"{what} does not take a traced sparse value. Use .coalesce().values or .to_dense()")

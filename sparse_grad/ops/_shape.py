@@ -1,0 +1,197 @@
+"""Ops that rearrange, join, split, copy or cast without computing anything."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from rowtensor import COOTensor, RowTensor
+from rowtensor._dtypes import is_inexact
+from sparse_grad.autodiff._authoring import (
+    cast,
+    implements,
+    is_sparse,
+    keeps_sparse,
+    make_sparse,
+    plain,
+    primitive,
+    record_joint,
+    resolve,
+    rule_for,
+)
+
+from ._arithmetic import unchanged
+
+
+def as_operand(x: Any) -> Any:
+    """Return `x` as an array, traced or not."""
+    x = resolve(x)
+    return x if plain(x) is not x else np.asarray(x)
+
+
+def _reshape_sparse(g: Any, shape: tuple[int, ...]) -> Any:
+    """Reshape a sparse gradient to a shape with the same first axis."""
+    if g.shape == shape:
+        return g
+    if isinstance(g, COOTensor):
+        return g.reshape(shape)
+    if isinstance(g, RowTensor):
+        source = g._entries.source  # a bag's gradient stays unexpanded
+        return RowTensor._wrap(g._entries.with_source(source.reshape(len(source), *shape[1:])))
+    if g.indices.ndim == 1:
+        return make_sparse(g.indices, g.values.reshape(len(g.indices), *shape[1:]), shape)
+    flat = np.ravel_multi_index(tuple(g.indices.T), g.shape)
+    return make_sparse(np.stack(np.unravel_index(flat, shape), axis=1), g.values, shape)
+
+
+@primitive(lambda a, shape: a.reshape(shape), "reshape")
+def _reshaped(out: Any, a: Any, shape: Any) -> Any:
+    original = a.shape
+    if original and original[:1] == out.shape[:1]:
+        return keeps_sparse(lambda g: _reshape_sparse(g, original) if is_sparse(g) else g.reshape(original))
+    return lambda g: g.reshape(original)
+
+
+@implements(np.reshape)
+def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Any:
+    shape = newshape if shape is None else shape  # its name before NumPy 2.1
+    if order == "C":
+        return _reshaped(a, shape)
+    if order != "F":
+        raise TypeError(f"order must be 'C' or 'F' with traced values, got {order!r}")
+    return _reshaped(a.T, tuple(np.atleast_1d(shape))[::-1]).T
+
+
+@implements(np.ravel)
+def _ravel(a: Any, order: str = "C") -> Any:
+    return _reshape(a, -1, order)
+
+
+@implements(np.expand_dims)
+def _expand_dims(a: Any, axis: Any) -> Any:
+    return _reshaped(a, np.expand_dims(plain(a), axis).shape)
+
+
+@implements(np.squeeze)
+def _squeeze(a: Any, axis: Any = None) -> Any:
+    return _reshaped(a, np.squeeze(plain(a), axis).shape)
+
+
+def _at_least(function: Any) -> None:
+    @implements(function)
+    def reshape_each(*arys: Any) -> Any:
+        results = tuple(_reshaped(a, function(plain(a)).shape) for a in map(as_operand, arys))
+        return results[0] if len(results) == 1 else results
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _at_least(_function)
+
+
+@implements(np.transpose)
+@primitive(lambda a, axes=None: a.transpose(axes))
+def _transpose(out: Any, a: Any, axes: Any = None) -> Any:
+    inverse = None if axes is None else np.argsort(normalize_axis_tuple(axes, a.ndim)).tolist()
+    return lambda g: g.transpose(inverse)
+
+
+@rule_for(np.swapaxes)
+def _swapaxes(out: Any, a: Any, axis1: int, axis2: int) -> Any:
+    return lambda g: g.swapaxes(axis1, axis2)
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def _matrix_transpose(x: Any) -> Any:
+    return _swapaxes(x, -1, -2)
+
+
+@rule_for(np.moveaxis)
+def _moveaxis(out: Any, a: Any, source: Any, destination: Any) -> Any:
+    return lambda g: np.moveaxis(g, destination, source)
+
+
+@rule_for(np.broadcast_to)
+def _broadcast_to(out: Any, array: Any, shape: Any) -> Any:
+    return unchanged
+
+
+@rule_for(np.copy)
+def _copy(out: Any, a: Any, order: str = "K") -> Any:
+    return unchanged
+
+
+@primitive(lambda x, dtype, copy: x.copy() if copy and x.dtype == dtype else _cast_plain(x, dtype), "astype")
+def _converted(out: Any, x: Any, dtype: np.dtype[Any], copy: bool) -> Any:
+    return unchanged  # the tape gives every gradient the dtype of its value, as dout_cast does
+
+
+def _cast_plain(x: Any, dtype: np.dtype[Any]) -> Any:
+    return x.astype(dtype) if x.dtype.kind == "c" else cast(x, dtype)  # NumPy warns of a lost imaginary part
+
+
+@implements(np.astype)
+def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    dtype = np.dtype(dtype)
+    return _converted(x, dtype, copy) if is_inexact(dtype) else plain(x).astype(dtype)
+
+
+@implements(np.concatenate)
+def _concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Any:
+    arrays = [as_operand(a) for a in arrays]
+    if axis is None:
+        arrays, axis = [a.reshape(-1) for a in arrays], 0
+    out = np.concatenate([plain(a) for a in arrays], axis, dtype=dtype)
+    before = (slice(None),) * normalize_axis_index(axis, out.ndim)
+    bounds = list(itertools.accumulate((a.shape[axis] for a in arrays), initial=0))
+
+    def pullback(g: Any) -> list[Any]:
+        return [g[(*before, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]
+
+    return record_joint("concatenate", out, arrays, lambda *_: pullback)
+
+
+@implements(np.stack)
+def _stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Any:
+    arrays = list(arrays)
+    out = np.stack([plain(a) for a in arrays], axis, dtype=dtype)
+    before, count = (slice(None),) * normalize_axis_index(axis, out.ndim), len(arrays)
+    return record_joint("stack", out, arrays, lambda *_: lambda g: [g[(*before, i)] for i in range(count)])
+
+
+@implements(np.vstack)
+def _vstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
+    return _concatenate([np.atleast_2d(a) for a in tup], 0, dtype=dtype)
+
+
+@implements(np.hstack)
+def _hstack(tup: Sequence[Any], *, dtype: Any = None) -> Any:
+    arrays = [np.atleast_1d(a) for a in tup]
+    return _concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype=dtype)
+
+
+@implements(np.column_stack)
+def _column_stack(tup: Sequence[Any]) -> Any:
+    return _concatenate([a.reshape(-1, 1) if a.ndim < 2 else a for a in map(as_operand, tup)], 1)
+
+
+@implements(np.array_split)
+def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    before = (slice(None),) * normalize_axis_index(axis, ary.ndim)
+    if np.ndim(indices_or_sections):
+        bounds = [0, *indices_or_sections, None]
+    else:
+        parts = np.array_split(plain(ary), indices_or_sections, axis)
+        bounds = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    return [ary[(*before, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]
+
+
+@implements(np.split)
+def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    parts = _array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and ary.shape[axis] % len(parts):
+        raise ValueError(f"an axis of length {ary.shape[axis]} does not split into {len(parts)} equal parts")
+    return parts
