@@ -46,7 +46,12 @@ def send(pending: Pending, node: Node, gradient: Any, op: str) -> None:
         return
     key, shape, dtype = node
     total = pending.get(key)
-    if total is None and type(gradient) in _USABLE_AS_IS and gradient.dtype is dtype and gradient.shape == shape:
+    if (
+        total is None
+        and type(gradient) in _USABLE_AS_IS
+        and gradient.dtype is dtype
+        and gradient.shape == shape
+    ):
         pending[key] = gradient
         return
     if type(total) is not Sum:

@@ -96,7 +96,9 @@ def _check(
         direction = _random_like(inputs[i], rng)
         terms = (np.conj(gradient.to_dense() if is_sparse(gradient) else gradient) * direction).real
         numeric = rounding = 0.0
-        for dout, above, below in zip(douts, moved(i, step * direction), moved(i, -step * direction), strict=True):
+        for dout, above, below in zip(
+            douts, moved(i, step * direction), moved(i, -step * direction), strict=True
+        ):
             changed = above != below  # this leaves out results that are constant at infinity
             numeric += np.vdot(dout[changed], above[changed] - below[changed]).real / (2 * step)
             rounding += 16 * eps * np.linalg.norm(dout[changed] * above[changed]) / step

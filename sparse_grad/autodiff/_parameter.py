@@ -24,6 +24,9 @@ class Parameter(Operand):
     a part of them (``"sharded"``) or values of its own (``"local"``).
     """
 
+    # For a table that fuses several fields: the first row of each, then the row count.
+    _fields: np.ndarray | None = None
+
     def __init__(self, array: ArrayLike, name: str | None = None, placement: str = "replicated") -> None:
         if placement not in _PLACEMENTS:
             raise ValueError(f"placement must be one of {_PLACEMENTS}, got {placement!r}")

@@ -59,7 +59,9 @@ class Run:
             trace.tape = None
             trace.parameters = {}  # its values refer back to the trace
 
-    def _follow_arguments(self, trace: Trace, args: tuple[Any, ...], targets: list[Target]) -> tuple[Any, ...]:
+    def _follow_arguments(
+        self, trace: Trace, args: tuple[Any, ...], targets: list[Target]
+    ) -> tuple[Any, ...]:
         followed = list(args)
         self.layout = []
         for target in targets:

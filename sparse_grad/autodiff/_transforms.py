@@ -117,10 +117,14 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
                 gradients = run.pull_back(douts, keep_tape=False)
         finally:
             is_transposing.reset(token)
-        seeds.extend(None if g is None else _seed_from(d, g) for d, g in zip(directions, gradients, strict=True))
+        seeds.extend(
+            None if g is None else _seed_from(d, g) for d, g in zip(directions, gradients, strict=True)
+        )
         return [_listed_values(gradient) for gradient in gradients]
 
-    zeros = tuple(np.zeros_like(plain(x)) if is_differentiable(x) else None for x in map(_listed_values, outs))
+    zeros = tuple(
+        np.zeros_like(plain(x)) if is_differentiable(x) else None for x in map(_listed_values, outs)
+    )
     transposed = Run(pull_back, zeros, {}, list(range(len(zeros))))
     found = transposed.gradients(seeds, keep_tape=False)
     return run.value, with_leaves(run.value, map(_like, outs, found))
@@ -191,7 +195,9 @@ def _require_differentiable(arg: Any, position: int) -> None:
     if found and not any(map(is_differentiable, found)):
         hint = "; pass a Module as wrt" if _is_module(arg) else ""
         what = f"dtype {arg.dtype}" if isinstance(arg, np.ndarray) else type(found[0]).__name__
-        raise TypeError(f"argument {position} must be floating or complex to have a gradient, got {what}{hint}")
+        raise TypeError(
+            f"argument {position} must be floating or complex to have a gradient, got {what}{hint}"
+        )
 
 
 def _first_of_pair(value: Any) -> Any:

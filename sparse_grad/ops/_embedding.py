@@ -1,0 +1,182 @@
+"""Lookups and bags, whose table gradients are RowTensors.
+
+First derivatives come from the kernels. When a gradient is itself being differentiated, the same values are
+computed with differentiable ops.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import rowtensor as rt
+from rowtensor._bag import planned_bag
+from rowtensor._dtypes import is_inexact
+from rowtensor._lookup import planned_lookup
+from sparse_grad.autodiff._authoring import (
+    Scatter,
+    assemble,
+    cast,
+    conj,
+    is_traced,
+    make_sparse,
+    plain,
+    record,
+    resolve,
+    select,
+)
+
+from ._shape import as_operand
+
+
+def embedding_lookup(
+    table: Any, ids: ArrayLike, *, row_offset: int | None = None, padding_idx: int | None = None
+) -> Any:
+    """Return the rows `ids` of `table`, in shape ``ids.shape + table.shape[1:]``; its gradient is a RowTensor.
+
+    An id outside the table is an IndexError. With `row_offset` the table is a shard that starts at that row,
+    and such ids give zero rows. So does an id equal to `padding_idx`. Zero rows have no gradient.
+    """
+    table = resolve(table)
+    if type(table) is np.ndarray:
+        return rt.embedding_lookup(table, ids, row_offset=row_offset, padding_idx=padding_idx)
+    return lookup(table, ids, row_offset=row_offset, padding_idx=padding_idx)
+
+
+def lookup(table: Any, ids: ArrayLike, **options: Any) -> Any:
+    """As `embedding_lookup`, with all the options of `planned_lookup`."""
+    array = plain(table)
+    out, plan = planned_lookup(array, ids, **options)
+    if array is table:
+        return out
+    shape = array.shape
+
+    def pullback(g: Any) -> Any:
+        if type(g) is np.ndarray or not is_traced(g):
+            return plan.gradient(np.asarray(g))
+        ids_count = int(np.prod(g.shape[: g.ndim - len(shape) + 1]))
+        rows = g.reshape(ids_count, *shape[1:])
+        if plan.positions is not None:
+            rows = select(rows, plan.positions, False)
+        return make_sparse(plan.indices, rows, shape)
+
+    return record("embedding_lookup", out, (table,), lambda out, table: pullback)
+
+
+def embedding_bag(
+    table: Any,
+    ids: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: str = "sum",
+    weights: Any = None,
+    padding_idx: int | None = None,
+) -> Any:
+    """Return the ``"sum"``, ``"mean"`` or ``"max"`` of the rows in each bag of `ids`.
+
+    Bag ``b`` is ``ids[offsets[b]:offsets[b + 1]]``, or row ``b`` of two-dimensional `ids`. The gradient of
+    `table` is a RowTensor; `weights`, one for each id, are differentiable too. See `rowtensor.embedding_bag`.
+    """
+    table, weights = resolve(table), resolve(weights)
+    if not is_traced(table) and not is_traced(weights):
+        return rt.embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
+    return bag(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
+
+
+def bag(
+    table: Any, ids: ArrayLike, offsets: ArrayLike | None, *, mode: str, weights: Any, **options: Any
+) -> Any:
+    """As `embedding_bag`, with all the options of `planned_bag`."""
+    out, plan = planned_bag(plain(table), ids, offsets, mode=mode, weights=plain(weights), **options)
+    # The caller may refill its buffer. Constant weights are in the plan already.
+    weights = weights.copy() if is_traced(weights) else None
+
+    def rule(out: Any, table: Any, weights: Any) -> Any:
+        table = as_operand(table)
+        shape = table.shape
+
+        def to_table(g: Any) -> Any:
+            if not is_traced(g) and not is_traced(weights):
+                return plan.gradient(g)
+            return make_sparse(plan.indices, _row_gradients(plan, mode, weights, g), shape)
+
+        def to_weights(g: Any) -> Any:
+            if not any(map(is_traced, (g, table, weights))):
+                return plan.weights_gradient(table, g)
+            return _weight_gradients(plan, mode, table, weights, out, g)
+
+        return to_table, to_weights
+
+    return record("embedding_bag", out, (table, weights), rule)
+
+
+def _counted(plan: Any, weights: Any) -> Any:
+    """Return the weights of the ids that are not padding."""
+    flat = weights.reshape(-1)
+    return flat if plan.positions is None else select(flat, plan.positions, False)
+
+
+def _inverse_totals(plan: Any, weights: Any) -> Any:
+    """Return, for each id, one over the total weight of its bag, or 0 where that total is 0."""
+    totals = assemble([Scatter(plan.bags, _counted(plan, weights), True)], (plan.n_bags,), weights.dtype)
+    is_zero = plain(totals) == 0
+    return select(~is_zero / (totals + is_zero), plan.bags)
+
+
+def _row_gradients(plan: Any, mode: str, weights: Any, g: Any) -> Any:
+    rows = select(g, plan.bags)
+    one_per_row = (len(plan.indices), *[1] * (g.ndim - 1))
+    if mode == "max":
+        wins = plan.winners[plan.bags] == np.arange(len(plan.indices)).reshape(one_per_row)
+        return np.where(wins, rows, 0)
+    coefficients = plan.coefficients
+    if is_traced(weights):
+        coefficients = _counted(plan, weights)
+        if mode == "mean":
+            coefficients = coefficients * _inverse_totals(plan, weights)
+    return rows if coefficients is None else rows * conj(coefficients).reshape(one_per_row)
+
+
+def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, g: Any) -> Any:
+    slopes = embedding_lookup(table, plan.indices)
+    if mode == "mean":
+        slopes = slopes - select(out, plan.bags)
+    gradients = (conj(slopes) * select(g, plan.bags)).sum(axis=tuple(range(1, g.ndim)))
+    if mode == "mean":
+        gradients = gradients * conj(_inverse_totals(plan, weights))
+    if plan.positions is not None:
+        gradients = assemble([Scatter(plan.positions, gradients)], (weights.size,), gradients.dtype)
+    return gradients.reshape(weights.shape)
+
+
+def sparse_matmul(a: Any, table: Any) -> Any:
+    """Return ``a @ table`` for a constant SciPy sparse matrix or COOTensor `a`.
+
+    The gradient of `table` is a RowTensor over the columns that `a` uses. The result has the dtype of
+    `table`, unless that could not hold it: an integer table, or a complex `a` with a real one.
+    """
+    table = as_operand(table)
+    shape, columns, offsets, weights = _compressed_rows(a)
+    if not table.ndim or shape[1] != len(table):
+        raise ValueError(f"a of shape {shape} needs a table of {shape[1]} rows, got shape {table.shape}")
+    if not is_inexact(table.dtype) or (weights.dtype.kind == "c" and table.dtype.kind != "c"):
+        used, columns = np.unique(columns, return_inverse=True)
+        table = cast(embedding_lookup(table, used), np.result_type(weights.dtype, table.dtype))
+    return embedding_bag(table, columns, offsets, weights=weights)
+
+
+def _compressed_rows(a: Any) -> tuple[tuple[int, ...], np.ndarray, np.ndarray, np.ndarray]:
+    """Return the shape of `a`, and its columns, row offsets and values in CSR form."""
+    if not isinstance(a, rt.COOTensor) and not hasattr(a, "tocsr"):
+        raise TypeError(f"a must be a SciPy sparse matrix or a COOTensor, got {type(a).__name__}")
+    if a.ndim != 2:
+        raise ValueError(f"a must have two axes, got shape {a.shape}")
+    if isinstance(a, rt.COOTensor):
+        a = a.coalesce()
+        rows, columns = a.indices.T
+        return a.shape, columns, np.searchsorted(rows, np.arange(a.shape[0] + 1)), a.values
+    a = a.tocsr()
+    weights = a.data[: a.nnz]
+    return a.shape, a.indices[: a.nnz], a.indptr, weights.view(np.uint8) if weights.dtype == bool else weights

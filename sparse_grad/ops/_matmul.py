@@ -1,0 +1,61 @@
+"""matmul and dot."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparse_grad.autodiff._authoring import conj, implements, rule_for
+
+from ._shape import as_operand
+
+
+def _packed(g: Any) -> Any:
+    """Expand a broadcast view, such as the gradient of a sum, for which NumPy would not call BLAS."""
+    return g.copy() if type(g) is np.ndarray and 0 in g.strides else g
+
+
+def _as_matrix(x: Any) -> Any:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _to_left(g: Any, b: Any, a_ndim: int) -> Any:
+    if b.ndim == 1:
+        return g[..., None] * b
+    if a_ndim == 1:
+        g = g[..., None, :]
+    transposed = b.swapaxes(-1, -2)
+    return g * transposed if b.shape[-1] == 1 else _packed(g) @ transposed
+
+
+def _to_right(g: Any, a: Any, b_ndim: int) -> Any:
+    if a.ndim == 1:
+        return a * g if b_ndim == 1 else a[:, None] * g[..., None, :]
+    g = _packed(g)
+    # Against a single matrix or vector, the sum over the batch is part of one product.
+    if b_ndim == 1:
+        return g.reshape(-1) @ _as_matrix(a)
+    if b_ndim == 2:
+        return _as_matrix(a).T @ _as_matrix(g)
+    return a.swapaxes(-1, -2) @ g
+
+
+@rule_for(np.matmul, np.linalg.matmul)
+def _matmul(out: Any, a: Any, b: Any) -> Any:
+    a, b = as_operand(a), as_operand(b)
+    a_ndim, b_ndim = a.ndim, b.ndim
+    return lambda g: _to_left(g, conj(b), a_ndim), lambda g: _to_right(g, conj(a), b_ndim)
+
+
+@implements(np.dot)
+def _dot(a: Any, b: Any) -> Any:
+    a, b = as_operand(a), as_operand(b)
+    if a.ndim == 0 or b.ndim == 0:
+        return a * b
+    if a.ndim == 1 or b.ndim <= 2:
+        return _matmul(a, b)
+    columns = (*b.shape[:-2], b.shape[-1])
+    matrix = np.moveaxis(b, -2, 0).reshape(b.shape[-2], math.prod(columns))
+    return _matmul(a, matrix).reshape(*a.shape[:-1], *columns)

@@ -1,0 +1,98 @@
+"""Differentiable segment reductions: kernels at first order, differentiable ops when gradients nest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import rowtensor as rt
+from rowtensor._dtypes import accumulator
+from rowtensor._segments import Segments
+from sparse_grad.autodiff._authoring import cast, is_traced, plain, record, resolve, select
+
+
+def segment_sum(data: Any, segment_ids: ArrayLike, num_segments: int | None = None) -> Any:
+    """Add up the rows of `data` that share an id, as `rowtensor.segment_sum` does, with a gradient."""
+    return _reduce("sum", data, segment_ids, num_segments)
+
+
+def segment_mean(data: Any, segment_ids: ArrayLike, num_segments: int | None = None) -> Any:
+    """Average the rows of `data` that share an id, as `rowtensor.segment_mean` does, with a gradient."""
+    return _reduce("mean", data, segment_ids, num_segments)
+
+
+def segment_prod(data: Any, segment_ids: ArrayLike, num_segments: int | None = None) -> Any:
+    """Multiply the rows of `data` that share an id, as `rowtensor.segment_prod` does, with a gradient.
+
+    That is the product of the other entries: exact with zeros, and when the whole product underflows.
+    """
+    return _reduce("prod", data, segment_ids, num_segments)
+
+
+def segment_max(data: Any, segment_ids: ArrayLike, num_segments: int | None = None) -> Any:
+    """Take each segment's maximum, as `rowtensor.segment_max` does. Ties share the gradient evenly."""
+    return _reduce("max", data, segment_ids, num_segments)
+
+
+def segment_min(data: Any, segment_ids: ArrayLike, num_segments: int | None = None) -> Any:
+    """Take each segment's minimum, as `rowtensor.segment_min` does. Ties share the gradient evenly."""
+    return _reduce("min", data, segment_ids, num_segments)
+
+
+def _reduce(kind: str, data: Any, segment_ids: ArrayLike, num_segments: int | None) -> Any:
+    name, data = f"segment_{kind}", resolve(data)
+    if kind not in ("sum", "mean") and np.iscomplexobj(plain(data)):
+        raise TypeError(f"{name} does not take complex data, got dtype {np.asarray(plain(data)).dtype}")
+    if not is_traced(data):
+        return getattr(rt, name)(data, segment_ids, num_segments)
+    segments = Segments(segment_ids, data.shape, num_segments)
+
+    def rule(out: Any, data: Any) -> Any:
+        def pullback(g: Any) -> Any:
+            varies = kind == "prod" and is_traced(data)
+            if not varies and not is_traced(g):
+                return segments.gradient(kind, plain(data), plain(out), g)
+            if varies:
+                slopes = _products_of_others(data, segments)
+            else:
+                slopes = segments.gradient(kind, plain(data), plain(out), np.ones(g.shape, g.dtype))
+            return _rows_or_fill(g, segments.ids, 0).reshape(data.shape) * slopes
+
+        return pullback
+
+    return record(name, segments.reduce(kind, np.asarray(plain(data))), (data,), rule)
+
+
+def _rows_or_fill(x: Any, rows: np.ndarray, fill: float) -> Any:
+    """Return ``x[rows]``, with `fill` where a row is -1."""
+    return select(np.concatenate([x, np.full((1, *x.shape[1:]), fill, x.dtype)]), rows)
+
+
+def _products_of_others(data: Any, segments: Segments) -> Any:
+    """Return, for each entry, the product of the rest of its segment.
+
+    It is what lies before times what lies after, each by a scan that doubles its reach. With no division,
+    derivatives of every order are exact at zeros.
+    """
+    ids = segments.ids
+    rows = cast(data, accumulator(data.dtype)).reshape(len(ids), *segments.row_shape)
+    order = np.argsort(ids, kind="stable")
+    order = order[ids[order] >= 0]
+    longest = segments.counts.max(initial=0)
+
+    def scan(order: np.ndarray) -> Any:
+        def earlier(distance: int) -> np.ndarray:
+            sources, targets = order[:-distance], order[distance:]
+            neighbours = np.full(len(ids), -1)
+            neighbours[targets] = np.where(ids[sources] == ids[targets], sources, -1)
+            return neighbours
+
+        products, reach = _rows_or_fill(rows, earlier(1), 1), 1
+        while reach < longest - 1:
+            products = products * _rows_or_fill(products, earlier(reach), 1)
+            reach *= 2
+        return products
+
+    return (scan(order) * scan(order[::-1])).reshape(data.shape)
