@@ -1,0 +1,129 @@
+"""Checks of hyperparameters, and the group of Parameters that shares a set of them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sparse_grad.autodiff import Parameter
+
+LearningRate = float | Callable[[int], float]
+
+_RANGES: dict[str, Callable[[float], bool]] = {
+    "finite and at least 0": lambda x: 0 <= x < math.inf,
+    "finite and at most 0": lambda x: -math.inf < x <= 0,
+    "finite and above 0": lambda x: 0 < x < math.inf,
+    "finite and at least 1": lambda x: 1 <= x < math.inf,
+    "finite and above 1": lambda x: 1 < x < math.inf,
+    "at least 0": lambda x: x >= 0,
+    "above 0": lambda x: x > 0,
+    "in [0, 1]": lambda x: 0 <= x <= 1,
+    "in [0, 1)": lambda x: 0 <= x < 1,
+    "a number": lambda x: not math.isnan(x),
+}
+
+
+def as_number(value: Any, name: str, within: str = "finite and at least 0") -> float:
+    """`value` as a float. `within` words the range that it must lie in, and is a key of `_RANGES`."""
+    if type(value) is not float:
+        if isinstance(value, bool | np.bool_) or np.iscomplexobj(value) or np.ndim(value) != 0:
+            raise TypeError(f"{name} must be a real number, got {value!r}")
+        if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+            raise TypeError(f"{name} must be a real number, got {value!r}")
+        value = float(value)
+    if not _RANGES[within](value):
+        raise ValueError(f"{name} must be {within}, got {value!r}")
+    return value
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_keys(state: Any, expected: Mapping[str, Any], owner: str) -> None:
+    """Require of a state dict the keys of `expected`, and no others."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"the state of {owner} must be a dict, got {type(state).__name__}")
+    if missing := [key for key in expected if key not in state]:
+        raise ValueError(f"the state of {owner} lacks the keys {missing}")
+    if unexpected := [key for key in state if key not in expected]:
+        raise ValueError(f"the state of {owner} has the unexpected keys {unexpected}")
+
+
+def _as_rate(value: Any, name: str) -> LearningRate:
+    return value if callable(value) else as_number(value, name)
+
+
+def _as_betas(value: Any, name: str) -> tuple[float, ...]:
+    if np.shape(value) != (2,):
+        raise ValueError(f"{name} must be a pair of numbers, got {value!r}")
+    return tuple(as_number(beta, f"{name}[{i}]", "in [0, 1)") for i, beta in enumerate(value))
+
+
+# Any other hyperparameter is a finite number, at least 0.
+_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "lr": _as_rate,
+    "betas": _as_betas,
+    "lr_power": partial(as_number, within="finite and at most 0"),
+    **dict.fromkeys(("alpha", "dampening", "rho"), partial(as_number, within="in [0, 1]")),
+    **dict.fromkeys(
+        ("amsgrad", "centered", "decoupled_weight_decay", "lazy", "maximize", "nesterov"), as_flag
+    ),
+}
+
+
+def checked_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `settings` with `changes` made, each checked by itself."""
+    for name in changes:
+        if name not in settings:
+            raise ValueError(f"unknown hyperparameter {name!r}; there are {', '.join(settings)}")
+    return {
+        name: _CHECKS.get(name, as_number)(value, name) for name, value in {**settings, **changes}.items()
+    }
+
+
+class ParamGroup(MutableMapping[str, Any]):
+    """Some Parameters, under "params", and their hyperparameters, which are checked when they are set."""
+
+    def __init__(
+        self,
+        params: list[Parameter],
+        settings: dict[str, Any],
+        slots: tuple[str, ...],
+        slots_for: Callable[[dict[str, Any]], tuple[str, ...]],
+        name: str | None = None,
+    ) -> None:
+        self._fixed = {"params": tuple(params)} | ({} if name is None else {"name": name})
+        self._settings, self._slots, self._slots_for = settings, slots, slots_for
+
+    def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        settings = checked_settings(self._settings, changes)
+        if missing := [slot for slot in self._slots_for(settings) if slot not in self._slots]:
+            raise ValueError(
+                f"{dict(changes)} needs the state {missing}, which this optimizer was built without"
+            )
+        return settings
+
+    def __getitem__(self, key: str) -> Any:
+        return self._fixed[key] if key in self._fixed else self._settings[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self._fixed:
+            raise ValueError(f"the {key} of a group can't be changed; build a new optimizer")
+        self._settings = self._changed({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        raise TypeError(f"can't delete {key!r} from a parameter group")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self._fixed, *self._settings))
+
+    def __len__(self) -> int:
+        return len(self._fixed) + len(self._settings)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
