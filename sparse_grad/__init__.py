@@ -1,6 +1,6 @@
 """Sparse gradients for models written in NumPy."""
 
-from . import nn, ops
+from . import nn, ops, optim, train
 from .autodiff import (
     DensifyWarning,
     Gradients,
@@ -25,12 +25,32 @@ from .ops import (
     segment_sum,
     sparse_matmul,
 )
+from .train import (
+    CheckpointError,
+    DynamicLossScale,
+    FixedLossScale,
+    SpikeGuard,
+    TrainStep,
+    all_finite,
+    clip_by_global_norm,
+    clip_by_value,
+    load,
+    save,
+)
 
 __all__ = [
+    "CheckpointError",
     "DensifyWarning",
+    "DynamicLossScale",
+    "FixedLossScale",
     "Gradients",
     "Parameter",
+    "SpikeGuard",
+    "TrainStep",
+    "all_finite",
     "check_grads",
+    "clip_by_global_norm",
+    "clip_by_value",
     "custom_op",
     "dout_cast",
     "embedding_bag",
@@ -38,8 +58,11 @@ __all__ = [
     "grad",
     "grad_hook",
     "jvp",
+    "load",
     "nn",
     "ops",
+    "optim",
+    "save",
     "segment_max",
     "segment_mean",
     "segment_min",
@@ -47,6 +70,7 @@ __all__ = [
     "segment_sum",
     "sparse_matmul",
     "stop_gradient",
+    "train",
     "value_and_grad",
     "vjp",
 ]

@@ -1,0 +1,24 @@
+"""Clipping, loss scaling, whole training steps and checkpoints. All keep sparse gradients sparse."""
+
+from ._checkpoint import load, save
+from ._clip import all_finite, clip_by_global_norm, clip_by_value
+from ._format import CheckpointError
+from ._guard import SpikeGuard
+from ._loss_scale import DynamicLossScale, FixedLossScale
+from ._reducer import Reducer
+from ._step import StepResult, TrainStep
+
+__all__ = [
+    "CheckpointError",
+    "DynamicLossScale",
+    "FixedLossScale",
+    "Reducer",
+    "SpikeGuard",
+    "StepResult",
+    "TrainStep",
+    "all_finite",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "load",
+    "save",
+]

@@ -1,0 +1,77 @@
+"""The kinds of object that a checkpoint can hold, and how the state of each is read and set."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from sparse_grad.autodiff import Parameter
+from sparse_grad.optim import Optimizer
+
+
+def is_plain(part: object) -> bool:
+    """Whether the part is its own state, as a dict is."""
+    return isinstance(part, Mapping) and not hasattr(part, "state_dict")
+
+
+def state_of(name: str, part: Any) -> Mapping[str, Any]:
+    if is_plain(part):
+        return part
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
+    if not hasattr(part, "state_dict"):
+        raise TypeError(
+            f"{name} must have a state_dict method, or be a NumPy Generator or a dict, "
+            f"got {type(part).__name__}; put single values in a dict"
+        )
+    state = part.state_dict()
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{name}.state_dict() must return a dict, got {type(state).__name__}")
+    return state
+
+
+def check_loadable(name: str, part: object) -> None:
+    if not (isinstance(part, MutableMapping | np.random.Generator) or hasattr(part, "load_state_dict")):
+        raise TypeError(f"{name} can't be loaded into: {type(part).__name__} has no load_state_dict method")
+
+
+def set_state(part: Any, state: Mapping[str, Any]) -> None:
+    if is_plain(part):
+        _fill(part, state)
+    elif isinstance(part, np.random.Generator):
+        _check_buffer_positions(state)
+        part.bit_generator.state = state
+    else:
+        part.load_state_dict(state)
+
+
+def owners_in(part: Any) -> dict[int, Parameter]:
+    """The Parameter that each of the part's arrays is the data or the optimizer state of, by `id`."""
+    if isinstance(part, Optimizer):
+        pairs = zip(part.params, part.state, strict=True)
+        return {id(array): param for param, state in pairs for array in state.values()}
+    if callable(getattr(part, "parameters", None)):
+        return {id(param.data): param for param in part.parameters() if isinstance(param, Parameter)}
+    return {}
+
+
+def _fill(target: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Make `target` equal to `saved`, keeping the dicts and lists that the caller may hold on to."""
+    for key in target.keys() - saved.keys():
+        del target[key]
+    for key, value in saved.items():
+        present = target.get(key)
+        if isinstance(present, dict) and isinstance(value, dict):
+            _fill(present, value)
+        elif isinstance(present, list) and isinstance(value, list):
+            present[:] = value
+        else:
+            target[key] = value
+
+
+def _check_buffer_positions(state: Mapping[str, Any]) -> None:
+    """NumPy takes these on trust, and would read out of bounds at the next draw."""
+    if state["bit_generator"] == "MT19937" and not 0 <= state["state"]["pos"] <= 624:
+        raise ValueError(f"pos must be in [0, 624], got {state['state']['pos']!r}")
+    if state["bit_generator"] == "Philox" and not 0 <= state["buffer_pos"] <= 4:
+        raise ValueError(f"buffer_pos must be in [0, 4], got {state['buffer_pos']!r}")
