@@ -1,0 +1,18 @@
+"""The kernels, compiled once for each instruction set.
+
+They are one translation unit so that the inner loops inline. Callers have checked shapes, dtypes and
+indices; index arrays are C-contiguous int64.
+"""
+
+include "tasks.pxi"
+include "memory.pxi"
+include "rows.pxi"
+include "ids.pxi"
+include "gather.pxi"
+include "grouping.pxi"
+include "sums.pxi"
+include "reductions.pxi"
+include "products.pxi"
+include "extremes.pxi"
+include "formulas.pxi"
+include "updates.pxi"

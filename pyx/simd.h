@@ -1,0 +1,164 @@
+/* Vectors of the widest kind that the build allows. All that differs between instruction sets is here.
+ *
+ * The kernels are compiled without fused multiply-add, and `dot` sums in an order that does not depend
+ * on the vector size, so every instruction set gives the same bits.
+ */
+#ifndef ROWTENSOR_SIMD_H
+#define ROWTENSOR_SIMD_H
+
+#include <math.h>
+
+#include "half.h"
+
+#if defined(__AVX512BW__)
+#define VECTOR_BYTES 64
+#define INTRINSIC(name) _mm512_##name
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#define INTRINSIC(name) _mm256_##name
+#else
+#define VECTOR_BYTES 16
+#endif
+
+#if VECTOR_BYTES > 16
+#include <immintrin.h>
+#endif
+
+typedef enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, OTHER } Kind;
+
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef double doubles __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+#define EACH_LANE(vector) for (int i = 0; i < (int)(sizeof(vector) / sizeof((vector)[0])); i++)
+
+/* Loads of the first `count` lanes, at least one. The others are zero, and their memory is not read. */
+#if VECTOR_BYTES == 64
+INLINE words first_words(const void *p, int count) { return (words)_mm512_maskz_loadu_epi32((1u << count) - 1, p); }
+INLINE halves first_halves(const void *p, int count) { return (halves)_mm256_maskz_loadu_epi16((1u << count) - 1, p); }
+#elif VECTOR_BYTES == 32
+INLINE words first_words(const void *p, int count) {
+    __m256i lane = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return (words)_mm256_maskload_epi32(p, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lane));
+}
+INLINE halves first_halves(const void *p, int count) { /* masks cover pairs only */
+    halves pairs = (halves)_mm_maskload_epi32(p, _mm_cmpgt_epi32(_mm_set1_epi32(count / 2), _mm_setr_epi32(0, 1, 2, 3)));
+    halves lane = {0, 1, 2, 3, 4, 5, 6, 7};
+    return pairs | ((halves)(lane == (uint16_t)(count - 1)) & ((const uint16_t *)p)[count - 1]);
+}
+#else
+#define FIRST_OF_FOUR(p) {(p)[0], count > 1 ? (p)[1] : 0, count > 2 ? (p)[2] : 0, count > 3 ? (p)[3] : 0}
+INLINE words first_words(const void *p, int count) { return (words)FIRST_OF_FOUR((const uint32_t *)p); }
+INLINE halves first_halves(const void *p, int count) { return (halves)FIRST_OF_FOUR((const uint16_t *)p); }
+#endif
+
+/* Copy fewer than 64 bytes. Masked stores are slow on AMD, and so is a call to memcpy. */
+INLINE void copy_few(char *to, const char *from, int bytes) {
+#define COPY_IF(size) if (bytes & size) { memcpy(to, from, size); to += size; from += size; }
+    COPY_IF(32) COPY_IF(16) COPY_IF(8) COPY_IF(4) COPY_IF(2) COPY_IF(1)
+}
+
+INLINE words load_words(const void *p, int count) {
+    words x;
+    if (count < VECTOR_BYTES / 4) return first_words(p, count);
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE void store_words(void *p, words x, int count) {
+    if (count < VECTOR_BYTES / 4) {
+        words spilled = x;
+        copy_few(p, (const char *)&spilled, count * 4 & (VECTOR_BYTES - 1));
+    } else {
+        memcpy(p, &x, sizeof x);
+    }
+}
+
+INLINE floats widen_halves(halves x, Kind kind) {
+#if VECTOR_BYTES == 64
+    if (kind == FLOAT16) return (floats)_mm512_cvtph_ps((__m256i)x);
+    return (floats)((words)_mm512_cvtepu16_epi32((__m256i)x) << 16);
+#elif VECTOR_BYTES == 32
+    if (kind == FLOAT16) return (floats)_mm256_cvtph_ps((__m128i)x);
+    return (floats)((words)_mm256_cvtepu16_epi32((__m128i)x) << 16);
+#else
+    floats wide;
+    if (kind == BFLOAT16) return (floats)(__builtin_convertvector(x, words) << 16);
+    EACH_LANE(wide) wide[i] = widen_f16(x[i]);
+    return wide;
+#endif
+}
+
+INLINE halves round_to_f16(floats x) {
+#if VECTOR_BYTES > 16
+    return (halves)INTRINSIC(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+    halves narrow;
+    EACH_LANE(x) narrow[i] = nearest_f16(x[i]);
+    return narrow;
+#endif
+}
+
+INLINE void load_floats(floats *x, const void *p, int count, Kind kind) {
+    halves narrow;
+    if (kind == FLOAT32) { *x = (floats)load_words(p, count); return; }
+    if (count < VECTOR_BYTES / 4) narrow = first_halves(p, count); else memcpy(&narrow, p, sizeof narrow);
+    *x = widen_halves(narrow, kind);
+}
+INLINE void load_doubles(doubles *x, const void *p, int count, Kind kind) { *x = (doubles)load_words(p, 2 * count); }
+
+INLINE void store_f16(void *p, floats x, int count) {
+    halves narrow = round_to_f16(x);
+    if (count < VECTOR_BYTES / 4) copy_few(p, (const char *)&narrow, count * 2 & (sizeof narrow - 1));
+    else memcpy(p, &narrow, sizeof narrow);
+}
+
+#if VECTOR_BYTES > 16
+INLINE floats root_floats(floats x) { return INTRINSIC(sqrt_ps)(x); }
+INLINE doubles root_doubles(doubles x) { return INTRINSIC(sqrt_pd)(x); }
+#else
+INLINE floats root_floats(floats x) { EACH_LANE(x) x[i] = sqrtf(x[i]); return x; }
+INLINE doubles root_doubles(doubles x) { EACH_LANE(x) x[i] = sqrt(x[i]); return x; }
+#endif
+
+#define DEFINE_OPERATIONS(vector, real)                                                                     \
+    INLINE void fill_##vector(vector *x, double value) { *x = (real)value - (vector){0}; }                  \
+    INLINE vector power_##vector(vector x, vector y) { EACH_LANE(x) x[i] = pow(x[i], y[i]); return x; }     \
+    INLINE vector if_less_##vector(vector a, vector b, vector then, vector otherwise) {                     \
+        words less = (words)(a < b);                                                                        \
+        return (vector)((less & (words)then) | (~less & (words)otherwise));                                 \
+    }                                                                                                       \
+    /* One running sum for each element of a cache line, then halves folded onto each other. */            \
+    INLINE real dot_##vector(const real *a, const real *b, int64_t count) {                                 \
+        enum { LANES = VECTOR_BYTES / sizeof(real), SUMS = 64 / VECTOR_BYTES };                             \
+        vector sums[SUMS] = {{0}}, x, y;                                                                    \
+        for (int64_t start = 0; start < count; start += SUMS * LANES)                                       \
+            for (int s = 0; s < SUMS; s++) {                                                                \
+                int64_t at = start + s * LANES, left = count - at;                                          \
+                if (left <= 0) break;                                                                       \
+                load_##vector(&x, a + at, left < LANES ? left : LANES, FLOAT32);                            \
+                load_##vector(&y, b + at, left < LANES ? left : LANES, FLOAT32);                            \
+                sums[s] += x * y;                                                                           \
+            }                                                                                               \
+        for (int half = SUMS / 2; half; half /= 2)                                                          \
+            for (int s = 0; s < half; s++) sums[s] += sums[s + half];                                       \
+        real lanes[LANES];                                                                                  \
+        memcpy(lanes, sums, sizeof lanes);                                                                  \
+        _Pragma("GCC unroll 4") for (int half = LANES / 2; half; half /= 2)                                 \
+            for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];                                     \
+        return lanes[0];                                                                                    \
+    }
+DEFINE_OPERATIONS(floats, float)
+DEFINE_OPERATIONS(doubles, double)
+
+#define FOR_TYPE_OF(x, name) _Generic((x), floats: name##_floats, doubles: name##_doubles)
+#define simd_load(x, p, count, kind) FOR_TYPE_OF(*(x), load)(x, p, count, kind)
+#define simd_store(p, x, count) store_words(p, (words)(x), (count) * (int)(sizeof((x)[0]) / 4))
+#define simd_fill(x, value) FOR_TYPE_OF(*(x), fill)(x, value)
+#define simd_root(x) FOR_TYPE_OF(x, root)(x)
+#define simd_power(x, y) FOR_TYPE_OF(x, power)(x, y)
+#define simd_if_less(a, b, then, otherwise) FOR_TYPE_OF(a, if_less)(a, b, then, otherwise)
+#define simd_dot(a, b, count) _Generic(*(a), float: dot_floats, double: dot_doubles)(a, b, count)
+
+#endif

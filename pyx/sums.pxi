@@ -1,0 +1,257 @@
+# The sum of each group's members: a bag's forward pass, and every gradient's backward pass.
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+from simd cimport (
+    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, VECTOR_BYTES, Kind, doubles, fill, floats, lane_count, load,
+    prefetch, real, store, vector,
+)
+
+cdef enum:
+    TILE = 8      # vectors that are summed in registers at once
+    CHUNK = 1024  # a longer group is summed in chunks of this length, which any thread may take
+    RUN_ELEMENTS = 1024  # of a contiguous array, taken at once
+
+
+cdef struct Sums:
+    Runs runs
+    Rows source  # packed
+    double scale
+    char* chunks  # the sum of the chunk that starts at entry e is number e // CHUNK
+
+
+cdef inline void sum_tile(
+    const Sums* sums, int64_t start, int64_t stop, int64_t column, char* out, vector scale,
+    Kind kind, bint weighted, int vectors, int last_lanes,
+) noexcept nogil:
+    """Sum some columns of the members. The constants `kind`, `weighted` and `vectors` unroll it."""
+    cdef vector totals[TILE]
+    cdef vector x, weight
+    cdef int v, lanes = lane_count(scale)
+    cdef int itemsize = 8 if kind == FLOAT64 else 4 if kind == FLOAT32 else 2
+    cdef int tile_bytes = ((vectors - 1) * lanes + last_lanes) * itemsize
+    cdef int64_t entry, stride = sums.source.stride, last_entry = sums.runs.entries - 1
+    cdef const int64_t* members = sums.runs.members
+    cdef const char* base = sums.source.data + column * itemsize
+    cdef const char* row
+    for v in range(vectors):
+        fill(&totals[v], 0)
+    for entry in range(start, stop):
+        row = base + members[min(entry + AHEAD, last_entry)] * stride
+        for v in range((vectors * lanes * itemsize + LINE - 1) // LINE):
+            prefetch(row + v * LINE)
+        prefetch(row + tile_bytes - 1)
+        row = base + members[entry] * stride
+        if weighted:
+            fill(&weight, sums.runs.weights[entry])
+        for v in range(vectors):
+            load(&x, row + v * lanes * itemsize, last_lanes if v == vectors - 1 else lanes, kind)
+            if weighted:
+                x = x * weight
+            totals[v] = totals[v] + x
+    for v in range(vectors):
+        x = totals[v] * scale
+        store(out + v * VECTOR_BYTES, x, last_lanes if v == vectors - 1 else lanes)
+
+
+cdef inline void sum_columns(
+    const Sums* sums, int64_t start, int64_t stop, char* out, vector scale, Kind kind, bint weighted
+) noexcept nogil:
+    cdef int lanes = lane_count(scale)
+    cdef int64_t column = 0, width = sums.source.width
+    while width - column >= TILE * lanes:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, TILE, lanes)
+        column += TILE * lanes
+        out += TILE * VECTOR_BYTES
+    cdef int vectors = (width - column + lanes - 1) // lanes
+    cdef int last = width - column - (vectors - 1) * lanes
+    if vectors == 1:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 1, last)
+    elif vectors == 2:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 2, last)
+    elif vectors == 3:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 3, last)
+    elif vectors == 4:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 4, last)
+    elif vectors == 5:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 5, last)
+    elif vectors == 6:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 6, last)
+    elif vectors == 7:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 7, last)
+    elif vectors == 8:
+        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 8, last)
+
+
+cdef inline void sum_kind(
+    const Sums* sums, int64_t start, int64_t stop, char* out, vector scale, Kind kind
+) noexcept nogil:
+    if sums.runs.weights:
+        sum_columns(sums, start, stop, out, scale, kind, True)
+    else:
+        sum_columns(sums, start, stop, out, scale, kind, False)
+
+
+cdef void sum_members(const Sums* sums, int64_t start, int64_t stop, double scale, char* out) noexcept nogil:
+    cdef floats narrow_scale
+    cdef doubles wide_scale
+    fill(&narrow_scale, scale)
+    fill(&wide_scale, scale)
+    if sums.source.kind == FLOAT32:
+        sum_kind(sums, start, stop, out, narrow_scale, FLOAT32)
+    elif sums.source.kind == FLOAT64:
+        sum_kind(sums, start, stop, out, wide_scale, FLOAT64)
+    elif sums.source.kind == FLOAT16:
+        sum_kind(sums, start, stop, out, narrow_scale, FLOAT16)
+    else:
+        sum_kind(sums, start, stop, out, narrow_scale, BFLOAT16)
+
+
+cdef void chunk_task(void* context, int64_t task, int _slot) noexcept nogil:
+    """Sum the whole chunk that starts in block `task` of the entries, if there is one."""
+    cdef Sums* sums = <Sums*>context
+    cdef int64_t block_end = (task + 1) * CHUNK - 1
+    cdef int64_t group = count_at_most(sums.runs.starts, sums.runs.count, block_end) - 1
+    cdef int64_t start = block_end - (block_end - sums.runs.starts[group]) % CHUNK
+    if start + CHUNK <= sums.runs.starts[group + 1]:
+        sum_members(sums, start, start + CHUNK, 1, sums.chunks + task * computed_bytes(&sums.source))
+
+
+cdef void sum_long_group(const Sums* sums, int64_t start, int64_t stop, real* out) noexcept nogil:
+    cdef int64_t chunk, j, whole = (stop - start) // CHUNK, width = sums.source.width
+    sum_members(sums, start + whole * CHUNK, stop, 1, <char*>out)
+    for chunk in range(start // CHUNK, start // CHUNK + whole):
+        for j in range(width):
+            out[j] += (<real*>sums.chunks)[chunk * width + j]
+    for j in range(width):
+        out[j] *= <real>sums.scale
+
+
+cdef inline void sum_group(const Sums* sums, int64_t group, char* out) noexcept nogil:
+    """Write the group's sum in the computed type. `sum_chunks` must have run."""
+    cdef int64_t start = sums.runs.starts[group], stop = sums.runs.starts[group + 1]
+    if stop - start < CHUNK:
+        sum_members(sums, start, stop, sums.scale, out)
+    elif sums.source.kind == FLOAT64:
+        sum_long_group(sums, start, stop, <double*>out)
+    else:
+        sum_long_group(sums, start, stop, <float*>out)
+
+
+cdef cnp.ndarray prepare_sums(Sums* sums, Groups groups, cnp.ndarray source, double scale):
+    """Fill in `sums`, which is valid as long as the array that is returned."""
+    sums.runs, sums.source, sums.scale = groups.runs, rows_of(source), scale
+    cdef cnp.ndarray chunks = new_vector(sums.runs.entries // CHUNK * computed_bytes(&sums.source), BYTE)
+    sums.chunks = chunks.data
+    return chunks
+
+
+cdef void sum_chunks(Sums* sums) noexcept:
+    cdef Split split = split_into(sums.runs.entries // CHUNK, 1)
+    if split.tasks:
+        run(chunk_task, sums, &split)
+
+
+cdef struct SumJob:
+    Split split
+    Scratch scratch
+    Sums sums
+    Rows out
+    bint scatters
+    const double* divisors
+    double* squares  # one sum for each task
+
+
+cdef void divide_row(real* row, int64_t width, double divisor) noexcept nogil:
+    cdef int64_t j
+    if divisor == 0:
+        memset(row, 0, width * sizeof(real))
+        return
+    for j in range(width):
+        row[j] /= <real>divisor
+
+
+cdef void sum_task(void* context, int64_t task, int slot) noexcept nogil:
+    cdef SumJob* job = <SumJob*>context
+    cdef char* buffer = buffer_of(&job.scratch, slot, 0)
+    cdef char* total
+    cdef int64_t group, row
+    first, end = task_groups(&job.sums.runs, &job.split, task)
+    for group in range(first, end):
+        row = job.sums.runs.rows[group] if job.scatters else group
+        total = place_for(&job.out, row, buffer)
+        sum_group(&job.sums, group, total)
+        if job.divisors and job.out.kind == FLOAT64:
+            divide_row(<double*>total, job.out.width, job.divisors[group])
+        elif job.divisors:
+            divide_row(<float*>total, job.out.width, job.divisors[group])
+        write_rows(&job.out, row, 1, buffer, NULL)
+
+
+def sum_groups(
+    Groups groups not None, cnp.ndarray source not None, double scale, cnp.ndarray divisors,
+    cnp.ndarray out not None, bint scatters,
+):
+    """Write each group's scaled sum to `out`: to the group's row if `scatters`, else in sequence.
+
+    A sum is divided by its group's divisor, if there are any; a divisor of 0 gives 0.
+    """
+    cdef SumJob job
+    _chunks = prepare_sums(&job.sums, groups, source, scale)
+    job.out, job.scatters, job.divisors = rows_of(out), scatters, doubles_of(divisors)
+    job.split = split_groups(&groups.runs, job.out.width)
+    _memory = reserve(&job.scratch, job.split.threads, 1, job.out.width)
+    sum_chunks(&job.sums)
+    run(sum_task, &job, &job.split)
+
+
+cdef void group_squares_task(void* context, int64_t task, int slot) noexcept nogil:
+    cdef SumJob* job = <SumJob*>context
+    cdef char* total = buffer_of(&job.scratch, slot, 0)
+    cdef double squares = 0
+    cdef int64_t group
+    first, end = task_groups(&job.sums.runs, &job.split, task)
+    for group in range(first, end):
+        sum_group(&job.sums, group, total)
+        squares += dot_rows(total, total, job.sums.source.width, job.sums.source.kind == FLOAT64)
+    job.squares[task] = squares
+
+
+cdef void dense_squares_task(void* context, int64_t task, int slot) noexcept nogil:
+    cdef SumJob* job = <SumJob*>context
+    cdef Rows* source = &job.sums.source
+    cdef const char* values
+    cdef double squares = 0
+    cdef int64_t count
+    start, stop = task_range(&job.split, task)
+    while start < stop:
+        count = min(stop - start, <int64_t>RUN_ELEMENTS)
+        values = read_rows(source, start, count, buffer_of(&job.scratch, slot, 0))
+        squares += dot_rows(values, values, count, source.kind == FLOAT64)
+        start += count
+    job.squares[task] = squares
+
+
+def sum_of_squares(Groups groups, cnp.ndarray source not None, double scale):
+    """The sum of the squares of the groups' scaled sums or, without groups, of a contiguous vector.
+
+    Squares are taken in the computed type, so they may overflow.
+    """
+    cdef SumJob job
+    cdef double total = 0
+    cdef int64_t task
+    if groups is None:
+        job.sums.source = rows_of(source)
+        job.split = split_into(source.shape[0], TASK_ELEMENTS)
+        _memory = reserve(&job.scratch, job.split.threads, 1, RUN_ELEMENTS)
+    else:
+        _chunks = prepare_sums(&job.sums, groups, source, scale)
+        job.split = split_groups(&groups.runs, job.sums.source.width)
+        _memory = reserve(&job.scratch, job.split.threads, 1, job.sums.source.width)
+        sum_chunks(&job.sums)
+    squares = new_vector(job.split.tasks, DOUBLE)
+    job.squares = doubles_of(squares)
+    run(dense_squares_task if groups is None else group_squares_task, &job, &job.split)
+    for task in range(job.split.tasks):
+        total += job.squares[task]
+    return total

@@ -1,0 +1,227 @@
+"""Pooling bags of a table's rows."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _kernels
+from ._checks import as_ids, as_table, as_values
+from ._dtypes import accumulator, cast, has_kernel, is_inexact, native, share_kernel
+from ._entries import Entries
+from ._groups import group_by_row, per_row, reduce_runs, sum_groups
+from ._kernels import Operation, Outside
+from ._lookup import checked_dout, resolve
+from ._memory import empty, gather
+from ._row_tensor import RowTensor
+
+MODES = ("sum", "mean", "max")
+
+
+def embedding_bag(
+    table: ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: str = "sum",
+    weights: ArrayLike | None = None,
+    padding_idx: int | None = None,
+) -> np.ndarray:
+    """Return the sum, mean or max of each bag of rows, with shape `(bags, *table.shape[1:])`.
+
+    Bag b is `ids[offsets[b]:offsets[b + 1]]`, or row b of two-dimensional `ids` without `offsets`.
+    `weights` has one number for each id; a weighted mean divides by their sum, and is 0 where that is 0.
+    Ids equal to `padding_idx` are left out, and an empty bag is 0.
+
+    >>> embedding_bag(np.array([2.0, 4.0, 10.0]), [0, 1, 2], [0, 2, 2, 3], mode="mean")
+    array([ 3.,  0., 10.])
+    """
+    return planned_bag(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)[0]
+
+
+def planned_bag(
+    table: ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: str = "sum",
+    weights: ArrayLike | None = None,
+    padding_idx: int | None = None,
+    fields: np.ndarray | None = None,
+) -> tuple[np.ndarray, BagPlan]:
+    """`embedding_bag`, and the plan for its gradients.
+
+    With `fields`, the table is several tables stacked, starting at those rows, and the bags take turns.
+    """
+    table, ids = as_table(table), as_ids(ids)
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+    if mode == "max" and weights is not None:
+        raise ValueError("weights cannot be used with mode='max'")
+    if mode == "max" and table.dtype.kind == "c":
+        raise TypeError(f"mode='max' needs a real table, got dtype {table.dtype}")
+    starts = _checked_offsets(offsets, ids)
+    factors = None if weights is None else _checked_weights(weights, ids)
+    bags = None
+    if fields is not None:
+        n_bags, n_fields = len(starts) - 1, len(fields) - 1
+        if n_bags % n_fields:
+            raise ValueError(
+                f"each sample needs one bag for each of the {n_fields} fields, got {n_bags} bags"
+            )
+        bags = _kernels.bag_of_each(starts)
+    _, indices, positions = resolve(ids, len(table), Outside.REFUSE, 0, padding_idx, fields, bags)
+    if positions is not None:
+        starts = np.searchsorted(positions, starts)
+        factors = None if factors is None else gather(factors, positions)
+    plan = BagPlan(mode, table.shape, ids.shape, indices, positions, starts, factors)
+    if bags is not None and positions is None:
+        plan.bags = bags
+    return plan.pool(table), plan
+
+
+def _checked_offsets(offsets: ArrayLike | None, ids: np.ndarray) -> np.ndarray:
+    if offsets is None:
+        if ids.ndim != 2:
+            raise ValueError(
+                f"without offsets, ids must be two-dimensional, one bag a row, got shape {ids.shape}"
+            )
+        return np.arange(len(ids) + 1) * ids.shape[1]
+    if ids.ndim != 1:
+        raise ValueError(f"with offsets, ids must be one-dimensional, got shape {ids.shape}")
+    starts = as_ids(offsets, "offsets").astype(np.int64)
+    if starts.ndim != 1 or not starts.size:
+        raise ValueError(f"offsets must be a vector of length bags + 1, got shape {starts.shape}")
+    if _kernels.spans(starts, len(ids)):
+        return starts
+    if starts[0] != 0:
+        raise ValueError(f"offsets must start at 0, got {starts[0]}")
+    for i in np.flatnonzero(starts[1:] < starts[:-1]):
+        raise ValueError(
+            f"offsets must not decrease, got offsets[{i + 1}] = {starts[i + 1]} after {starts[i]}"
+        )
+    raise ValueError(f"offsets must end at len(ids) = {len(ids)}, got {starts[-1]}")
+
+
+def _checked_weights(weights: ArrayLike, ids: np.ndarray) -> np.ndarray:
+    array = as_values(weights, "weights")
+    if array.dtype.kind == "c":
+        raise TypeError(f"weights must be real, got dtype {array.dtype}")
+    if array.shape != ids.shape:
+        raise ValueError(f"weights must have the shape of ids, {ids.shape}, got {array.shape}")
+    own = empty(array.shape, np.float64)
+    own[...] = array
+    return own.reshape(-1)
+
+
+class BagPlan:
+    """The bags of one batch, without their padding. It owns its arrays, so the caller may refill its own."""
+
+    def __init__(
+        self,
+        mode: str,
+        table_shape: tuple[int, ...],
+        ids_shape: tuple[int, ...],
+        indices: np.ndarray,
+        positions: np.ndarray | None,
+        starts: np.ndarray,
+        weights: np.ndarray | None,
+    ) -> None:
+        self.mode = mode
+        self.table_shape = table_shape
+        self.ids_shape = ids_shape
+        self.indices = indices  # the table row of each id that counts
+        self.positions = positions  # their flat places among the ids; None if all count
+        self.starts = starts
+        self.weights = weights
+        self.n_bags = len(starts) - 1
+        self.out_shape = (self.n_bags, *table_shape[1:])
+        self.winners: np.ndarray | None = None  # for max: the place in `indices` of each output, or -1
+
+    @cached_property
+    def bags(self) -> np.ndarray:
+        """The bag of each id that counts."""
+        return _kernels.bag_of_each(self.starts)
+
+    @cached_property
+    def _totals(self) -> np.ndarray:
+        """What the mean of each bag divides by."""
+        if self.weights is None:
+            return np.diff(self.starts).astype(np.float64)
+        return reduce_runs(np.add, self.weights, self.starts)
+
+    def _over_totals(self) -> np.ndarray:
+        """For each id, one over its bag's total; 0 where that is 0."""
+        totals = self._totals
+        return gather(np.divide(1, totals, out=np.zeros_like(totals), where=totals != 0), self.bags)
+
+    @cached_property
+    def coefficients(self) -> np.ndarray | None:
+        """The factor with which each id's row enters its bag; None if all are 1."""
+        if self.mode != "mean":
+            return self.weights
+        return self._over_totals() if self.weights is None else self.weights * self._over_totals()
+
+    def pool(self, table: np.ndarray) -> np.ndarray:
+        """The forward pass."""
+        members, dtype = self.indices, native(table.dtype)
+        if not is_inexact(dtype) and (self.mode == "mean" or self.weights is not None):
+            dtype = np.dtype(np.float64)
+        if dtype != table.dtype or not _kernels.is_packed(table):  # Copy the batch's rows, never the table.
+            table, members = cast(gather(table, members), dtype), np.arange(len(members))
+        groups = _kernels.Groups(None, self.starts, members, self.weights)
+        out = empty(self.out_shape, dtype)
+        if self.mode != "max":
+            sum_groups(groups, table, out, divisors=self._totals if self.mode == "mean" else None)
+        elif has_kernel(dtype):
+            self.winners = empty(self.out_shape, np.int64)
+            _kernels.reduce_groups(Operation.MAX, groups, table, out, self.winners)
+        else:
+            terms = gather(table, members)
+            out = reduce_runs(np.maximum, terms, self.starts)
+            places = per_row(np.arange(len(terms)), terms.ndim)
+            wins = (terms == out[self.bags]) | (terms != terms)
+            self.winners = reduce_runs(np.minimum, np.where(wins, places, len(terms)), self.starts)
+            self.winners[self.starts[1:] == self.starts[:-1]] = -1
+        return out
+
+    def gradient(self, dout: ArrayLike) -> RowTensor:
+        """The table's gradient. It borrows `dout`, and is not expanded to one row for each id."""
+        source, n_rows = checked_dout(dout, self.out_shape).view(), self.table_shape[0]
+        if not is_inexact(source.dtype):
+            source = source.astype(np.float64)
+        if self.winners is None:
+            entries = Entries(self.indices, n_rows, source, source_rows=self.bags, weights=self.coefficients)
+        elif has_kernel(source.dtype):
+            groups = group_by_row(self.indices, n_rows)
+            sums = empty((len(groups.rows), *self.table_shape[1:]), accumulator(source.dtype))
+            in_sequence = _kernels.Groups(None, groups.starts, groups.members, None)
+            _kernels.reduce_groups(
+                Operation.SUM_WHERE_WON, in_sequence, source, sums, self.winners, self.bags
+            )
+            entries = Entries(groups.rows, n_rows, sums, dtype=native(source.dtype), is_coalesced=True)
+        else:
+            won = self.winners[self.bags] == per_row(np.arange(len(self.indices)), source.ndim)
+            entries = Entries(self.indices, n_rows, np.where(won, source[self.bags], 0))
+        return RowTensor._wrap(entries)
+
+    def weights_gradient(self, table: ArrayLike, dout: ArrayLike) -> np.ndarray:
+        """The gradient of the weights, in float64 and in their shape."""
+        table, dout = as_table(table), checked_dout(dout, self.out_shape)
+        if table.shape != self.table_shape:
+            raise ValueError(f"table must have the shape {self.table_shape} that it had, got {table.shape}")
+        if share_kernel(table.dtype, dout.dtype):
+            dots = _kernels.row_dots(table, self.indices, dout, self.bags)
+        else:
+            products = np.conj(gather(table, self.indices)) * gather(dout, self.bags)
+            dots = products.real.sum(axis=tuple(range(1, products.ndim)), dtype=np.float64)
+        if self.mode == "mean":
+            pooled = reduce_runs(np.add, self.coefficients * dots, self.starts)
+            dots = (dots - pooled[self.bags]) * self._over_totals()
+        if self.positions is None:
+            return dots.reshape(self.ids_shape)
+        gradient = np.zeros(self.ids_shape)
+        gradient.reshape(-1)[self.positions] = dots
+        return gradient

@@ -1,0 +1,127 @@
+"""Reading rows of a table by id."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _kernels
+from ._checks import as_ids, as_int64, as_table, as_values, first_refused, out_of_range
+from ._entries import Entries
+from ._kernels import Outside
+from ._memory import gather
+from ._row_tensor import RowTensor
+
+
+def embedding_lookup(
+    table: ArrayLike, ids: ArrayLike, *, row_offset: int | None = None, padding_idx: int | None = None
+) -> np.ndarray:
+    """Return the rows of `table` at `ids`, with shape `ids.shape + table.shape[1:]`.
+
+    An id outside the table is an IndexError. With `row_offset` the table is a shard that starts at that
+    row, and ids outside it give zero rows. An id equal to `padding_idx` gives a zero row; it is compared
+    first, so -1 can serve.
+
+    >>> embedding_lookup(np.array([2.0, 4.0, 10.0]), [2, -1, 0], padding_idx=-1)
+    array([10.,  0.,  2.])
+    """
+    return planned_lookup(table, ids, row_offset=row_offset, padding_idx=padding_idx)[0]
+
+
+class LookupPlan:
+    """Which rows a lookup read. It owns its arrays, so the caller may refill the ids."""
+
+    __slots__ = ("indices", "n_ids", "out_shape", "positions", "table_shape")
+
+    def __init__(
+        self,
+        indices: np.ndarray,
+        positions: np.ndarray | None,
+        n_ids: int,
+        table_shape: tuple[int, ...],
+        out_shape: tuple[int, ...],
+    ) -> None:
+        self.indices = indices  # the table row of each id that counts
+        self.positions = positions  # their flat places among the ids; None if all count
+        self.n_ids = n_ids
+        self.table_shape = table_shape
+        self.out_shape = out_shape
+
+    def gradient(self, dout: ArrayLike) -> RowTensor:
+        """The table's gradient, which borrows `dout`."""
+        shape = self.table_shape
+        source = checked_dout(dout, self.out_shape).reshape(self.n_ids, *shape[1:])
+        return RowTensor._wrap(Entries(self.indices, shape[0], source, source_rows=self.positions))
+
+
+def checked_dout(dout: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    array = as_values(dout, "dout")
+    if array.shape != shape:
+        raise ValueError(f"dout must have the output's shape {shape}, got {array.shape}")
+    return array
+
+
+def planned_lookup(
+    table: ArrayLike,
+    ids: ArrayLike,
+    *,
+    row_offset: int | None = None,
+    padding_idx: int | None = None,
+    wrap: bool = False,
+    fields: np.ndarray | None = None,
+) -> tuple[np.ndarray, LookupPlan]:
+    """`embedding_lookup`, and the plan for its gradient.
+
+    With `wrap`, negative ids count from the end. With `fields`, the table is several tables stacked,
+    starting at those rows, and the last axis of `ids` has one id for each.
+    """
+    table, ids = as_table(table), as_ids(ids)
+    if fields is not None and ids.shape[-1:] != (len(fields) - 1,):
+        raise ValueError(
+            f"ids must have one column for each of the {len(fields) - 1} fields, got shape {ids.shape}"
+        )
+    if row_offset is None:
+        outside, first_row = Outside.WRAP_NEGATIVE if wrap else Outside.REFUSE, 0
+    else:
+        outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
+    rows, indices, positions = resolve(ids, len(table), outside, first_row, padding_idx, fields)
+    out_shape = ids.shape + table.shape[1:]
+    return gather(table, rows).reshape(out_shape), LookupPlan(
+        indices, positions, ids.size, table.shape, out_shape
+    )
+
+
+def resolve(
+    ids: np.ndarray,
+    n_rows: int,
+    outside: Outside,
+    first_row: int,
+    padding_idx: Any,
+    fields: np.ndarray | None,
+    bags: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The row of every id (-1 if it does not count), the rows that count, and their places."""
+    padding = None if padding_idx is None else as_int64(padding_idx, "padding_idx")
+    if fields is not None:
+        fields = _checked_fields(fields, n_rows)
+    rows, indices, positions = _kernels.resolve_ids(ids, n_rows, outside, first_row, padding, fields, bags)
+    if indices is not None:
+        return rows, indices, positions
+    position = first_refused(rows)
+    if fields is None:
+        raise out_of_range(ids, position, "ids", f"a table of {n_rows} rows")
+    field = (position if bags is None else bags[position]) % (len(fields) - 1)
+    raise out_of_range(
+        ids, position, "ids", f"field {field}, which has {fields[field + 1] - fields[field]} rows"
+    )
+
+
+def _checked_fields(fields: np.ndarray, n_rows: int) -> np.ndarray:
+    starts = np.array(fields, np.int64)
+    if len(starts) < 2 or not _kernels.spans(starts, n_rows):
+        raise ValueError(
+            f"the fields start at rows {starts.tolist()}, which do not divide a table of {n_rows} rows"
+        )
+    return starts
