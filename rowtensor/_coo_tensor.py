@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from ._bag import embedding_bag
 from ._checks import as_ids, as_int, as_values
-from ._dtypes import is_inexact
+from ._dtypes import has_kernel, is_inexact
 from ._elementwise import common_dtype
 from ._entries import Entries
+from ._groups import per_row
 from ._row_tensor import RowTensor
 from ._sparse import MAX_LENGTH, SparseTensor, as_shape, borrowed_values, is_increasing, read_only
 
@@ -215,17 +216,19 @@ class COOTensor(SparseTensor):
             columns_first = dense.reshape(math.prod(left[:-1]), left[-1]).T
             return self.T._matmul(columns_first, reflected=False).T.reshape(left[:-1] + right[1:])[()]
 
-        # Each row of the sparse matrix is a weighted bag of rows of the dense one.
         dtype = common_dtype(self, dense)
         matrix = self.reshape(math.prod(left[:-1]), left[-1]).coalesce().astype(dtype)
         rows, columns = matrix._coordinates()
+        shape = left[:-1] + right[1:]
+        if not has_kernel(dtype):
+            terms = per_row(matrix.values, dense.ndim) * dense[columns].astype(dtype)
+            return Entries(rows, matrix.shape[0], terms).to_dense().reshape(shape)[()]
+        # Each row of the sparse matrix is a weighted bag of rows of the dense one.
         if dense.dtype != dtype:
             used, columns = np.unique(columns, return_inverse=True)
             dense = dense[used].astype(dtype)
         offsets = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=matrix.shape[0]))])
-        return embedding_bag(dense, columns, offsets, weights=matrix.values).reshape(left[:-1] + right[1:])[
-            ()
-        ]
+        return embedding_bag(dense, columns, offsets, weights=matrix.values).reshape(shape)[()]
 
 
 def _checked_coordinates(indices: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

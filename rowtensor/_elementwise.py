@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ._checks import as_values
-from ._dtypes import accumulator, bfloat16, cast, finfo, has_kernel, is_floating, is_half
+from ._dtypes import accumulator, bfloat16, cast, has_kernel, is_floating, is_half
 from ._entries import Entries
 
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ def common_dtype(*operands: Any) -> np.dtype:
 
 def apply(ufunc: np.ufunc, inputs: Sequence[Any], out: tuple | None = None, **options: Any) -> Any:
     """Call `ufunc` on operands of which some are sparse."""
-    operands = [x if type(x) in _PYTHON_NUMBERS or is_sparse(x) else as_values(x, "operand") for x in inputs]
+    operands: list[Any] = [
+        x if type(x) in _PYTHON_NUMBERS or is_sparse(x) else as_values(x, "operand") for x in inputs
+    ]
     if out is not None:
         if ufunc not in (np.add, np.subtract) or options or is_sparse(out[0]):
             raise no_sparse_form(f"{ufunc.__name__} in place or with out=")
@@ -133,7 +136,7 @@ def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 
 
 def _add_to_array(ufunc: np.ufunc, a: Any, b: Any, *, out: np.ndarray) -> np.ndarray:
-    """Write the sum or difference of a sparse and a dense operand. `dense += sparse` visits listed rows only."""
+    """Write the sum or difference of a sparse and a dense operand. In place, only listed rows change."""
     if is_sparse(a) == is_sparse(b):
         raise no_sparse_form(f"{ufunc.__name__} of two sparse values with out=")
     sparse, dense = (a, b) if is_sparse(a) else (b, a)
@@ -191,7 +194,7 @@ def _multiply(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     is_number = type(factor) in _PYTHON_NUMBERS or factor.ndim == 0
     if is_number and is_floating(sparse.dtype) and has_kernel(dtype) and (factor or ufunc is np.multiply):
         scale = float(factor) if ufunc is np.multiply else 1 / float(factor)
-        if scale == 0 or _is_normal(scale * sparse._entries.scale, accumulator(dtype)):
+        if math.isfinite(scale):
             if dtype != sparse.dtype:
                 sparse = sparse.astype(dtype)
             return sparse._like(sparse._entries.scaled(scale))
@@ -207,9 +210,3 @@ def _multiply(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     else:
         values = ufunc(sparse.values, factor, dtype=dtype if is_floating(dtype) else None)
     return sparse._with_values(sparse._entries, values)
-
-
-def _is_normal(scale: float, dtype: np.dtype) -> bool:
-    """Whether `dtype` holds a factor at full precision, so that applying it can wait."""
-    limits = finfo(dtype)
-    return float(limits.tiny) <= abs(scale) <= float(limits.max)

@@ -225,16 +225,14 @@ class SparseTensor(ABC):
         return name + "(" + (",\n " + " " * len(name)).join(fields) + ")"
 
 
-def to_dense(x: SparseTensor | ArrayLike) -> np.ndarray:
-    """Return the dense equivalent of a sparse value. An array comes back as it is."""
-    if isinstance(x, SparseTensor):
+def to_dense(x: Any) -> np.ndarray:
+    """Return the dense equivalent of a sparse value, SciPy's too. An array comes back as it is."""
+    if hasattr(x, "to_dense"):
         return x.to_dense()
-    return x.toarray() if _is_scipy_sparse(x) else as_values(x, "x")  # type: ignore[union-attr]
-
-
-def _is_scipy_sparse(x: object) -> bool:
-    # By its module, so that asking does not import SciPy.
-    return any(kind.__module__.startswith("scipy.sparse") for kind in type(x).__mro__)
+    if hasattr(x, "toarray"):
+        return x.toarray()
+    # A stand-in for an array, such as a traced value, must not lose what it carries.
+    return x if hasattr(x, "__array_function__") else as_values(x, "x")
 
 
 def as_shape(shape: Any, name: str) -> tuple[int, ...]:
@@ -255,9 +253,8 @@ def borrowed_values(values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
-    """Freeze an array that we own, and return a view of it, which cannot be made writable again."""
-    array.flags.writeable = False
-    return array.view()
+    """A view that cannot be made writable again, since the kernels trust checked indices."""
+    return np.asarray(array.data.toreadonly())
 
 
 def is_increasing(keys: np.ndarray) -> bool:
