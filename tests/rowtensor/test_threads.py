@@ -1,0 +1,106 @@
+"""The same bits however the work is divided, and life beside other threads and processes."""
+
+import json
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import rowtensor as rt
+from tests.rowtensor import workload
+from tests.rowtensor.samples import assert_same, run_python, threads, values
+
+
+@pytest.fixture(scope="module")
+def digests():
+    with threads(1):
+        return workload.digests()
+
+
+@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
+def test_the_same_bits_for_any_thread_count_and_instruction_set(isa, digests):
+    code = f"""
+import contextlib, io, json
+import rowtensor as rt
+from tests.rowtensor import workload
+with contextlib.redirect_stdout(io.StringIO()) as config:
+    rt.show_config()
+runs = []
+for count in (1, 2, 3) if {isa!r} in config.getvalue() else ():
+    rt.set_num_threads(count)
+    runs.append(workload.digests())
+print(json.dumps(runs))
+"""
+    runs = json.loads(run_python(code, ROWTENSOR_ISA=isa))
+    if not runs and isa != "baseline":
+        pytest.skip(f"this CPU has no {isa}")
+    assert runs == [digests] * 3
+
+
+def test_several_python_threads(digests):
+    with threads(3), ThreadPoolExecutor(4) as pool:
+        parts = list(pool.map(lambda case: workload.digests([case]), workload.CASES))
+    assert {name: digest for part in parts for name, digest in part.items()} == digests
+
+
+def test_python_threads_share_one_tensor():
+    rng = np.random.default_rng(0)
+    indices, entries = rng.integers(0, 5000, 40_000), values(rng, 40_000, np.float64)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            x = rt.RowTensor(indices, entries, (5000,))
+            for scale, dense in enumerate(pool.map(rt.to_dense, [x * scale for scale in range(4)])):
+                assert_same(dense, scale * np.bincount(indices, entries, 5000))
+
+
+def test_the_thread_count_may_change_during_calls():
+    expected = workload.train_briefly()
+    with threads(2), ThreadPoolExecutor(2) as pool:
+        for count, result in enumerate(pool.map(lambda _: workload.train_briefly(), range(12))):
+            rt.set_num_threads(1 + count % 5)
+            assert_same(result, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_trains_while_its_parent_does():
+    def child():
+        assert_same(workload.train_briefly(), expected)
+
+    with threads(3), ThreadPoolExecutor(1) as pool:
+        expected = workload.train_briefly()
+        for _ in range(4):
+            busy = [pool.submit(workload.train_briefly) for _ in range(3)]
+            busy[0].result()
+            process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+            process.start()
+            process.join(60)
+            process.kill()
+            assert process.exitcode == 0
+            assert_same(busy[-1].result(), expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "error"), [(0, ValueError), (-1, ValueError), (1.5, TypeError), ("2", TypeError)]
+)
+def test_a_bad_thread_count(count, error):
+    with threads(2):
+        with pytest.raises(error):
+            rt.set_num_threads(count)
+        assert rt.get_num_threads() == 2
+
+
+def test_the_default_thread_count_follows_the_environment():
+    assert run_python("import rowtensor; print(rowtensor.get_num_threads())", OMP_NUM_THREADS="5") == "5"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_the_default_thread_count_follows_cpu_affinity():
+    code = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import rowtensor
+print(rowtensor.get_num_threads())
+"""
+    assert run_python(code, OMP_NUM_THREADS=None) == "1"
