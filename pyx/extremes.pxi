@@ -41,7 +41,9 @@ cdef inline real either(bint first, real a, real b) noexcept nogil:
     return a if first else b
 
 
-cdef void share_among_ties(const Reduction* job, int64_t group, Buffers* buffers, const real* dout) noexcept nogil:
+cdef void share_among_ties(
+    const Reduction* job, int64_t group, Buffers* buffers, const real* dout
+) noexcept nogil:
     cdef int64_t entry, j, width = job.data.width
     cdef const real* best = <real*>read_rows(&job.out, row_of_group(&job.runs, group), 1, buffers.out)
     cdef double* counts = buffers.totals

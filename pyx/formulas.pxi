@@ -100,7 +100,9 @@ cdef inline void centered_rmsprop(vector* w, vector g, vector* state, const vect
     any_rmsprop(w, g, state, <vector*>NULL, state + 1, c)
 
 
-cdef inline void centered_rmsprop_momentum(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
+cdef inline void centered_rmsprop_momentum(
+    vector* w, vector g, vector* state, const vector* c
+) noexcept nogil:
     any_rmsprop(w, g, state, state + 1, state + 2, c)
 
 
@@ -120,7 +122,9 @@ cdef inline void shrink(vector* w, vector x, vector threshold, vector divisor) n
     w[0] = if_less(x, zero, x / divisor, if_less(zero, x, x / divisor, x))
 
 
-cdef inline void any_ftrl(vector* w, vector g, vector* state, const vector* c, bint square_root) noexcept nogil:
+cdef inline void any_ftrl(
+    vector* w, vector g, vector* state, const vector* c, bint square_root
+) noexcept nogil:
     lr, l1, curvature, shrinkage, exponent = c[0], c[1], c[2], c[3], c[4]
     cdef vector before = root(state[0]) if square_root else power(state[0], exponent)
     state[0] = state[0] + g * g

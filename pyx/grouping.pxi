@@ -249,4 +249,5 @@ def group_by_row(
     job.sorted_weights = doubles_of(sorted_weights)
     job.starts[count] = entries
     run(list_groups_task, &job, &job.split)
-    return Groups(frozen(rows), starts, first if job.spare == <uint64_t*>first.data else second, sorted_weights)
+    members = first if job.spare == <uint64_t*>first.data else second
+    return Groups(frozen(rows), starts, members, sorted_weights)

@@ -71,7 +71,9 @@ cdef void careful_product_gradient(
         close_gradient(job, entry, buffers)
 
 
-cdef void product_gradient(const Reduction* job, int64_t group, Buffers* buffers, const real* dout) noexcept nogil:
+cdef void product_gradient(
+    const Reduction* job, int64_t group, Buffers* buffers, const real* dout
+) noexcept nogil:
     """Divide the product of the nonzero members by each, unless that product left the normal range."""
     cdef int64_t entry, j, width = job.data.width, unsafe = 0
     cdef double* products = buffers.totals

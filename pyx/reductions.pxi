@@ -1,4 +1,4 @@
-# The loop over groups for the reductions that are not sums. Their formulas are in products.pxi and extremes.pxi.
+# The loop over groups for the reductions in products.pxi and extremes.pxi.
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 from simd cimport FLOAT64, real
@@ -60,7 +60,9 @@ cdef inline void close_gradient(const Reduction* job, int64_t entry, Buffers* bu
     write_rows(&job.gradient, job.runs.members[entry], 1, buffers.gradient, NULL)
 
 
-cdef inline void reduce_group(const Reduction* job, int64_t group, Buffers* buffers, real* out) noexcept nogil:
+cdef inline void reduce_group(
+    const Reduction* job, int64_t group, Buffers* buffers, real* out
+) noexcept nogil:
     if job.operation == PROD:
         multiply_members(job, group, buffers, out)
     elif job.operation == SUM_WHERE_WON:
@@ -83,7 +85,9 @@ cdef void forward_task(void* context, int64_t task, int slot) noexcept nogil:
         write_rows(&job.out, row, 1, buffers.out, NULL)
 
 
-cdef inline void pull_back_group(const Reduction* job, int64_t group, Buffers* buffers, real* dout) noexcept nogil:
+cdef inline void pull_back_group(
+    const Reduction* job, int64_t group, Buffers* buffers, real* dout
+) noexcept nogil:
     if job.operation == PROD:
         product_gradient(job, group, buffers, dout)
     else:

@@ -57,14 +57,17 @@ cdef void update_through_buffers(Updater* updater, int64_t row, int64_t count) n
     cdef int i
     span.weights = read_rows(&job.table, row, count, buffer_of(&job.scratch, updater.slot, WEIGHT_BUFFER))
     for i in range(job.states):
-        span.state[i] = read_rows(&job.state[i], row, count, buffer_of(&job.scratch, updater.slot, STATE_BUFFER + i))
+        buffer = buffer_of(&job.scratch, updater.slot, STATE_BUFFER + i)
+        span.state[i] = read_rows(&job.state[i], row, count, buffer)
     apply_to_span(updater)
     write_rows(&job.table, row, count, span.weights, &job.rounding_key if job.rounds_stochastically else NULL)
     for i in range(job.states):
         write_rows(&job.state[i], row, count, span.state[i], NULL)
 
 
-cdef inline void update_rows(Updater* updater, int64_t row, int64_t count, const char* gradient) noexcept nogil:
+cdef inline void update_rows(
+    Updater* updater, int64_t row, int64_t count, const char* gradient
+) noexcept nogil:
     cdef const UpdateJob* job = updater.job
     cdef int i
     updater.span.length, updater.span.gradient = count * job.table.width, gradient
