@@ -1,0 +1,92 @@
+"""Conversion of an existing model's embedding layers."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ._arrays import KERNEL_DTYPES
+from ._layers import BAG_FREQUENCY_FAULT, Embedding, EmbeddingBag
+
+_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Embedding: Embedding,
+    nn.EmbeddingBag: EmbeddingBag,
+    Embedding: Embedding,
+    EmbeddingBag: EmbeddingBag,
+}
+
+
+@dataclass(frozen=True)
+class ConversionReport:
+    """What `convert` did, by the names of `model.named_modules()`. Print it for a line a layer.
+
+    `converted` lists the layers that changed. `skipped` maps every other embedding layer to the reason.
+    """
+
+    converted: list[str]
+    skipped: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"converted {_shown(name)}" for name in self.converted]
+        lines += [f"skipped {_shown(name)}: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join(lines) or "the model has no embedding layers"
+
+
+def convert(model: nn.Module) -> ConversionReport:
+    """Turn the embedding layers of `model` into ours with `sparse=True`, in place.
+
+    The layers and their Parameters remain the same objects, so ties, hooks and `state_dict` keys survive.
+    Train the model with `sparse_grad.torch.optim`: most stock optimizers refuse sparse gradients. Convert
+    before wrapping in DistributedDataParallel, which decides then what gradients to expect.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    modules = dict(model.named_modules())
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in modules.values()):
+        raise ValueError("model is already wrapped in DistributedDataParallel; convert it before wrapping it")
+
+    layers = {name: m for name, m in modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    obstacles = {name: _obstacle(layer) for name, layer in layers.items()}
+    dense_users = defaultdict(list)
+    for name, module in modules.items():
+        if name not in layers or (obstacles[name] and not module.sparse):
+            for parameter in module.parameters(recurse=False):
+                dense_users[parameter].append(name)
+
+    report = ConversionReport([], {})
+    for name, layer in layers.items():
+        if obstacle := obstacles[name]:
+            report.skipped[name] = obstacle
+        elif users := dense_users.get(layer.weight):
+            report.skipped[name] = f"its weight is tied to {_shown(users[0])}, which makes the gradient dense"
+        elif isinstance(layer, Embedding | EmbeddingBag) and layer.sparse:
+            report.skipped[name] = "it is already converted"
+        else:
+            layer.__class__ = _REPLACEMENTS[type(layer)]  # type: ignore[assignment]
+            layer.sparse = True
+            report.converted.append(name)
+    return report
+
+
+def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
+    """Say why converting `layer` might change what it computes."""
+    if parametrize.is_parametrized(layer) or not isinstance(layer.weight, nn.Parameter):
+        return "its weight is computed from other tensors"
+    if type(layer) not in _REPLACEMENTS:
+        return f"it is a subclass, {type(layer).__name__}"
+    if "forward" in vars(layer):
+        return "its forward method has been replaced"
+    if type(layer.weight) is not nn.Parameter:
+        return f"its weight is a {type(layer.weight).__name__}"
+    if not layer.weight.is_cpu:
+        return f"its weight is on device '{layer.weight.device}'"
+    if layer.weight.dtype not in KERNEL_DTYPES:
+        return f"its weight is of dtype {layer.weight.dtype}"
+    if isinstance(layer, nn.EmbeddingBag) and layer.scale_grad_by_freq:
+        return f"it has scale_grad_by_freq=True, and {BAG_FREQUENCY_FAULT}"
+    return None
+
+
+def _shown(name: str) -> str:
+    return name or "the model itself"
