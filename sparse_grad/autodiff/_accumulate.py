@@ -29,7 +29,7 @@ class DensifyWarning(UserWarning):
 
 def densify(gradient: Any, op: str) -> Any:
     """Return `gradient` as a dense value for the rule of `op`, with a warning if that is large."""
-    if not isinstance(gradient, SPARSE_TYPES):
+    if type(gradient) not in SPARSE_TYPES:
         return gradient
     _warn_if_large(gradient.shape, gradient.dtype, f"the gradient rule of {op} needs it dense")
     return gradient.to_dense()
@@ -49,7 +49,7 @@ def _warn_if_large(shape: tuple[int, ...], dtype: np.dtype[Any], reason: str) ->
 
 def cast_gradient(gradient: Any, dtype: np.dtype[Any]) -> Any:
     """Return a dense or sparse gradient in `dtype`. A real dtype takes the real part."""
-    if not isinstance(gradient, SPARSE_TYPES):
+    if type(gradient) not in SPARSE_TYPES:
         return cast(gradient, dtype)
     if gradient.dtype.kind == "c" and dtype.kind != "c":
         gradient = make_sparse(gradient.indices, gradient.values.real, gradient.shape)
@@ -83,7 +83,7 @@ class Sum:
                 self.pieces.append(gradient)
             else:
                 gradient.add_into(self._buffer())
-        elif isinstance(gradient, SPARSE_TYPES) and gradient.shape == self.shape:
+        elif type(gradient) in SPARSE_TYPES and gradient.shape == self.shape:
             self.sparse.append(gradient)
         else:
             self._add_dense(gradient, op)

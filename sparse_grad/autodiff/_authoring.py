@@ -3,7 +3,7 @@
 from ._accumulate import densify
 from ._dense import Scatter, assemble, cast, conj, select
 from ._operand import is_traced, plain, resolve
-from ._recording import keeps_sparse, no_gradient, primitive, record, record_joint, rule_for
+from ._recording import keeps_sparse, no_gradient, primitive, record, record_joint, record_linear, rule_for
 from ._registry import implements, registered
 from ._traced_sparse import TracedSparse, is_sparse, key_of, make_sparse
 
@@ -25,6 +25,7 @@ __all__ = [
     "primitive",
     "record",
     "record_joint",
+    "record_linear",
     "registered",
     "resolve",
     "rule_for",

@@ -33,7 +33,7 @@ def backward(tape: list[Entry], pending: Pending) -> None:
         if type(gradient) not in _DENSE:
             if type(gradient) is Sum:
                 gradient = gradient.total()
-            if isinstance(gradient, SPARSE_TYPES):
+            if type(gradient) in SPARSE_TYPES:
                 _run_sparse(edges, gradient, op, pending)
                 continue
         for pullback, node in edges:

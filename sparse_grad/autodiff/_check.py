@@ -96,16 +96,15 @@ def _check(
         direction = _random_like(inputs[i], rng)
         terms = (np.conj(gradient.to_dense() if is_sparse(gradient) else gradient) * direction).real
         numeric = rounding = 0.0
-        for dout, above, below in zip(
-            douts, moved(i, step * direction), moved(i, -step * direction), strict=True
-        ):
+        ends = moved(i, step * direction), moved(i, -step * direction)
+        for dout, above, below in zip(douts, *ends, strict=True):
             changed = above != below  # this leaves out results that are constant at infinity
             numeric += np.vdot(dout[changed], above[changed] - below[changed]).real / (2 * step)
             rounding += 16 * eps * np.linalg.norm(dout[changed] * above[changed]) / step
         analytic = float(np.sum(terms))
         if not abs(analytic - numeric) <= rtol * np.linalg.norm(np.ravel(terms)) + rounding + 100 * step**2:
             raise AssertionError(
-                f"the derivative of order {order} in argument {positions[i]} is {analytic:.9g} along a random "
-                f"direction, but finite differences give {numeric:.9g}"
+                f"the derivative of order {order} in argument {positions[i]} is {analytic:.9g} along a "
+                f"random direction, but finite differences give {numeric:.9g}"
             )
     return douts

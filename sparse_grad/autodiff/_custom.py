@@ -13,7 +13,7 @@ from rowtensor._checks import as_values
 
 from ._accumulate import cast_gradient
 from ._operand import Operand, is_traced, plain, resolve
-from ._recording import keeps_sparse, record, record_joint
+from ._recording import keeps_sparse, record_joint, record_linear
 from ._traced_sparse import TracedSparse, is_sparse, make_sparse
 from ._transforms import is_transposing
 from ._tree import CONTAINERS, leaves, map_tree, matching_leaves, with_leaves
@@ -142,7 +142,7 @@ def grad_hook(x: Any, fn: Callable[[Any], Any]) -> Any:
 
     if isinstance(x, (*CONTAINERS, TracedSparse)):
         raise TypeError(f"x must be an array or a Parameter, got {type(x).__name__}")
-    return record("grad_hook", plain(x), (x,), lambda out, x: pullback)
+    return record_linear("grad_hook", plain(x), resolve(x), pullback)
 
 
 def stop_gradient(x: Any) -> Any:

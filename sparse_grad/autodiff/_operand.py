@@ -11,7 +11,8 @@ import numpy as np
 
 from ._registry import IMPLEMENTATIONS, Function, call, name_of, no_rule
 
-# Operand types that need no conversion, so that an operator can skip NumPy's dispatch. `Traced` adds itself.
+# Operand types that need no conversion, so that an operator can skip NumPy's dispatch.
+# Traced and Parameter add themselves.
 DIRECT_OPERANDS: set[type] = {np.ndarray, float, int, bool, complex, np.float32, np.float64}
 _WRITE_TO_FIRST_ARGUMENT = (np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis)
 
@@ -226,14 +227,14 @@ class Operand:
 
                 return sparse_ufunc(ufunc, inputs, kwargs)
             inputs = tuple(x if type(x) in DIRECT_OPERANDS else np.asarray(x) for x in inputs)
-        elif self._resolved() is not self:
+        elif not is_traced(self):
             return _dispatch(ufunc, inputs, kwargs)
         return call(ufunc, inputs, kwargs)
 
     def __array_function__(
         self, function: Function, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._resolved() is self:
+        if is_traced(self):
             return call(function, args, kwargs)
         return _dispatch(function, args, kwargs)
 

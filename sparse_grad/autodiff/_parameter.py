@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from rowtensor._dtypes import is_inexact
 
-from ._operand import Operand
-from ._trace import innermost
+from ._operand import DIRECT_OPERANDS, Operand
+from ._trace import innermost, new_key
 
 _PLACEMENTS = ("replicated", "sharded", "local")
 
@@ -26,12 +26,12 @@ class Parameter(Operand):
 
     # For a table that fuses several fields: the first row of each, then the row count.
     _fields: np.ndarray | None = None
+    _updated_at = -1  # on the clock of `new_key`
 
     def __init__(self, array: ArrayLike, name: str | None = None, placement: str = "replicated") -> None:
         if placement not in _PLACEMENTS:
             raise ValueError(f"placement must be one of {_PLACEMENTS}, got {placement!r}")
         self._data = _trainable(array)
-        self._version = 0
         self.name = name
         self.placement = placement
 
@@ -59,12 +59,18 @@ class Parameter(Operand):
         return self._data
 
     def _mark_updated(self) -> None:
-        self._version += 1
+        self._updated_at = new_key()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_updated_at": -1}  # another process has another clock
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"name={self.name!r}, "
         placement = "" if self.placement == "replicated" else f", placement={self.placement!r}"
         return f"Parameter({name}shape={self.shape}, dtype={self.dtype}{placement})"
+
+
+DIRECT_OPERANDS.add(Parameter)
 
 
 def _trainable(array: ArrayLike) -> np.ndarray:

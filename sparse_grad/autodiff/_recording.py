@@ -80,6 +80,17 @@ def record(name: str, out: Any, args: Sequence[Any], rule: Function) -> Any:
     return _append(trace, name, out, rule(out, *values), inputs)
 
 
+def record_linear(name: str, out: Any, x: Any, pullback: Function) -> Any:
+    """As `record`, but quicker, for an op on one resolved argument whose pullback needs neither value."""
+    if type(x) is not Traced:
+        return out
+    if type(x._value) is Traced:
+        out = record_linear(name, out, x._value._resolved(), pullback)
+    key = new_key()
+    x._trace.tape.append((key, name, [(pullback, x._node)]))  # type: ignore[union-attr]
+    return Traced(out, x._trace, (key, out.shape, out.dtype))
+
+
 class JointOp(NamedTuple):
     """A recorded op with one pullback for all of its results and arguments."""
 

@@ -13,10 +13,8 @@ from ._dense import Scatter, assemble, cast, select
 from ._operand import is_traced, plain, resolve
 from ._registry import name_of
 
-_KEEP_ZERO = frozenset(
-    getattr(np, name)
-    for name in "absolute arcsin arcsinh arctan arctanh cbrt expm1 log1p sin sinh sqrt square tan tanh".split()
-)
+_KEEP_ZERO = {np.absolute, np.square, np.sqrt, np.expm1, np.log1p, np.sin, np.tan, np.sinh, np.tanh}
+_KEEP_ZERO |= {np.arcsin, np.arctan, np.arcsinh, np.arctanh}
 
 
 def make_sparse(indices: np.ndarray, values: Any, shape: tuple[int, ...]) -> Any:
@@ -123,12 +121,13 @@ class TracedSparse(NDArrayOperatorsMixin):
         return f"TracedSparse(shape={self.shape}, dtype={self.dtype}, entries={len(self.indices)})"
 
 
-SPARSE_TYPES = (RowTensor, COOTensor, TracedSparse)
+# A set, because isinstance is slow on classes with an abstract base.
+SPARSE_TYPES = frozenset({RowTensor, COOTensor, TracedSparse})
 
 
 def is_sparse(x: Any) -> bool:
     """Tell whether `x` is a RowTensor, a COOTensor or the traced form of either."""
-    return isinstance(x, SPARSE_TYPES)
+    return type(x) in SPARSE_TYPES
 
 
 def lift(sparse: Any) -> TracedSparse:

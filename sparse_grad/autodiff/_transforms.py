@@ -16,6 +16,7 @@ from ._dense import select
 from ._operand import Operand, plain, resolve
 from ._parameter import Parameter
 from ._run import Run, Target, is_differentiable
+from ._trace import new_key
 from ._traced_sparse import is_sparse, key_of, make_sparse
 from ._tree import leaves, matching_leaves, with_leaves
 
@@ -77,11 +78,11 @@ def vjp(f: Callable[..., Any], *args: Any, wrt: Any = None) -> tuple[Any, Callab
     """
     run = Run(f, args, {}, list(range(len(args))) if wrt is None else _targets(wrt))
     out = run.value
-    versions = [(param, param._version) for param in run.read]
+    made_at = new_key()
 
     def pullback(dout: Any) -> tuple[Any, ...]:
-        for param, version in versions:
-            if param._version != version:
+        for param in run.read:
+            if param._updated_at > made_at:
                 raise RuntimeError(f"{param!r} has been updated since this pullback was made. Call vjp again")
         if type(dout) is type(out) is np.ndarray and dout.shape == out.shape and dout.dtype is out.dtype:
             return run.gradients([dout], keep_tape=True)

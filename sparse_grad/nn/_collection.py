@@ -118,8 +118,8 @@ class EmbeddingBagCollection(_Collection):
     def forward(self, ids: ArrayLike, offsets: ArrayLike | None = None, weights: Any = None) -> Any:
         """Return one vector for each sample and field, in shape (batch, fields, dim).
 
-        `offsets` delimits batch * fields bags in `ids`, sample by sample. Without it, `ids` and `weights` have
-        shape (batch, fields, ids in a bag).
+        `offsets` delimits batch * fields bags in `ids`, sample by sample. Without it, `ids` and `weights`
+        have shape (batch, fields, ids in a bag).
         """
         count = len(self._fields) - 1
         if offsets is None:
@@ -133,8 +133,6 @@ class EmbeddingBagCollection(_Collection):
                     raise ValueError(f"weights must have the shape of ids, {ids.shape}, got {weights.shape}")
                 weights = weights.reshape(bags)
             ids = ids.reshape(bags)
-        elif (np.size(offsets) - 1) % count:
-            raise ValueError(f"offsets must have batch * {count} + 1 entries, got {np.size(offsets)}")
         out = bag(
             self.weight,
             ids,

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rowtensor._checks import as_int
 from sparse_grad.autodiff import Parameter
-from sparse_grad.ops import embedding_bag, embedding_lookup
+from sparse_grad.ops._embedding import embedding_bag, lookup
 
 from ._init import DEFAULT_INIT, Init, Seed, new_table
 from ._module import Module
@@ -60,8 +60,8 @@ class TableLayer(Module):
 class Embedding(TableLayer):
     """A table `weight` of `rows` vectors of length `dim`, looked up by id. Its gradient is a RowTensor.
 
-    `init` is the deviation of the normal initial values, or a function ``init(rng, shape)`` that is called for
-    each block of rows. An id equal to `padding_idx`, which may be -1, gives a zero row and no gradient.
+    `init` is the deviation of the normal initial values, or a function ``init(rng, shape)`` that is called
+    for each block of rows. An id equal to `padding_idx`, which may be -1, gives zeros and no gradient.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Embedding(TableLayer):
 
     def forward(self, ids: ArrayLike) -> Any:
         """Return the vectors of `ids`, in shape ``ids.shape + (dim,)``."""
-        return embedding_lookup(self.weight, ids, padding_idx=self.padding_idx)
+        return lookup(self.weight, ids, None, self.padding_idx)
 
 
 class EmbeddingBag(TableLayer):

@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-import rowtensor as rt
+from rowtensor import COOTensor
 from rowtensor._bag import planned_bag
-from rowtensor._dtypes import is_inexact
 from rowtensor._lookup import planned_lookup
 from sparse_grad.autodiff._authoring import (
     Scatter,
     assemble,
-    cast,
     conj,
     is_traced,
     make_sparse,
     plain,
     record,
+    record_linear,
     resolve,
     select,
 )
@@ -34,35 +33,37 @@ from ._shape import as_operand
 def embedding_lookup(
     table: Any, ids: ArrayLike, *, row_offset: int | None = None, padding_idx: int | None = None
 ) -> Any:
-    """Return the rows `ids` of `table`, in shape ``ids.shape + table.shape[1:]``; its gradient is a RowTensor.
+    """Return the rows `ids` of `table`, in shape ``ids.shape + table.shape[1:]``.
 
-    An id outside the table is an IndexError. With `row_offset` the table is a shard that starts at that row,
-    and such ids give zero rows. So does an id equal to `padding_idx`. Zero rows have no gradient.
+    The gradient is a RowTensor. An id outside the table is an IndexError. With `row_offset` the table is a
+    shard that starts at that row, and such ids give zero rows, with no gradient. So does `padding_idx`.
     """
-    table = resolve(table)
-    if type(table) is np.ndarray:
-        return rt.embedding_lookup(table, ids, row_offset=row_offset, padding_idx=padding_idx)
-    return lookup(table, ids, row_offset=row_offset, padding_idx=padding_idx)
+    return lookup(table, ids, row_offset, padding_idx)
 
 
-def lookup(table: Any, ids: ArrayLike, **options: Any) -> Any:
+def lookup(
+    table: Any,
+    ids: ArrayLike,
+    row_offset: int | None = None,
+    padding_idx: int | None = None,
+    wrap: bool = False,
+    fields: np.ndarray | None = None,
+) -> Any:
     """As `embedding_lookup`, with all the options of `planned_lookup`."""
-    array = plain(table)
-    out, plan = planned_lookup(array, ids, **options)
-    if array is table:
-        return out
-    shape = array.shape
+    table = resolve(table)
+    out, plan = planned_lookup(
+        plain(table), ids, row_offset=row_offset, padding_idx=padding_idx, wrap=wrap, fields=fields
+    )
 
     def pullback(g: Any) -> Any:
-        if type(g) is np.ndarray or not is_traced(g):
-            return plan.gradient(np.asarray(g))
-        ids_count = int(np.prod(g.shape[: g.ndim - len(shape) + 1]))
-        rows = g.reshape(ids_count, *shape[1:])
+        if type(g) is np.ndarray:
+            return plan.gradient(g.copy() if 0 in g.strides else g)  # users get to see it, as `values`
+        rows = g.reshape(plan.n_ids, *plan.table_shape[1:])
         if plan.positions is not None:
             rows = select(rows, plan.positions, False)
-        return make_sparse(plan.indices, rows, shape)
+        return make_sparse(plan.indices, rows, plan.table_shape)
 
-    return record("embedding_lookup", out, (table,), lambda out, table: pullback)
+    return record_linear("embedding_lookup", out, table, pullback)
 
 
 def embedding_bag(
@@ -79,9 +80,6 @@ def embedding_bag(
     Bag ``b`` is ``ids[offsets[b]:offsets[b + 1]]``, or row ``b`` of two-dimensional `ids`. The gradient of
     `table` is a RowTensor; `weights`, one for each id, are differentiable too. See `rowtensor.embedding_bag`.
     """
-    table, weights = resolve(table), resolve(weights)
-    if not is_traced(table) and not is_traced(weights):
-        return rt.embedding_bag(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
     return bag(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
 
 
@@ -94,13 +92,10 @@ def bag(
     weights = weights.copy() if is_traced(weights) else None
 
     def rule(out: Any, table: Any, weights: Any) -> Any:
-        table = as_operand(table)
-        shape = table.shape
-
         def to_table(g: Any) -> Any:
             if not is_traced(g) and not is_traced(weights):
                 return plan.gradient(g)
-            return make_sparse(plan.indices, _row_gradients(plan, mode, weights, g), shape)
+            return make_sparse(plan.indices, _row_gradients(plan, mode, weights, g), plan.table_shape)
 
         def to_weights(g: Any) -> Any:
             if not any(map(is_traced, (g, table, weights))):
@@ -136,7 +131,7 @@ def _row_gradients(plan: Any, mode: str, weights: Any, g: Any) -> Any:
         coefficients = _counted(plan, weights)
         if mode == "mean":
             coefficients = coefficients * _inverse_totals(plan, weights)
-    return rows if coefficients is None else rows * conj(coefficients).reshape(one_per_row)
+    return rows if coefficients is None else rows * coefficients.reshape(one_per_row)
 
 
 def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, g: Any) -> Any:
@@ -145,7 +140,7 @@ def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, 
         slopes = slopes - select(out, plan.bags)
     gradients = (conj(slopes) * select(g, plan.bags)).sum(axis=tuple(range(1, g.ndim)))
     if mode == "mean":
-        gradients = gradients * conj(_inverse_totals(plan, weights))
+        gradients = gradients * _inverse_totals(plan, weights)
     if plan.positions is not None:
         gradients = assemble([Scatter(plan.positions, gradients)], (weights.size,), gradients.dtype)
     return gradients.reshape(weights.shape)
@@ -154,29 +149,28 @@ def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, 
 def sparse_matmul(a: Any, table: Any) -> Any:
     """Return ``a @ table`` for a constant SciPy sparse matrix or COOTensor `a`.
 
-    The gradient of `table` is a RowTensor over the columns that `a` uses. The result has the dtype of
-    `table`, unless that could not hold it: an integer table, or a complex `a` with a real one.
+    The gradient of `table` is a RowTensor over the columns that `a` uses. The result has the precision of
+    a floating `table`, whatever that of `a`.
     """
     table = as_operand(table)
     shape, columns, offsets, weights = _compressed_rows(a)
     if not table.ndim or shape[1] != len(table):
         raise ValueError(f"a of shape {shape} needs a table of {shape[1]} rows, got shape {table.shape}")
-    if not is_inexact(table.dtype) or (weights.dtype.kind == "c" and table.dtype.kind != "c"):
-        used, columns = np.unique(columns, return_inverse=True)
-        table = cast(embedding_lookup(table, used), np.result_type(weights.dtype, table.dtype))
+    if weights.dtype.kind == "c":  # a bag's weights are real
+        real, imag = (embedding_bag(table, columns, offsets, weights=w) for w in (weights.real, weights.imag))
+        return real + 1j * imag
     return embedding_bag(table, columns, offsets, weights=weights)
 
 
 def _compressed_rows(a: Any) -> tuple[tuple[int, ...], np.ndarray, np.ndarray, np.ndarray]:
     """Return the shape of `a`, and its columns, row offsets and values in CSR form."""
-    if not isinstance(a, rt.COOTensor) and not hasattr(a, "tocsr"):
+    if not isinstance(a, COOTensor) and not hasattr(a, "tocsr"):
         raise TypeError(f"a must be a SciPy sparse matrix or a COOTensor, got {type(a).__name__}")
     if a.ndim != 2:
         raise ValueError(f"a must have two axes, got shape {a.shape}")
-    if isinstance(a, rt.COOTensor):
+    if isinstance(a, COOTensor):
         a = a.coalesce()
         rows, columns = a.indices.T
         return a.shape, columns, np.searchsorted(rows, np.arange(a.shape[0] + 1)), a.values
     a = a.tocsr()
-    weights = a.data[: a.nnz]
-    return a.shape, a.indices[: a.nnz], a.indptr, weights.view(np.uint8) if weights.dtype == bool else weights
+    return a.shape, a.indices[: a.nnz], a.indptr, a.data[: a.nnz]

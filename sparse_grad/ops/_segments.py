@@ -50,6 +50,10 @@ def _reduce(kind: str, data: Any, segment_ids: ArrayLike, num_segments: int | No
     segments = Segments(segment_ids, data.shape, num_segments)
 
     def rule(out: Any, data: Any) -> Any:
+        shape = data.shape
+        if kind in ("sum", "mean"):
+            out = data = None  # not needed, so not kept alive
+
         def pullback(g: Any) -> Any:
             varies = kind == "prod" and is_traced(data)
             if not varies and not is_traced(g):
@@ -58,7 +62,7 @@ def _reduce(kind: str, data: Any, segment_ids: ArrayLike, num_segments: int | No
                 slopes = _products_of_others(data, segments)
             else:
                 slopes = segments.gradient(kind, plain(data), plain(out), np.ones(g.shape, g.dtype))
-            return _rows_or_fill(g, segments.ids, 0).reshape(data.shape) * slopes
+            return _rows_or_fill(g, segments.ids, 0).reshape(shape) * slopes
 
         return pullback
 

@@ -1,0 +1,155 @@
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rowtensor as rt
+import sparse_grad as sg
+
+TABLE = np.arange(12.0).reshape(4, 3)
+
+
+def test_dense_plus_sparse_is_dense():
+    assert_array_equal(sg.grad(lambda w: w.sum() + 2 * w[[1]].sum())(np.zeros(3)), [1, 3, 1])
+
+
+def test_accumulation_does_not_write_into_dout():
+    dout = np.ones(3)
+    (gradient,) = sg.vjp(lambda x: x + x + x + x[::-1] + x[[0, 0, 0]], np.zeros(3))[1](dout)
+    assert_array_equal(gradient, [7, 4, 4])
+    assert_array_equal(dout, [1, 1, 1])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w: w[np.zeros(4096, int)].sum(),
+        lambda w: np.broadcast_to(w, (4096, 1)).sum(),
+        lambda w: sum(w.sum() for _ in range(4096)),
+        lambda w: sum(w[0] for _ in range(4096)),
+    ],
+)
+def test_half_precision_accumulates_in_float32(dtype, loss):
+    gradient = sg.grad(loss)(np.zeros(1, dtype))
+    assert gradient.dtype == dtype
+    assert float(rt.to_dense(gradient)[0]) == 4096
+
+
+def test_a_table_used_three_times_gives_one_sparse_gradient_at_sparse_cost():
+    table = np.zeros((200_000, 16), np.float16)
+
+    def f(t):
+        return t[[1, 2]].sum() + sg.embedding_bag(t, [[2, 3]]).sum() + t.astype(np.float32)[[3, 3]].sum()
+
+    _, pullback = sg.vjp(f, table)
+    tracemalloc.start()
+    (gradient,) = pullback(1.0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < table.nbytes / 20
+    gradient = gradient.coalesce()
+    assert gradient.dtype == np.float16
+    assert_array_equal(gradient.indices, [1, 2, 3])
+    assert_array_equal(gradient.values[:, 0], [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("through", "factor"),
+    [
+        (lambda t: t.astype(np.float32), 1),
+        (lambda t: t.copy(), 1),
+        (lambda t: -t, -1),
+        (lambda t: 3 * t, 3),
+        (lambda t: t * np.float32(3), 3),
+        (lambda t: t / 4, 0.25),
+        (lambda t: 1 - t, -1),
+        (lambda t: t.reshape(4, 1, 3).squeeze(1), 1),
+        (lambda t: sg.grad_hook(t, lambda g: g * 2), 2),
+    ],
+)
+@pytest.mark.parametrize(("key", "kind"), [([1, 1, 3], rt.RowTensor), (([1, 1], [2, 2]), rt.COOTensor)])
+def test_sparse_gradients_pass_through(through, factor, key, kind):
+    expected = np.zeros_like(TABLE)
+    np.add.at(expected, key, factor)
+    gradient = sg.grad(lambda t: through(t)[key].sum())(TABLE)
+    assert type(gradient) is kind
+    assert gradient.dtype == TABLE.dtype
+    assert_array_equal(gradient.to_dense(), expected)
+
+
+def test_a_learned_scale_of_a_table_keeps_it_sparse():
+    def f(t, scale, shift):
+        return ((scale * t / (scale + 1) + shift)[[1, 1, 3]] * TABLE[:3]).sum()
+
+    assert isinstance(sg.grad(f)(TABLE, 2.0, TABLE[0]), rt.RowTensor)
+    sg.check_grads(f, (TABLE, 2.0, TABLE[0]), order=2)
+
+
+def test_rows_and_elements_of_one_table_stay_sparse():
+    def f(t):
+        return (t[[0, 1]] * t[[1, 2], [0, 2]][:, None]).sum() * t[[1], [0]].sum()
+
+    assert isinstance(sg.grad(f)(TABLE), rt.RowTensor)
+    assert isinstance(sg.grad(lambda t: (t[[0], [1]] * t[[2], [1]]).sum())(TABLE), rt.COOTensor)
+    sg.check_grads(f, (TABLE,), order=3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "op"),
+    [(lambda t: t.T.T[[0]].sum(), "transpose"), (lambda t: t[0].sum() + t[[0]].sum(), "getitem")],
+)
+def test_densifying_warns_from_64_mib(loss, op):
+    with pytest.warns(sg.DensifyWarning, match=f"64 MiB.*{op}") as caught:
+        sg.grad(loss)(np.zeros((2**20, 16), np.float32))
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sg.grad(loss)(np.zeros((2**20 - 1, 16), np.float32))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_slices_share_one_buffer(nested, monkeypatch):
+    x = np.ones((50, 7))
+    allocated = []
+    zeros = np.zeros
+    monkeypatch.setattr(np, "zeros", lambda shape, *args: allocated.append(shape) or zeros(shape, *args))
+    gradient_of = sg.grad(lambda x: sum((row * row).sum() for row in x))
+    gradient = sg.grad(lambda x: gradient_of(x).sum())(x) if nested else gradient_of(x)
+    assert_array_equal(gradient, 2 * x)
+    assert 1 <= allocated.count(x.shape) <= 3
+
+
+@pytest.mark.parametrize("key", [[1, 1, 3], ([1, 1, 3], [2, 2, 0])])
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda g, t: (g.coalesce().values * g.coalesce().values).sum(),
+        lambda g, t: (g.to_dense() * rt.to_dense(g)).sum(),
+        lambda g, t: np.sum(g * g),
+        lambda g, t: np.sum(g**2),
+        lambda g, t: np.sum(np.square(2 * g - g / 1)),
+        lambda g, t: np.sum(g * (t + g - t)),
+        lambda g, t: np.sum(g.astype(np.float32) * g),
+    ],
+)
+def test_penalties_on_a_sparse_gradient_sum_duplicates_first(key, penalty):
+    inner = sg.grad(lambda t: (t[key] * t[key]).sum())
+    counts = np.zeros_like(TABLE)
+    np.add.at(counts, key, 1)
+    gradient = sg.grad(lambda t: penalty(inner(t), t))(TABLE)
+    assert_allclose(rt.to_dense(gradient), 8 * counts**2 * TABLE, rtol=1e-6)
+
+
+def test_a_learned_rate_on_a_constant_sparse_gradient():
+    gradient = rt.RowTensor([1, 1], np.ones((2, 3)), TABLE.shape)
+    assert sg.grad(lambda lr: (TABLE - lr * gradient).sum())(0.5) == -6
+
+
+def test_a_traced_sparse_value_does_not_turn_dense_silently():
+    inner = sg.grad(lambda t: (t[[1]] * t[[1]]).sum())
+    for misuse in (np.asarray, np.exp, np.mean):
+        with pytest.raises(TypeError, match="to_dense"):
+            sg.vjp(lambda t, misuse=misuse: misuse(inner(t)), TABLE)
