@@ -1,0 +1,161 @@
+"""rowtensor and sparse_grad, through the public API and with every default left alone."""
+
+import contextlib
+import io
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import rowtensor as rt
+import sparse_grad as sg
+from bench.data import fill_table
+from bench.machine import blas
+from bench.trial import Run, Trial, dlrm_result, segment_result, sparse_result, step_result, training_result
+from bench.workloads import EPS, LR, Chain, Coalesce, Dlrm, Mlp, Segment, Step, StepBatch, dense_weights
+
+with contextlib.redirect_stdout(io.StringIO()) as _config:
+    rt.show_config()
+VERSION = ", ".join([*_config.getvalue().splitlines()[:2], blas()])
+_OPTIMIZERS: dict[str, Any] = {
+    "sgd": sg.optim.SGD,
+    "adagrad": partial(sg.optim.Adagrad, eps=EPS),
+    "rowwise": partial(sg.optim.RowWiseAdagrad, eps=EPS),
+    "adam": partial(sg.optim.Adam, eps=EPS),
+}
+
+
+def _state(optimizer: Any) -> list[np.ndarray]:
+    return [value for value in optimizer.state_dict().values() if isinstance(value, np.ndarray)]
+
+
+def _layer(work: Step) -> Any:
+    layer: Any
+    if len(work.rows) > 1:
+        layer = sg.nn.EmbeddingCollection(work.rows, work.width, init=0, dtype=work.dtype)
+    else:
+        layer = (sg.nn.EmbeddingBag if work.bag else sg.nn.Embedding)(*work.shape, init=0, dtype=work.dtype)
+    fill_table(layer.weight.data)
+    return layer
+
+
+def _inputs(work: Step, batches: list[StepBatch]) -> list[tuple[tuple[np.ndarray, ...], np.ndarray]]:
+    return [
+        ((ids,) if offsets is None else (ids, offsets), dout.astype(work.dtype, copy=False))
+        for ids, offsets, dout in batches
+    ]
+
+
+def step(work: Step, batches: list[StepBatch]) -> Trial:
+    """`vjp`, the pullback and the optimizer's step."""
+    layer, inputs = _layer(work), _inputs(work, batches)
+    params = layer.parameters()
+    optimizer = _OPTIMIZERS[work.optimizer](params, lr=LR)
+
+    def run(number: int) -> np.ndarray:
+        arguments, dout = inputs[number]
+        out, pullback = sg.vjp(layer, *arguments, wrt=params)
+        optimizer.step(pullback(dout))
+        return out
+
+    return Trial(
+        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(_state, optimizer)
+    )
+
+
+def guarded_step(work: Step, batches: list[StepBatch]) -> Trial:
+    """`TrainStep`. It needs a loss, so it also pays for one whose gradient is `dout`."""
+    layer, inputs = _layer(work), _inputs(work, batches)
+    optimizer = _OPTIMIZERS[work.optimizer](layer.parameters(), lr=LR)
+
+    def loss(dout: np.ndarray, *arguments: np.ndarray) -> tuple[Any, Any]:
+        out = layer(*arguments)
+        return np.sum(out * dout), out
+
+    train = sg.TrainStep(loss, optimizer, has_aux=True, clip_norm=1.0, loss_scale=sg.DynamicLossScale())
+
+    def run(number: int) -> np.ndarray:
+        arguments, dout = inputs[number]
+        outcome = train(dout, *arguments)
+        if outcome.skipped or outcome.grad_norm <= 1.0:
+            raise RuntimeError(f"the step was to be clipped and applied: {outcome}")
+        return outcome.aux
+
+    return Trial(
+        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(_state, optimizer)
+    )
+
+
+def coalesce(work: Coalesce, batches: list[Any]) -> Trial:
+    """The constructor, with its checks, and `coalesce`."""
+
+    def run(number: int) -> tuple[np.ndarray, np.ndarray]:
+        ids, values = batches[number]
+        summed = rt.RowTensor(ids, values, (work.rows, work.width)).coalesce()
+        return summed.indices, summed.values
+
+    return Trial({"": run}, sparse_result)
+
+
+def segment(work: Segment, batches: list[Any]) -> Trial:
+    """The reduction and its pullback, on the tape."""
+    reduce = partial(getattr(sg, f"segment_{work.kind}"), num_segments=work.segments)
+
+    def run(number: int) -> tuple[np.ndarray, np.ndarray]:
+        data, ids, dout = batches[number]
+        out, pullback = sg.vjp(reduce, data, ids)
+        return out, pullback(dout)[0]
+
+    return Trial({"": run}, segment_result(batches[0][1]))
+
+
+def chain(work: Chain, batches: list[np.ndarray]) -> Trial:
+    """The gradient of the chain."""
+    gradient = sg.grad(partial(work.loss, np))
+    return Trial({"": lambda number: gradient(batches[number])}, training_result(1))
+
+
+def _mlp(sizes: tuple[int, ...]) -> Any:
+    network = sg.nn.MLP(sizes)
+    for layer, weight in zip(network.layers, dense_weights(sizes), strict=True):
+        layer.weight.data[...] = weight
+        layer.bias.data[...] = 0
+    return network
+
+
+def _training(loss: Any, optimizer: Any, batches: list[Any]) -> Run:
+    value_and_grad = sg.value_and_grad(loss, wrt=optimizer.params)
+
+    def run(number: int) -> np.ndarray:
+        value, gradients = value_and_grad(*batches[number])
+        optimizer.step(gradients)
+        return value
+
+    return run
+
+
+def mlp(work: Mlp, batches: list[Any]) -> Trial:
+    """An SGD step of `nn.MLP`."""
+    network = _mlp(work.sizes)
+    optimizer = sg.optim.SGD(network.parameters(), lr=LR)
+    run = _training(lambda x, target: sg.losses.mse(network(x), target), optimizer, batches)
+    return Trial({"": run}, training_result(3, weight=lambda: network.layers[0].weight.data))
+
+
+def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
+    """A DLRM step, written in NumPy."""
+    table = _layer(Step(rows=work.rows, width=work.shape[1]))
+    bottom, top, pairs = _mlp(work.bottom), _mlp(work.top), work.pairs
+
+    def loss(numbers: np.ndarray, ids: np.ndarray, clicks: np.ndarray) -> Any:
+        dense = sg.ops.relu(bottom(numbers))
+        vectors = np.concatenate([dense[:, None], table(ids)], axis=1)
+        dots = (vectors @ vectors.transpose(0, 2, 1)).reshape(len(ids), -1)
+        logits = top(np.concatenate([dense, np.take(dots, pairs, axis=1)], axis=1))
+        return sg.losses.binary_cross_entropy(logits, clicks)
+
+    params = [table.weight, *bottom.parameters(), *top.parameters()]
+    kind: Any = partial(sg.optim.AdamW, lazy=False) if work.optimizer == "adamw" else sg.optim.Adagrad
+    optimizer = kind(params, lr=work.lr, eps=work.eps)
+    result = dlrm_result(work, batches[0][1], table.weight.data, bottom.layers[0].weight.data)
+    return Trial({"": _training(loss, optimizer, batches)}, result, state=partial(_state, optimizer))
