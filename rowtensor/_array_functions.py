@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,13 @@ if TYPE_CHECKING:
 
 def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Run the sparse form of a NumPy function, or raise TypeError."""
+    name = f"{function.__module__}.{function.__name__}"
     if function not in _SPARSE_FORMS:
-        raise no_sparse_form(f"{function.__module__}.{function.__name__}")
+        raise no_sparse_form(name)
+    try:
+        inspect.signature(_SPARSE_FORMS[function]).bind(*args, **kwargs)
+    except TypeError as error:
+        raise no_sparse_form(f"{name} with these arguments ({error})") from None
     return _SPARSE_FORMS[function](*args, **kwargs)
 
 
@@ -81,7 +87,7 @@ _SPARSE_FORMS: dict[Callable, Callable] = {
     np.astype: lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
     np.transpose: lambda a, axes=None: _method("transpose")(a, axes),
     np.reshape: lambda a, shape: _method("reshape")(a, shape),
-    np.sum: _method("sum"),
+    np.sum: lambda a, axis=None, *, keepdims=False: _method("sum")(a, axis, keepdims=keepdims),
     **{f: _on_values(f) for f in (np.clip, np.round, np.around, np.real, np.imag, np.nan_to_num)},
     **{f: _on_dtype(f) for f in (np.result_type, np.iscomplexobj, np.isrealobj)},
 }

@@ -33,7 +33,6 @@ class COOTensor(SparseTensor):
     # Each element has an int64 key that sorts as its coordinates do, so the row kernels serve here too.
     # The key is its flat position, or, where that may not fit, its rank in `_distinct`.
     __slots__ = ("_distinct", "_indices", "_shape")
-    __module__ = "rowtensor"  # Pickles name the public path.
 
     _distinct: np.ndarray | None
     _indices: np.ndarray | None

@@ -27,7 +27,6 @@ class RowTensor(SparseTensor):
     """
 
     __slots__ = ()
-    __module__ = "rowtensor"  # Pickles name the public path.
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: Any) -> None:
         shape = as_shape(dense_shape, "dense_shape")

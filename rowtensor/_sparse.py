@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from . import _array_functions, _elementwise
 from ._checks import as_int, as_values
-from ._dtypes import accumulator, cast, is_floating, is_half
+from ._dtypes import accumulator, cast, has_kernel, is_floating, is_half
 from ._entries import Entries
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Sparse = TypeVar("Sparse", bound="SparseTensor")
 
 MAX_LENGTH = np.iinfo(np.int64).max
-_DENSE_OPERANDS = (int, float, complex, np.generic, np.ndarray, list, tuple)
+_DENSE_OPERANDS = (float, int, complex, np.generic, np.ndarray, list, tuple)
 
 
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[SparseTensor, Any], Any]:
@@ -34,7 +35,7 @@ def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[SparseTe
 
 
 def _is_operand(x: object) -> bool:
-    return isinstance(x, (*_DENSE_OPERANDS, SparseTensor))
+    return isinstance(x, _DENSE_OPERANDS) or _elementwise.is_sparse(x)
 
 
 class SparseTensor(ABC):
@@ -100,6 +101,8 @@ class SparseTensor(ABC):
 
         The result may share its values with this tensor, unless `copy` is true.
         """
+        if dtype is self.dtype and not copy:
+            return self
         target = as_values(np.empty(0, dtype), "dtype").dtype.newbyteorder("=")
         entries = self._entries
         if target == self.dtype:
@@ -164,8 +167,6 @@ class SparseTensor(ABC):
     __radd__ = _operator(np.add, reflected=True)
     __sub__ = _operator(np.subtract)
     __rsub__ = _operator(np.subtract, reflected=True)
-    __mul__ = _operator(np.multiply)
-    __rmul__ = _operator(np.multiply, reflected=True)
     __truediv__ = _operator(np.divide)
     __rtruediv__ = _operator(np.divide, reflected=True)
     __floordiv__ = _operator(np.floor_divide)
@@ -180,6 +181,14 @@ class SparseTensor(ABC):
     __eq__ = _operator(np.equal)  # type: ignore[assignment]
     __ne__ = _operator(np.not_equal)  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
+
+    def __mul__(self, other: Any) -> Any:
+        # Clipping and loss scaling come here on every step, so a plain factor skips the dispatch.
+        if type(other) is float and math.isfinite(other) and has_kernel(self.dtype):
+            return self._like(self._entries.scaled(other))
+        return _elementwise.apply(np.multiply, (self, other)) if _is_operand(other) else NotImplemented
+
+    __rmul__ = __mul__
 
     def __neg__(self: Sparse) -> Sparse:
         return _elementwise.apply(np.negative, (self,))
@@ -232,7 +241,9 @@ def to_dense(x: Any) -> np.ndarray:
     if hasattr(x, "toarray"):
         return x.toarray()
     # A stand-in for an array, such as a traced value, must not lose what it carries.
-    return x if hasattr(x, "__array_function__") else as_values(x, "x")
+    if hasattr(x, "__array_function__") and not isinstance(x, np.ndarray):
+        return x
+    return as_values(x, "x")
 
 
 def as_shape(shape: Any, name: str) -> tuple[int, ...]:
