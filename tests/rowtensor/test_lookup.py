@@ -158,3 +158,13 @@ def test_the_first_bad_id_of_a_large_batch_is_named():
 def test_an_upstream_gradient_of_the_wrong_shape():
     with pytest.raises(ValueError, match="shape"):
         planned_lookup(TABLE, [0, 1, 2])[1].gradient(np.ones((2, 2)))
+
+
+@pytest.mark.parametrize("width", [64, 68, 67])
+@pytest.mark.parametrize("layout", ["contiguous", "padded rows", "unaligned", "byte-swapped"])
+def test_an_output_larger_than_the_caches(width, layout):
+    rng = np.random.default_rng(0)
+    table, ids = values(rng, (50, width), limit=1000), rng.integers(0, 50, 70_000)
+    out = rt.embedding_lookup(LAYOUTS[layout](table), ids, padding_idx=0)
+    table[0] = 0
+    assert_same(out, table[ids])

@@ -73,3 +73,14 @@ def test_from_dense_lists_rows_that_are_not_zero():
     assert rt.RowTensor.from_dense([[0, 0], [0, np.nan], [-0.0, 0], [1, -1]]).indices.tolist() == [1, 3]
     with pytest.raises(ValueError, match="dimension"):
         rt.RowTensor.from_dense(1.0)
+
+
+@pytest.mark.parametrize("first", [0, 1, 511, 1023, 1024, 1025])
+def test_runs_that_end_near_the_edges_of_chunks(first):
+    counts = [first, 1023, 1024, 1024, 1025, 1, 2047, 2048, 2049, 1024]
+    indices = np.repeat(np.arange(10), counts)
+    entries = np.arange(len(indices), dtype=float)
+    with threads(3):
+        assert_same(rt.RowTensor(indices, entries, (10,)).to_dense(), np.bincount(indices, entries))
+        sums = rt.embedding_bag(entries, np.arange(len(entries)), np.cumsum([0, *counts]))
+    assert_same(sums, np.bincount(indices, entries))

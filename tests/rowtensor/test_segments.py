@@ -182,3 +182,12 @@ def test_bad_arguments(kind, data, ids, count, error, message):
 def test_complex_numbers_have_no_order(kind):
     with pytest.raises(TypeError, match="complex"):
         reduce(kind, [1j], [0])
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(np.float32, 100), (np.float64, 800)])
+def test_products_whose_partial_products_leave_the_range(dtype, limit):
+    rng = np.random.default_rng(0)
+    exponents = rng.choice([-limit, 0, limit], (6, 200))
+    with np.errstate(over="ignore"):
+        expected = np.ldexp(dtype(1), exponents.sum(axis=0) - exponents)
+    assert_same(gradient("prod", np.ldexp(dtype(1), exponents), np.zeros(6, int)), expected)

@@ -396,6 +396,8 @@ def test_indices_are_copied_and_values_borrowed(kind):
         lambda x: np.array([x, x]),
         lambda x: np.array(x, dtype=object),
         lambda x: np.stack([x, x]),
+        lambda x: np.reshape(x, (3,), order="F"),
+        lambda x: np.sum(x, dtype=int),
         lambda x: np.concatenate([x, np.ones(3)]),
         lambda x: np.multiply.outer(x, x),
         lambda x: np.add.at(np.ones(3), [0, 1, 2], x),
@@ -504,3 +506,5 @@ def test_repr(kind):
 def test_to_dense_passes_an_array_through(kind):
     dense = repeated(kind, [1], float).to_dense()
     assert rt.to_dense(dense) is dense
+    with pytest.raises(TypeError, match="object"):
+        rt.to_dense(dense.astype(object))
