@@ -1,0 +1,181 @@
+"""The cells of one column as ids, numbers or labels, with errors that say where a bad one is."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ._notices import option, shown
+from ._vocabulary import Ids
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", "-")
+"""What stands in the place of a missing number, in lower case."""
+
+_LABELS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
+_LIKE_THOUSANDS = r"[-+]?[1-9]\d{0,2}%s\d{3}"
+_SPACES = " \u00a0\u202f'"
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Which strings match `pattern` as a whole."""
+    return np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$"), dtype=bool)
+
+
+def _number_pattern(mark: str) -> str:
+    grouping = ("," if mark == "." else ".") + _SPACES
+    return rf"[-+]?((\d+|[1-9]\d{{0,2}}([{grouping}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+
+
+def decimal_mark(text: pa.Array) -> str | None:
+    """The decimal mark, if some numbers in `text` can be read with one mark only and none with the other."""
+    text = text.filter(matches(text, r".*[.,].*"))
+    point, comma = (matches(text, _number_pattern(mark)) for mark in ".,")
+    only_point, only_comma = (point & ~comma).any(), (comma & ~point).any()
+    return None if only_point == only_comma else "." if only_point else ","
+
+
+def as_text(values: pd.Index) -> pa.Array:
+    """Distinct values as strings. Whole floats are written as integers."""
+    if values.dtype.kind in "iu" or values.inferred_type == "string":
+        try:
+            text = pc.cast(pa.array(values), pa.large_string())
+        except UnicodeError:
+            raise ValueError("a string holds bytes that are not valid Unicode") from None
+        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    whole = (int(v) if isinstance(v, float | np.floating) and v.is_integer() else v for v in values)
+    return pa.array([str(value) for value in whole], pa.large_string())
+
+
+class Column:
+    """A column as its distinct `values`, and for each row a code among them, or -1 for a null.
+
+    Everything is parsed and checked once per distinct value, however many rows there are.
+    """
+
+    def __init__(self, series: pd.Series) -> None:
+        self.name, self._index, self._attrs = str(series.name), series.index, series.attrs
+        try:
+            codes, values = pd.factorize(series)
+        except (TypeError, pa.ArrowException):
+            raise ValueError(f"column {shown(self.name)} holds lists or records, not single values") from None
+        self.codes = codes.astype(np.int32 if len(values) < 2**31 else np.int64)
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            values = values.astype(values.dtype.categories.dtype)
+        self.values: pd.Index = values.infer_objects() if values.inferred_type == "integer" else values
+
+    @cached_property
+    def text(self) -> pa.Array:
+        """The distinct values as strings."""
+        return as_text(self.values)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many rows hold each distinct value."""
+        return np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:]
+
+    @cached_property
+    def is_missing(self) -> np.ndarray:
+        """Which distinct values stand for a missing number."""
+        if self._is_numeric:
+            return np.isnan(self.parsed)
+        return np.asarray(
+            pc.is_in(pc.utf8_lower(self.text), pa.array(MISSING, pa.large_string())), dtype=bool
+        )
+
+    @cached_property
+    def parsed(self) -> np.ndarray:
+        """The distinct values as numbers, NaN for those that are none."""
+        if self._is_numeric:
+            return self.values.to_numpy(np.float64, na_value=np.nan)
+        text = pc.replace_substring(pc.utf8_trim_whitespace(self.text), "\u2212", "-")
+        if len(text) < 20 and (matches(text, "(?i)true|false") | self.is_missing).all():
+            return np.where(self.is_missing, np.nan, matches(text, "(?i)true"))
+        mark = self._decimal or "."
+        valid = matches(text, _number_pattern(mark))
+        digits = pc.replace_substring_regex(text.filter(valid), f"[^-+0-9eE{mark}]|^\\+", "")
+        numbers = np.full(len(text), np.nan)
+        numbers[valid] = pc.cast(pc.replace_substring(digits, mark, "."), pa.float64())
+        return numbers
+
+    @property
+    def _is_numeric(self) -> bool:
+        return self.values.dtype.kind in "biuf"
+
+    @cached_property
+    def _decimal(self) -> str | None:
+        return self._attrs.get("decimal") or decimal_mark(self.text)
+
+    def per_row(self, per_value: np.ndarray, null: float) -> np.ndarray:
+        """Spread one result per distinct value over the rows."""
+        return np.append(per_value, np.array(null, per_value.dtype))[self.codes]
+
+    def refuse(self, bad: np.ndarray, problem: str, *, nulls: bool = False) -> None:
+        """Raise ValueError for the first row with a `bad` value, or with a null if `nulls` are bad too."""
+        if not bad.any() and not (nulls and self.codes.min(initial=0) < 0):
+            return
+        rows = np.flatnonzero(self.per_row(bad, nulls))
+        code, label = self.codes[rows[0]], self._index[rows[0]]
+        value = self.text[code].as_py() if code >= 0 else ""
+        place = f"{'line' if self._index.name == 'line' else 'row'} {label}"
+        if source := self._attrs.get("source"):
+            place = f"{source}, {place}"
+        others = f" ({len(rows):,} rows are like this)" if len(rows) > 1 else ""
+        cell = shown(value) if value else "an empty cell"
+        raise ValueError(f"{place}: {cell} in column {shown(self.name)} {problem}{others}")
+
+    def categories(self) -> Ids:
+        """Each row's value as an id, with -1 as the code of a missing one."""
+        codes = np.where(self.is_missing, -1, np.arange(len(self.values))).astype(self.codes.dtype)
+        return Ids(self.per_row(codes, -1), self.text, False)
+
+    def ids(self) -> Ids:
+        """Each row's id. Raises unless all have one that has kept its digits."""
+        self.refuse(matches(self.text, r"\s*|NaN|nan|NULL|<NA>|#N/A|\\N"), "is not an id", nulls=True)
+        if self.values.dtype.kind == "f":
+            exact = 2.0 ** (np.finfo(f"f{self.values.dtype.itemsize}").nmant + 1)
+            self.refuse(
+                np.abs(self.parsed) >= exact, "is too large for a float; give ids as integers or text"
+            )
+        rounded = matches(self.text, r"\d([.,]\d+)?[eE]\+\d+")
+        self.refuse(rounded, "is an id that was rounded as a number; export the column as text")
+        return Ids(self.codes, self.text, self.values.dtype.kind in "iu")
+
+    def numbers(self, *, allow_missing: bool = False, advice: str = "") -> np.ndarray:
+        """The distinct values as finite numbers, and NaN for missing ones if they are allowed."""
+        if not self._is_numeric and self._decimal is None:
+            # Semicolons are what spreadsheets write where the point groups thousands.
+            marks = "[.,]" if self._attrs.get("separator") == ";" else ","
+            advice_on_mark = f"may have a decimal mark or a thousands mark; give {option('decimal')}"
+            self.refuse(matches(self.text, _LIKE_THOUSANDS % marks), advice_on_mark)
+        bad = ~np.isfinite(self.parsed)
+        if allow_missing:
+            bad &= ~self.is_missing
+        if bad.any():
+            other_mark = matches(self.text, _number_pattern("." if self._decimal == "," else ","))
+            self.refuse(
+                bad & other_mark & np.isnan(self.parsed),
+                f"has another decimal mark than other numbers; mend it or give {option('decimal')}",
+            )
+        self.refuse(bad, "is not a finite number" + advice, nulls=not allow_missing)
+        return self.parsed
+
+    @cached_property
+    def _as_labels(self) -> np.ndarray:
+        if self._is_numeric or len(self.values) > 100:
+            return self.parsed
+        words = np.array([_LABELS.get(word.strip().lower(), np.nan) for word in self.text.to_pylist()])
+        return np.where(np.isnan(words), self.parsed, words)
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether the column holds both 0 and 1, and nothing else."""
+        return len(self.values) <= 100 and set(self._as_labels) == {0, 1}
+
+    def labels(self) -> np.ndarray:
+        """Each row's label, 0 or 1; true and false, or yes and no, are understood."""
+        self.refuse(~np.isin(self._as_labels, (0, 1)), "is not a label of 0 or 1", nulls=True)
+        return self._as_labels.astype(np.float32)[self.codes]

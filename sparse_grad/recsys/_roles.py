@@ -1,0 +1,194 @@
+"""Which column is the user, the item, the rating or the label."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from ._cells import Column, matches
+from ._names import names_id, names_row_number, names_time, rank_as, simplified
+from ._notices import listed, notify, option, shown
+
+ColumnName = str | int
+"""A column's name in any letter case, or its position counted from 1."""
+
+_SAMPLE_ROWS = 5000
+_ENOUGH_ROWS = 20  # below this, values that are all distinct say nothing about a column
+_DATE = r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([ T].*)?"
+_EPOCH_SECONDS = (7.8e8, 2.2e9)  # 1995 to 2039
+
+
+def names_of(frame: pd.DataFrame) -> list[str]:
+    """The column names as strings."""
+    return [str(label) for label in frame.columns]
+
+
+def column(frame: pd.DataFrame, name: str) -> Column:
+    """The column with exactly this name."""
+    return Column(frame.iloc[:, names_of(frame).index(name)])
+
+
+def is_unnamed(names: list[str]) -> bool:
+    """Whether the columns have only numbers for names, as when a file has no header."""
+    return all(name.isdigit() for name in names)
+
+
+def complain(frame: pd.DataFrame, problem: str) -> ValueError:
+    """An error about the whole table, naming its file if it has one."""
+    source = frame.attrs.get("source")
+    return ValueError(f"{source}: {problem}" if source else problem)
+
+
+def named(frame: pd.DataFrame, name: ColumnName, *, by_position: bool = True) -> str | None:
+    """The exact name of the column that a user means by `name`."""
+    names, name = names_of(frame), str(name)
+    alike = [other for other in names if other == name] or [
+        other for other in names if simplified(other) == simplified(name)
+    ]
+    if len(alike) > 1:
+        raise complain(frame, f"{shown(name)} could be any of the columns {listed(alike)}; rename one")
+    if not alike and by_position and name.isdecimal() and 1 <= int(name) <= len(names):
+        return names[int(name) - 1]
+    return alike[0] if alike else None
+
+
+def required(frame: pd.DataFrame, name: ColumnName, setting: str) -> str:
+    """As `named`, for a column that the option `setting` names."""
+    if (found := named(frame, name)) is None:
+        raise complain(
+            frame, f"no column {shown(name)} for {option(setting)}; there are {listed(names_of(frame))}"
+        )
+    return found
+
+
+def usual(frame: pd.DataFrame, role: str, taken: tuple[str, ...] = ()) -> list[str]:
+    """The columns whose names most surely mean `role`."""
+    ranks = {name: rank_as(role, name) for name in names_of(frame) if name not in taken}
+    best = min((rank for rank in ranks.values() if rank is not None), default=-1)
+    return [name for name, rank in ranks.items() if rank == best]
+
+
+def find_roles(frame: pd.DataFrame, wanted: Mapping[str, ColumnName | None]) -> dict[str, str]:
+    """A column for each role: the one given, else one with a usual name, else one in the usual place."""
+    found = {role: required(frame, name, role) for role, name in wanted.items() if name is not None}
+    if len(set(found.values())) < len(found):
+        raise complain(frame, f"one column is given for two of {', '.join(found)}")
+    missing = [role for role in wanted if role not in found]
+    if missing and is_unnamed(names_of(frame)):
+        guessed = guess_roles(frame, "label" in wanted)
+        agrees = all(guessed.get(role) == name for role, name in found.items())
+        if not agrees or any(role not in guessed for role in missing):
+            flags = " and ".join(option(role) for role in missing)
+            raise complain(
+                frame,
+                f"the columns have no names, and their values don't show the {' or the '.join(missing)}; "
+                f"give {flags}, each as one of {listed(names_of(frame))}",
+            )
+        found.update({role: guessed[role] for role in missing})
+        return {role: found[role] for role in wanted}
+
+    for role in missing:
+        candidates = usual(frame, role, tuple(found.values()))
+        if len(candidates) > 1:
+            raise complain(
+                frame, f"any of {listed(candidates)} could be the {role}; choose with {option(role)}"
+            )
+        if not candidates:
+            columns = listed(names_of(frame))
+            raise complain(
+                frame, f"none of the columns {columns} is named like the {role}; give {option(role)}"
+            )
+        found[role] = candidates[0]
+    return {role: found[role] for role in wanted}
+
+
+def guess_roles(frame: pd.DataFrame, for_clicks: bool) -> dict[str, str]:
+    """Roles in a table without names, or none if it isn't laid out as usual.
+
+    Usual is an optional row number and then: the label; or the user, the item, and an optional rating and
+    timestamp. A label may also be anywhere if it is the only column of zeros and ones.
+    """
+    sample = frame.iloc[:: max(1, len(frame) // _SAMPLE_ROWS)]
+    columns = [Column(sample.iloc[:, position]) for position in range(frame.shape[1])]
+    if len(columns) > 2 and _never_repeats(columns[0]):
+        del columns[0]
+    if for_clicks:
+        binary = [each for each in columns if each.is_binary]
+        return {"label": binary[0].name} if len(binary) == 1 or columns[0] in binary else {}
+
+    rest = [each for each in columns[2:] if not is_time(each)]
+    if len(columns) < 2 or len(rest) > 1 or not all(_could_be_ids(each, rest) for each in columns[:2]):
+        return {}
+    roles = {"user": columns[0].name, "item": columns[1].name}
+    if (
+        rest
+        and not _never_repeats(rest[0])
+        and 2 * rest[0].counts[np.isfinite(rest[0].parsed)].sum() > len(sample)
+    ):
+        roles["rating"] = rest[0].name
+    return roles
+
+
+def _could_be_ids(candidate: Column, others: list[Column]) -> bool:
+    numbers = candidate.parsed
+    if matches(candidate.text, _DATE).any() or (np.isfinite(numbers).all() and (numbers % 1).any()):
+        return False
+    # A column of a few small numbers is more likely the rating than a later one that is no better at it.
+    if len(candidate.codes) < _ENOUGH_ROWS or not (len(numbers) <= 11 and (np.abs(numbers) <= 10).all()):
+        return True
+    return bool(others) and len(others[0].values) <= 11 and bool((np.abs(others[0].parsed) <= 10).all())
+
+
+def _never_repeats(candidate: Column) -> bool:
+    """Whether a column holds a different whole number in each of enough rows."""
+    is_distinct = len(candidate.values) == len(candidate.codes) >= _ENOUGH_ROWS
+    return is_distinct and bool(np.isfinite(candidate.parsed).all()) and not (candidate.parsed % 1).any()
+
+
+def is_time(candidate: Column) -> bool:
+    """Whether a column holds dates, or times since 1970 in any usual unit, or is named so."""
+    if names_time(candidate.name) or candidate.values.dtype.kind == "M":
+        return True
+    if names_id(candidate.name) or candidate.is_missing.all():
+        return False
+    numbers, (low, high) = candidate.parsed[~candidate.is_missing], _EPOCH_SECONDS
+    if any(((numbers > low * unit) & (numbers < high * unit)).all() for unit in (1, 1e3, 1e6, 1e9)):
+        return True
+    return bool(np.isnan(numbers).all() and matches(candidate.text, _DATE)[~candidate.is_missing].all())
+
+
+def is_row_number(candidate: Column) -> bool:
+    """Whether a column never repeats, and is named like a row number, rises, or fills most of its range."""
+    if len(candidate.values) < len(candidate.codes):
+        return False
+    if names_row_number(candidate.name):
+        return True
+    if not _never_repeats(candidate):
+        return False
+    numbers = candidate.parsed
+    return bool((np.diff(numbers) > 0).all() or np.ptp(numbers) < 10 * len(numbers))
+
+
+def roles_again(
+    frame: pd.DataFrame,
+    wanted: Mapping[str, ColumnName | None],
+    trained: Mapping[str, str],
+    trained_on: list[str],
+) -> dict[str, str]:
+    """As `find_roles`, but preferring the columns that had the roles among those `trained_on`."""
+    names, known = names_of(frame), dict(wanted)
+    for role in wanted.keys() & trained.keys():
+        if known[role] is None and not is_unnamed(names):
+            known[role] = named(frame, trained[role], by_position=False)
+        elif known[role] is None and names == trained_on:
+            known[role] = trained[role]
+    return find_roles(frame, known)
+
+
+def notify_of_positions(frame: pd.DataFrame, found: Mapping[str, str], given: Mapping[str, object]) -> None:
+    """Say which columns were chosen by their place alone."""
+    guessed = [f"{name} as the {role}" for role, name in found.items() if given[role] is None]
+    if guessed and is_unnamed(names_of(frame)):
+        notify(f"the columns have no names; taking column {', '.join(guessed)}")

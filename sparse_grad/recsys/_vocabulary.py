@@ -1,0 +1,90 @@
+"""Users' own ids to table rows, and back."""
+
+from __future__ import annotations
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+@dataclass(frozen=True)
+class Ids:
+    """One id per row, as a code among the distinct ids in `text`; -1 where there is none."""
+
+    codes: np.ndarray
+    text: pa.Array
+    are_integers: bool
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: np.ndarray) -> Ids:
+        return Ids(self.codes[rows], self.text, self.are_integers)
+
+
+def _keys(text: pa.Array) -> pa.Array:
+    """What ids are compared by: 12, 12.0 and "12" are one id, and so are both spellings of an accent."""
+    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    return pa.array([unicodedata.normalize("NFC", key) for key in text.to_pylist()], pa.large_string())
+
+
+class Vocabulary:
+    """Distinct ids, numbered in order of appearance, so that their type and spelling don't affect a model."""
+
+    def __init__(self, text: pa.Array, are_integers: bool) -> None:
+        self._text, self._keys, self._are_integers = text, _keys(text), are_integers
+
+    @classmethod
+    def of(cls, ids: Ids, min_count: int = 1) -> Vocabulary:
+        """The ids that at least `min_count` rows hold."""
+        present = pd.unique(ids.codes)
+        present = present[present >= 0]
+        text = ids.text.take(present)
+        groups = np.asarray(pc.dictionary_encode(_keys(text)).indices)
+        firsts = np.unique(groups, return_index=True)[1]
+        if min_count > 1:
+            firsts = firsts[np.bincount(groups, np.bincount(ids.codes + 1)[present + 1]) >= min_count]
+        return cls(text.take(firsts), ids.are_integers)
+
+    def __len__(self) -> int:
+        return len(self._text)
+
+    def rows(self, ids: Ids) -> np.ndarray:
+        """The row of each id. Unknown ids share the row `len(self)`, and missing ones the next."""
+        found = np.asarray(pc.index_in(_keys(ids.text), self._keys).fill_null(len(self)))
+        return np.append(found, np.int32(len(self) + 1))[ids.codes]
+
+    def ids(self, rows: np.ndarray) -> np.ndarray:
+        """The ids of `rows`: integers if they came as integers, else strings."""
+        text = self._text.take(rows)
+        if not self._are_integers:
+            return text.to_numpy(zero_copy_only=False)
+        try:
+            return np.asarray(text.cast(pa.int64()))
+        except pa.ArrowInvalid:
+            return np.asarray(text.cast(pa.uint64()))
+
+    def state(self) -> dict[str, Any]:
+        """The ids as arrays for a checkpoint: UTF-8 bytes, and where each id ends."""
+        joined = "".join(self._text.to_pylist()).encode()
+        return {
+            "text": np.frombuffer(joined, np.uint8),
+            "ends": np.cumsum(np.asarray(pc.binary_length(self._text))),
+            "are_integers": self._are_integers,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Vocabulary:
+        """The reverse of `state`."""
+        offsets = np.append(0, state["ends"]).astype(np.int64)
+        buffers = pa.py_buffer(offsets), pa.py_buffer(state["text"].tobytes())
+        text = pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers)
+        text.validate(full=True)
+        return cls(text, bool(state["are_integers"]))
