@@ -1,6 +1,6 @@
 """Sparse gradients for models written in NumPy."""
 
-from . import nn, ops, optim, train
+from . import losses, nn, ops, optim, train
 from .autodiff import (
     DensifyWarning,
     Gradients,
@@ -59,6 +59,7 @@ __all__ = [
     "grad_hook",
     "jvp",
     "load",
+    "losses",
     "nn",
     "ops",
     "optim",

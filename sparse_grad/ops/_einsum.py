@@ -1,0 +1,90 @@
+"""einsum. The gradient of an operand is the einsum of the others with the gradient of the result."""
+
+from __future__ import annotations
+
+import functools
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparse_grad.autodiff._authoring import Scatter, assemble, conj, implements, plain, record
+
+from ._shape import as_operand
+from ._support import narrow, widen
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's integer labels
+_OPTIMIZE_FROM = 2**17  # multiplications; below this, planning a contraction takes longer than doing it
+
+
+def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+    """Rewrite ``einsum(a, [0, 1], b, [1], ...)`` as subscripts and operands."""
+
+    def spell(labels: Any) -> str:
+        if any(label is not ... and not 0 <= label < len(_LETTERS) for label in labels):
+            raise ValueError(f"einsum labels must be from 0 to {len(_LETTERS) - 1}, got {labels}")
+        return "".join("..." if label is ... else _LETTERS[label] for label in labels)
+
+    inputs = ",".join(map(spell, arguments[1::2]))
+    if len(arguments) % 2:
+        return f"{inputs}->{spell(arguments[-1])}", arguments[:-1:2]
+    return inputs, arguments[::2]
+
+
+@functools.lru_cache(maxsize=256)
+def _explicit(subscripts: str, ndims: tuple[int, ...]) -> tuple[tuple[str, ...], str]:
+    """Return one letter for each axis of each operand and of the result, given valid subscripts."""
+    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if not arrow:
+        result = "..." + "".join(letter for letter in _LETTERS if inputs.count(letter) == 1)
+    unnamed = [ndim - len(term.replace("...", "")) for term, ndim in zip(terms, ndims, strict=True)]
+    batch = "".join(letter for letter in _LETTERS if letter not in inputs)[: max(unnamed)]
+    terms = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(terms, unnamed, strict=True)]
+    return tuple(terms), result.replace("...", batch)
+
+
+def _gradient(labels: str, shape: tuple[int, ...], terms: Sequence[str], factors: Sequence[Any]) -> Any:
+    """Contract `factors` into the gradient of the operand with these `labels` and this `shape`."""
+    sizes = dict(zip(labels, shape, strict=True))
+    outside = {
+        letter: n
+        for term, factor in zip(terms, factors, strict=True)
+        for letter, n in zip(term, factor.shape, strict=True)
+        if n != 1
+    }
+    # Along any other axis of the operand the gradient is constant.
+    varying = "".join(letter for letter, n in sizes.items() if outside.get(letter) == n)
+    optimize = math.prod(outside.values()) >= _OPTIMIZE_FROM
+    gradient = np.einsum(f"{','.join(terms)}->{varying}", *factors, optimize=optimize)
+    if len(varying) < len(sizes):
+        gradient = gradient.reshape([n if letter in varying else 1 for letter, n in sizes.items()])
+        gradient = np.broadcast_to(gradient, tuple(sizes.values()))
+    if len(sizes) == len(labels):
+        return gradient
+    grid = dict(zip(sizes, np.indices(gradient.shape, sparse=True), strict=True))
+    return assemble([Scatter(tuple(grid[letter] for letter in labels), gradient)], shape, gradient.dtype)
+
+
+@implements(np.einsum)
+def _einsum(*arguments: Any, optimize: Any = False) -> Any:
+    is_spelled = isinstance(arguments[0], str)
+    subscripts, operands = (arguments[0], arguments[1:]) if is_spelled else _from_sublists(arguments)
+    operands = [as_operand(x) for x in operands]
+    dtype = np.result_type(*(x.dtype for x in operands))
+    operands = [widen(x) for x in operands]
+    out = np.einsum(subscripts, *map(plain, operands), optimize=optimize)
+    terms, result = _explicit(subscripts, tuple(x.ndim for x in operands))
+
+    def pullback(i: int, values: tuple[Any, ...]) -> Any:
+        shape, others = values[i].shape, values[:i] + values[i + 1 :]
+        return lambda g: _gradient(
+            terms[i], shape, (result, *terms[:i], *terms[i + 1 :]), (g, *map(conj, others))
+        )
+
+    def rule(out: Any, *values: Any) -> Any:
+        return tuple(pullback(i, values) for i in range(len(values)))
+
+    return narrow(record("einsum", out, operands, rule), dtype)

@@ -1,0 +1,144 @@
+"""Powers, exponentials, logarithms and the trigonometric and hyperbolic functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparse_grad.autodiff._authoring import cast, conj, is_traced, plain, rule_for
+
+from ._activations import sigmoid
+from ._shape import as_operand
+from ._support import divide_or_zero, masked
+
+_LN2, _LN10 = math.log(2), math.log(10)
+
+# A table for each of the two values that a derivative is cheapest to compute from, so that the tape
+# keeps only that one alive.
+_DERIVATIVE_FROM_INPUT: dict[np.ufunc, Callable[[Any], Any]] = {
+    np.square: lambda x: 2 * x,
+    np.expm1: np.exp,
+    np.sin: np.cos,
+    np.cos: lambda x: -np.sin(x),
+    np.sinh: np.cosh,
+    np.cosh: np.sinh,
+    np.fabs: np.sign,
+}
+_DERIVATIVE_FROM_RESULT: dict[np.ufunc, Callable[[Any], Any]] = {
+    np.exp: lambda y: y,
+    np.exp2: lambda y: _LN2 * y,
+    np.sqrt: lambda y: 0.5 / y,
+    np.cbrt: lambda y: 1 / (3 * y * y),
+    np.reciprocal: lambda y: -y * y,
+    np.tan: lambda y: 1 + y * y,
+    np.tanh: lambda y: 1 - y * y,
+}
+# Dividing the gradient saves a pass, and stays finite where the derivative alone would overflow.
+_RECIPROCAL_OF_DERIVATIVE: dict[np.ufunc, Callable[[Any], Any]] = {
+    np.log: lambda x: x,
+    np.log1p: lambda x: 1 + x,
+    np.log2: lambda x: _LN2 * x,
+    np.log10: lambda x: _LN10 * x,
+    np.arcsin: lambda x: np.sqrt((1 - x) * (1 + x)),
+    np.arccos: lambda x: -np.sqrt((1 - x) * (1 + x)),
+    np.arctan: lambda x: 1 + x * x,
+    np.arcsinh: lambda x: np.sqrt(1 + x * x) if x.dtype.kind == "c" else np.hypot(x, 1),
+    np.arccosh: lambda x: np.sqrt(x - 1) * np.sqrt(x + 1),
+    np.arctanh: lambda x: (1 - x) * (1 + x),
+}
+
+
+def rule_from_input(derivative: Callable[[Any], Any]) -> Any:
+    """Return the rule of an elementwise function whose derivative at `x` is ``derivative(x)``."""
+    return lambda out, x: lambda g: g * conj(derivative(x))
+
+
+def rule_from_result(derivative: Callable[[Any], Any]) -> Any:
+    """Return the rule of an elementwise function whose derivative is ``derivative(result)``."""
+    return lambda out, x: lambda g: g * conj(derivative(out))
+
+
+def _rule_from_reciprocal(reciprocal: Callable[[Any], Any]) -> Any:
+    return lambda out, x: lambda g: g / conj(reciprocal(x))
+
+
+def _linear_rule(function: np.ufunc) -> Any:
+    return lambda out, x: lambda g: function(g)
+
+
+for _function, _formula in _DERIVATIVE_FROM_INPUT.items():
+    rule_for(_function)(rule_from_input(_formula))
+for _function, _formula in _DERIVATIVE_FROM_RESULT.items():
+    rule_for(_function)(rule_from_result(_formula))
+for _function, _formula in _RECIPROCAL_OF_DERIVATIVE.items():
+    rule_for(_function)(_rule_from_reciprocal(_formula))
+for _function in (np.positive, np.deg2rad, np.radians, np.rad2deg, np.degrees):
+    rule_for(_function)(_linear_rule(_function))
+
+
+@rule_for(np.power)
+def _power(out: Any, x: Any, y: Any) -> Any:
+    dtype = out.dtype
+
+    def of_base(g: Any) -> Any:
+        if type(y) in (int, float):
+            if y in (0, 1):
+                return g if y else None
+            return g * conj(y * (x if y == 2 else x ** (y - 1)))
+        base, exponent = cast(x, dtype), cast(as_operand(y), dtype)
+        # 0 * 0 ** -1 would be NaN. Away from 0, a traced exponent needs the true power for mixed derivatives.
+        constant = (exponent == 0) & (base == 0) if is_traced(exponent) else exponent == 0
+        return g * conj(exponent * base ** masked(exponent - 1, ~constant))
+
+    def of_exponent(g: Any) -> Any:
+        base = cast(as_operand(x), dtype)
+        flat = (base == 0) & (plain(y).real >= 0)
+        return g * conj(out * np.log(np.where(flat, 1, base)))
+
+    return of_base, of_exponent
+
+
+def _gap(x: Any, y: Any) -> Any:
+    """Return ``x - y``, with 0 for equal infinities."""
+    tied = (plain(x) == plain(y)) & np.isinf(x)
+    return masked(x, ~tied) - masked(y, ~tied) if tied.any() else x - y
+
+
+@rule_for(np.logaddexp)
+def _logaddexp(out: Any, x: Any, y: Any) -> Any:
+    return lambda g: g * sigmoid(_gap(x, y)), lambda g: g * sigmoid(_gap(y, x))
+
+
+@rule_for(np.logaddexp2)
+def _logaddexp2(out: Any, x: Any, y: Any) -> Any:
+    return lambda g: g * sigmoid(_LN2 * _gap(x, y)), lambda g: g * sigmoid(_LN2 * _gap(y, x))
+
+
+@rule_for(np.arctan2)
+def _arctan2(out: Any, y: Any, x: Any) -> Any:
+    def over_squared_radius(value: Any) -> Any:
+        radius = np.hypot(x, y)
+        return divide_or_zero(divide_or_zero(value, radius), radius)
+
+    return lambda g: g * over_squared_radius(x), lambda g: -g * over_squared_radius(y)
+
+
+@rule_for(np.hypot)
+def _hypot(out: Any, x: Any, y: Any) -> Any:
+    return lambda g: g * divide_or_zero(x, out), lambda g: g * divide_or_zero(y, out)
+
+
+@rule_for(np.copysign)
+def _copysign(out: Any, x: Any, y: Any) -> Any:
+    return lambda g: g * (np.sign(x) * np.sign(out)), lambda g: None
+
+
+def _remainder(out: Any, x: Any, y: Any) -> Any:
+    return lambda g: g, lambda g: g * np.rint((plain(out) - plain(x)) / plain(y))
+
+
+rule_for(np.remainder)(_remainder)
+rule_for(np.fmod)(_remainder)
