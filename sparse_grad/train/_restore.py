@@ -4,7 +4,7 @@ import math
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from ._snapshot import Snapshot
 # Arrays up to this size, random states among them, are backed up so that their part may still refuse them.
 _SMALL_BYTES = 4096
 
+Header = tuple[dict[str, Any], dict[str, Tensor]]
+
 
 class Shard(NamedTuple):
     """Says that an array holds only the rows `global_ids`, ascending, of a table of `n_rows`."""
@@ -27,7 +29,10 @@ class Shard(NamedTuple):
 
 
 class Restore:
-    """An open checkpoint that was found to fit the parts of `snapshot`. Only `apply` changes them."""
+    """An open checkpoint that was found to fit the parts of `snapshot`. Only `apply` changes them.
+
+    `view` may rearrange the file's values and tensors before they are matched with the parts.
+    """
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class Restore:
         snapshot: Snapshot,
         grow: bool = False,
         shards: Mapping[str, Shard] | None = None,
+        view: Callable[[dict[str, Any], dict[str, Tensor]], Header] | None = None,
     ) -> None:
         for name, part in snapshot.parts.items():
             check_loadable(name, part)
@@ -46,7 +52,8 @@ class Restore:
             with self._naming_the_file():
                 if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
                     raise CheckpointError("it is not a regular file")
-                self._states, tensors = read_header(self._file)
+                header = read_header(self._file)
+                self._states, tensors = header if view is None else view(*header)
                 self._check_keys(tensors)
                 self._plan(tensors)
         except BaseException:
@@ -59,37 +66,37 @@ class Restore:
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
-    def apply(self) -> None:
-        """Fill the parts. If one of them refuses its new state, all are left as they were."""
+    def apply(self, consent: AbstractContextManager[Any] | None = None) -> None:
+        """Fill the parts. If one of them refuses its new state, all are left as they were.
+
+        `consent` is entered around the parts' own checks, and may refuse too, by raising on its way out.
+        """
         snapshot = self._snapshot
-        small = [name for name, array in snapshot.arrays.items() if array.nbytes <= _SMALL_BYTES]
+        self._rehearse(consent or nullcontext())
+        for name, owner in snapshot.owners.items():
+            if snapshot.arrays[name] is owner.data:
+                owner._mark_updated()
         with self._naming_the_file():
-            self._rehearse(small)
-            for name, owner in snapshot.owners.items():
-                if snapshot.arrays[name] is owner.data:
-                    owner._mark_updated()
             for read in self._reads.values():
                 read()
         # Again, for the parts whose state_dict gave copies.
         for name, part in snapshot.parts.items():
             set_state(part, self._states[name])
 
-    def _rehearse(self, small: list[str]) -> None:
+    def _rehearse(self, consent: AbstractContextManager[Any]) -> None:
         """Hand the parts all but their large arrays, while that can still be undone."""
         snapshot = self._snapshot
+        small = [name for name in self._reads if snapshot.arrays[name].nbytes <= _SMALL_BYTES]
         backups = {name: snapshot.arrays[name].copy() for name in small}
         touched = []
         try:
-            for name in small:
-                self._reads.pop(name)()
-            for name, part in snapshot.parts.items():
-                if is_plain(part):
-                    continue
-                touched.append(name)
-                try:
-                    set_state(part, self._states[name])
-                except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                    raise CheckpointError(f"{name} refused its saved state: {error}") from error
+            with consent, self._naming_the_file():
+                for name in backups:
+                    self._reads.pop(name)()
+                for name, part in snapshot.parts.items():
+                    if not is_plain(part):
+                        touched.append(name)
+                        _offer(name, part, self._states[name])
         except BaseException:
             for name, backup in backups.items():
                 snapshot.arrays[name][...] = backup
@@ -119,7 +126,11 @@ class Restore:
         """Put in the states the array that is to receive each tensor, and decide how it is read."""
         snapshot = self._snapshot
         for name, array in snapshot.arrays.items():
-            self._reads[name] = self._plan_read(name, tensors[name], np.asarray(array))
+            read = self._plan_read(name, tensors[name], np.asarray(array))
+            if array.flags.writeable:
+                self._reads[name] = read
+            elif not self._equals(tensors[name], np.asarray(array)):  # a frozen table needs no loading
+                raise CheckpointError(f"{name} is read-only here, and differs from what was saved")
         for name, tensor in tensors.items():
             if tensor.path[0] in snapshot.parts:
                 leaf: Any = snapshot.leaves.get(name)
@@ -134,8 +145,6 @@ class Restore:
             wanted = replace(wanted, shape=(shard.n_rows, *wanted.shape[1:]))
         if saved.dtype != wanted.dtype:
             raise CheckpointError(f"{name} was saved as {saved.dtype}, but is {wanted.dtype} here")
-        if not array.flags.writeable:
-            raise CheckpointError(f"{name} is read-only here")
         runs = _match_rows(name, saved, wanted, self._grow)
         if shard is not None:
             return partial(self._read_shard, saved, np.asarray(shard.global_ids), array)
@@ -171,12 +180,24 @@ class Restore:
             if not direct:
                 block[...] = buffer
 
+    def _equals(self, saved: Tensor, array: np.ndarray) -> bool:
+        self._file.seek(saved.start)
+        pieces = (block.astype(saved.dtype, copy=False).tobytes() for block in blocks(array))
+        return saved.shape == array.shape and all(self._file.read(len(piece)) == piece for piece in pieces)
+
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError as error:
             raise CheckpointError(f"can't load {self._path}: {error}") from error.__cause__
+
+
+def _offer(name: str, part: Any, state: Mapping[str, Any]) -> None:
+    try:
+        set_state(part, state)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{name} refused its saved state: {error}") from error
 
 
 def _match_rows(name: str, saved: Tensor, wanted: Tensor, grow: bool) -> list[tuple[int, int]] | None:
