@@ -40,8 +40,12 @@ def check_grads(
         raise TypeError("args must hold at least one floating or complex value")
 
     function = _with_dense_results(f)
+    eps = max((float(finfo(np.asarray(out).dtype).eps) for out in function(*args)), default=0.0)
+    eps = max(eps, float(np.finfo(np.float64).eps))
+    step = eps ** (1 / 3) / 4 if step is None else step
+    rtol = 2 * eps ** (1 / 3) if rtol is None else rtol
     for level in range(1, order + 1):
-        douts = _check(function, args, level, rng, step, rtol)
+        douts = _check(function, args, level, rng, eps, step, rtol)
         function, args = _gradient_function(function), (*args, douts)
 
 
@@ -74,15 +78,13 @@ def _check(
     args: Sequence[Any],
     order: int,
     rng: np.random.Generator,
-    step: float | None,
-    rtol: float | None,
+    eps: float,
+    step: float,
+    rtol: float,
 ) -> list[np.ndarray]:
     """Compare ``<dout, J d>`` by differences with ``<pullback(dout), d>``; return the `douts` used."""
     outs, pullback = vjp(f, *args)
     douts = [_random_like(out, rng) for out in outs]
-    eps = max((float(finfo(np.asarray(out).real.dtype).eps) for out in outs), default=2.0**-52)
-    step = eps ** (1 / 3) / 4 if step is None else step
-    rtol = 2 * eps ** (1 / 3) if rtol is None else rtol
     inputs = leaves(args)
     positions = [position for position, arg in enumerate(args) for _ in leaves(arg)]
 

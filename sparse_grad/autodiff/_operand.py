@@ -1,136 +1,11 @@
-"""What traced values and Parameters share: they stand in for an array in NumPy's dispatch protocols."""
+"""What traced values and Parameters share: each stands for an array, which may be traced at present."""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Iterator
+from collections import deque
 from typing import Any
 
-import numpy as np
-
-from ._registry import IMPLEMENTATIONS, Function, call, name_of, no_rule
-
-# Operand types that need no conversion, so that an operator can skip NumPy's dispatch.
-# Traced and Parameter add themselves.
-DIRECT_OPERANDS: set[type] = {np.ndarray, float, int, bool, complex, np.float32, np.float64}
-_WRITE_TO_FIRST_ARGUMENT = (np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis)
-
-
-def resolve(x: Any) -> Any:
-    """Return what `x` stands for here and now: a value that is being traced, or a plain one."""
-    return x._resolved() if isinstance(x, Operand) else x
-
-
-def is_traced(x: Any) -> bool:
-    """Tell whether `x` is a dense value that is being differentiated."""
-    return isinstance(x, Operand) and isinstance(x._resolved(), Operand)
-
-
-def plain(x: Any) -> Any:
-    """Return the array behind `x`, through which no gradient flows. Other objects pass unchanged."""
-    return x._plain() if isinstance(x, Operand) else x
-
-
-def map_operands(function: Function, x: Any) -> Any:
-    """Apply `function` to the Operands in an argument list, such as that of `np.concatenate`."""
-    if type(x) is list or type(x) is tuple:
-        return type(x)([map_operands(function, item) for item in x])
-    if type(x) is dict:
-        return {key: map_operands(function, item) for key, item in x.items()}
-    return function(x) if isinstance(x, Operand) else x
-
-
-def _dispatch(target: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Differentiate `target` if an argument is traced; else call it on the plain arrays."""
-    traced = []
-
-    def visit(operand: Operand) -> Any:
-        value = operand._resolved()
-        if isinstance(value, Operand):
-            traced.append(value)
-        return value
-
-    values, keywords = map_operands(visit, (args, kwargs))
-    if traced:
-        return call(target, values, keywords)
-    result = target(*values, **keywords)
-    writes_first = target in _WRITE_TO_FIRST_ARGUMENT or getattr(target, "__name__", "") == "at"
-    map_operands(lambda operand: operand._mark_updated(), args[:1] if writes_first else kwargs.get("out"))
-    return result
-
-
-def _binary(ufunc: np.ufunc) -> Function:
-    def method(self: Operand, other: Any) -> Any:
-        if type(other) in DIRECT_OPERANDS and ufunc in IMPLEMENTATIONS:
-            return IMPLEMENTATIONS[ufunc][0](self, other)
-        return NotImplemented if _opts_out(other) else ufunc(self, other)
-
-    return method
-
-
-def _reflected(ufunc: np.ufunc) -> Function:
-    def method(self: Operand, other: Any) -> Any:
-        if type(other) in DIRECT_OPERANDS and ufunc in IMPLEMENTATIONS:
-            return IMPLEMENTATIONS[ufunc][0](other, self)
-        return NotImplemented if _opts_out(other) else ufunc(other, self)
-
-    return method
-
-
-def _opts_out(other: Any) -> bool:
-    return getattr(other, "__array_ufunc__", True) is None
-
-
-def _in_place(ufunc: np.ufunc, symbol: str) -> Function:
-    def method(self: Operand, other: Any) -> Any:
-        if self._rebinds():
-            return ufunc(self, other)
-        if is_traced(self) or is_traced(other):
-            raise TypeError(
-                f"a {symbol}= b writes in place, which would lose the gradient. Write a = a {symbol} b"
-            )
-        getattr(operator, _IN_PLACE_OPERATORS[symbol])(self._plain(), resolve(other))
-        self._mark_updated()
-        return self
-
-    return method
-
-
-_IN_PLACE_OPERATORS = {"+": "iadd", "-": "isub", "*": "imul", "/": "itruediv", "**": "ipow", "@": "imatmul"}
-
-
-def _operators(ufunc: np.ufunc, symbol: str) -> tuple[Function, Function, Function]:
-    return _binary(ufunc), _reflected(ufunc), _in_place(ufunc, symbol)
-
-
-def _method(name: str) -> Function:
-    """Return the array method `name`, which on a traced value is the NumPy function of that name."""
-    function = getattr(np, name)
-
-    def method(self: Operand, *args: Any, **kwargs: Any) -> Any:
-        value = self._resolved()
-        if isinstance(value, Operand) or any(map(is_traced, (*args, *kwargs.values()))):
-            return call(function, (value, *args), kwargs)
-        return getattr(value, name)(*args, **kwargs)
-
-    method.__name__ = name
-    method.__doc__ = f"As `numpy.ndarray.{name}`."
-    return method
-
-
-def _untraced_method(name: str, writes: bool = False) -> Function:
-    """Return an array method that works only outside differentiation."""
-
-    def method(self: Operand, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self._untraced(f"the method {name}"), name)(*args, **kwargs)
-        if writes:
-            self._mark_updated()
-        return result
-
-    method.__name__ = name
-    method.__doc__ = f"As `numpy.ndarray.{name}`; a TypeError on a value that is being differentiated."
-    return method
+from ._registry import Function
 
 
 class Operand:
@@ -163,181 +38,28 @@ class Operand:
             )
         return value
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the array."""
-        return self._plain().shape
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype of the array."""
-        return self._plain().dtype
+def resolve(x: Any) -> Any:
+    """Return what `x` stands for here and now: a value that is being traced, or a plain one."""
+    return x._resolved() if isinstance(x, Operand) else x
 
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
 
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
+def is_traced(x: Any) -> bool:
+    """Tell whether `x` is a dense value that is being differentiated."""
+    return isinstance(x, Operand) and isinstance(x._resolved(), Operand)
 
-    @property
-    def itemsize(self) -> int:
-        """The bytes of one element."""
-        return self.dtype.itemsize
 
-    @property
-    def nbytes(self) -> int:
-        """The bytes of all elements."""
-        return self.size * self.itemsize
+def plain(x: Any) -> Any:
+    """Return the array behind `x`, through which no gradient flows. Other objects pass unchanged."""
+    return x._plain() if isinstance(x, Operand) else x
 
-    @property
-    def T(self) -> Any:
-        """The array with its axes reversed."""
-        return self.transpose()
 
-    @property
-    def mT(self) -> Any:
-        """The array with its last two axes swapped."""
-        return self.swapaxes(-1, -2)
-
-    @property
-    def real(self) -> Any:
-        """The real part."""
-        return _dispatch(np.real, (self,), {})
-
-    @property
-    def imag(self) -> Any:
-        """The imaginary part."""
-        return _dispatch(np.imag, (self,), {})
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method != "__call__":
-            if any(map(is_traced, inputs)):
-                raise no_rule(f"{name_of(ufunc)}.{method}")
-            return _dispatch(getattr(ufunc, method), inputs, kwargs)
-        if not DIRECT_OPERANDS.issuperset(map(type, inputs)):
-            inputs = tuple(map(resolve, inputs))
-            if not any(map(is_traced, inputs)):
-                return _dispatch(ufunc, inputs, kwargs)
-            if any(hasattr(x, "to_dense") for x in inputs):
-                from ._traced_sparse import sparse_ufunc  # it is built on this module
-
-                return sparse_ufunc(ufunc, inputs, kwargs)
-            inputs = tuple(x if type(x) in DIRECT_OPERANDS else np.asarray(x) for x in inputs)
-        elif not is_traced(self):
-            return _dispatch(ufunc, inputs, kwargs)
-        return call(ufunc, inputs, kwargs)
-
-    def __array_function__(
-        self, function: Function, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if is_traced(self):
-            return call(function, args, kwargs)
-        return _dispatch(function, args, kwargs)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        value = self._untraced("Conversion to an array (np.asarray, np.array, a write into an array)")
-        return np.array(value, dtype=dtype, copy=copy)
-
-    def __getitem__(self, key: Any) -> Any:
-        value = self._resolved()
-        return IMPLEMENTATIONS[operator.getitem][0](value, key) if isinstance(value, Operand) else value[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._untraced("An in-place write")[key] = resolve(value)
-        self._mark_updated()
-
-    def __len__(self) -> int:
-        return len(self._plain())
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
-
-    def __contains__(self, item: Any) -> bool:
-        return plain(item) in self._plain()
-
-    def __bool__(self) -> bool:
-        return bool(self._plain())
-
-    def __int__(self) -> int:
-        return int(self._plain())
-
-    def __float__(self) -> float:
-        return float(self._untraced("float(x)"))
-
-    def __complex__(self) -> complex:
-        return complex(self._untraced("complex(x)"))
-
-    def __round__(self, ndigits: int | None = None) -> Any:
-        return round(self._plain()[()], ndigits)
-
-    def __format__(self, spec: str) -> str:
-        return format(self._plain(), spec) if spec else str(self)
-
-    def __neg__(self) -> Any:
-        return IMPLEMENTATIONS[np.negative][0](self)
-
-    def __pos__(self) -> Any:
-        return self.copy()
-
-    def __abs__(self) -> Any:
-        return np.absolute(self)
-
-    __add__, __radd__, __iadd__ = _operators(np.add, "+")
-    __sub__, __rsub__, __isub__ = _operators(np.subtract, "-")
-    __mul__, __rmul__, __imul__ = _operators(np.multiply, "*")
-    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, "/")
-    __pow__, __rpow__, __ipow__ = _operators(np.power, "**")
-    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul, "@")
-    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
-    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
-
-    def __eq__(self, other: Any) -> Any:
-        return self._plain() == plain(other)
-
-    def __ne__(self, other: Any) -> Any:
-        return self._plain() != plain(other)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._plain() < plain(other)
-
-    def __le__(self, other: Any) -> Any:
-        return self._plain() <= plain(other)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._plain() > plain(other)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._plain() >= plain(other)
-
-    __hash__ = object.__hash__
-
-    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
-        """As `numpy.ndarray.reshape`."""
-        return self._reshape(shape[0] if len(shape) == 1 else shape, **kwargs)
-
-    def transpose(self, *axes: Any) -> Any:
-        """As `numpy.ndarray.transpose`."""
-        return self._transpose(axes[0] if len(axes) == 1 else axes or None)
-
-    def flatten(self, order: str = "C") -> Any:
-        """As `numpy.ndarray.flatten`."""
-        return self.ravel(order).copy()
-
-    def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
-        """As `numpy.ndarray.clip`."""
-        return np.clip(self, min, max, **kwargs)
-
-    _reshape, _transpose = _method("reshape"), _method("transpose")
-    astype, copy, ravel, squeeze, swapaxes = map(_method, ["astype", "copy", "ravel", "squeeze", "swapaxes"])
-    sum, mean, prod, var, std = map(_method, ["sum", "mean", "prod", "var", "std"])
-    max, min, cumsum, cumprod = map(_method, ["max", "min", "cumsum", "cumprod"])
-    dot, take, repeat, diagonal, trace = map(_method, ["dot", "take", "repeat", "diagonal", "trace"])
-    conj, conjugate, round, all, any = map(_method, ["conj", "conjugate", "round", "all", "any"])
-    argmax, argmin, argsort, nonzero = map(_method, ["argmax", "argmin", "argsort", "nonzero"])
-    argpartition, searchsorted = map(_method, ["argpartition", "searchsorted"])
-    item, tolist, tobytes, view = map(_untraced_method, ["item", "tolist", "tobytes", "view"])
-    fill, sort, put = (_untraced_method(name, writes=True) for name in ["fill", "sort", "put"])
+def map_operands(function: Function, x: Any) -> Any:
+    """Apply `function` to the Operands in an argument list, such as that of `np.concatenate`."""
+    if type(x) is list or type(x) is tuple:
+        return type(x)([map_operands(function, item) for item in x])
+    if isinstance(x, (list, tuple, deque)):
+        return tuple(map_operands(function, item) for item in x)
+    if type(x) is dict:
+        return {key: map_operands(function, item) for key, item in x.items()}
+    return function(x) if isinstance(x, Operand) else x

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 
 from rowtensor._dtypes import is_inexact
 
-from ._operand import DIRECT_OPERANDS, Operand
+from ._array_like import DIRECT_OPERANDS, ArrayOperand
 from ._trace import innermost, new_key
 
 _PLACEMENTS = ("replicated", "sharded", "local")
 
 
-class Parameter(Operand):
+class Parameter(ArrayOperand):
     """A trainable array, wrapped without a copy.
 
     It computes as a plain array, except inside a function that is differentiated with respect to it.

@@ -27,7 +27,9 @@ def finished(found: list[Any], inputs: list[tuple[Any, Node | None]], douts: Seq
             gradient = _zero(source, node)
         if isinstance(gradient, _DENSE):
             gradient = (
-                _unshared(gradient, taken) if isinstance(source, (np.ndarray, Operand)) else gradient[()]
+                _unshared(gradient, taken)
+                if isinstance(source, (np.ndarray, Operand))
+                else np.asarray(gradient)[()]
             )
         gradients[i] = gradient
     return gradients

@@ -52,7 +52,8 @@ class Run:
         try:
             result = f(*args, **kwargs)
             if type(result) is Traced and result._trace is trace:
-                self.value, self.outputs = result._value, [result._node]
+                self.value = result._value
+                self.outputs: list[Node | None] = [result._node]
             else:
                 self.outputs = []
                 self.value = map_tree(lambda leaf: self._release(trace, leaf), result)

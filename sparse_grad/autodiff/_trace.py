@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._operand import DIRECT_OPERANDS, Operand
+from ._array_like import DIRECT_OPERANDS, ArrayOperand
 
 # A value's place on the tape: (key, shape, dtype). It holds neither the value nor other nodes, so the tape
 # keeps alive only what the rules need, and freeing it never recurses.
@@ -48,10 +48,11 @@ def active_traces() -> list[Trace]:
     return traces
 
 
-class Traced(Operand):
+class Traced(ArrayOperand):
     """An array that is being differentiated. Once its trace has ended it computes as a plain array."""
 
     __slots__ = ("_node", "_trace", "_value")
+    __pandas_priority__ = 5000  # above a DataFrame's, so that `column - x` is left to us
 
     def __init__(self, value: Any, trace: Trace, node: Node) -> None:
         self._value = value

@@ -108,7 +108,7 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     ]
     run = Run(f, tuple(args), {}, moving)
     outs = leaves(run.value)
-    seeds = []
+    seeds: list[Any] = []
 
     # The pullback is linear, and the pullback of a linear map is its transpose: the map that we want.
     def pull_back(*douts: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,25 +80,22 @@ _SEARCHED = (Parameter, Module, np.random.Generator, list, tuple, dict)
 
 def _members(root: Module) -> list[tuple[str, Any]]:
     """Return the Modules, Parameters and Generators reached from `root`, depth first, each once."""
-    found: list[tuple[str, Any]] = []
-    seen: set[int] = set()
+    return list(_walk("", root, set()))
 
-    def visit(name: str, item: Any) -> None:
-        seen.add(id(item))
-        if not isinstance(item, list | tuple | dict):
-            found.append((name, item))
-            if not isinstance(item, Module):
-                return
-            item = vars(item)
-        # A vocabulary can be large; this passes over it without a Python loop.
-        kinds = set(map(type, item.values() if isinstance(item, dict) else item))
-        if any(issubclass(kind, _SEARCHED) for kind in kinds):
-            for key, child in item.items() if isinstance(item, dict) else enumerate(item):
-                if isinstance(child, _SEARCHED) and id(child) not in seen:
-                    visit(f"{name}.{key}" if name else str(key), child)
 
-    visit("", root)
-    return found
+def _walk(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    seen.add(id(item))
+    if not isinstance(item, (list, tuple, dict)):
+        yield name, item
+        if not isinstance(item, Module):
+            return
+        item = vars(item)
+    # A vocabulary can be large; this passes over it without a Python loop.
+    kinds = set(map(type, item.values() if isinstance(item, dict) else item))
+    if any(issubclass(kind, _SEARCHED) for kind in kinds):
+        for key, child in item.items() if isinstance(item, dict) else enumerate(item):
+            if isinstance(child, _SEARCHED) and id(child) not in seen:
+                yield from _walk(f"{name}.{key}" if name else str(key), child, seen)
 
 
 def _stateful_members(root: Module) -> dict[str, Any]:

@@ -50,4 +50,4 @@ def _mean(out: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bo
     shape = a.shape
     count = max(a.size // max(out.size, 1), 1)
     # A count above 65504 would be infinite in float16.
-    return lambda g: spread(cast(cast(g, accumulator(g.dtype)) / count, g.dtype), shape, axis, keepdims)
+    return lambda g: spread(cast(g, accumulator(g.dtype)) / count, shape, axis, keepdims)

@@ -38,6 +38,12 @@ def test_half_precision_accumulates_in_float32(dtype, loss):
     assert float(rt.to_dense(gradient)[0]) == 4096
 
 
+def test_half_precision_mean_of_many_elements():
+    x = np.ones(2**17, np.float16)
+    assert sg.jvp(np.mean, (x,), (x,)) == (1, 1)
+    assert_array_equal(sg.grad(np.mean)(x), x * 2.0**-17)
+
+
 def test_a_table_used_three_times_gives_one_sparse_gradient_at_sparse_cost():
     table = np.zeros((200_000, 16), np.float16)
 
@@ -153,3 +159,49 @@ def test_a_traced_sparse_value_does_not_turn_dense_silently():
     for misuse in (np.asarray, np.exp, np.mean):
         with pytest.raises(TypeError, match="to_dense"):
             sg.vjp(lambda t, misuse=misuse: misuse(inner(t)), TABLE)
+
+
+@pytest.mark.filterwarnings("error::sparse_grad.DensifyWarning")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda t, w: t[[5, 5, 9]] * w[0],
+        lambda t, w: t[[5, 5], [0, 1]] * w[0],
+        lambda t, w: (w[0] * t)[[5]],
+        lambda t, w: sg.embedding_bag(t, [5, 5, 9], [0, 1, 3], mode="mean", weights=w),
+        lambda t, w: sg.embedding_bag(t, [[5, 9]], mode="max"),
+    ],
+)
+def test_second_derivatives_of_a_large_table_stay_sparse(rows):
+    args = (np.zeros((2**20, 16), np.float32), np.ones(3, np.float32))
+    gradient_of = sg.grad(lambda t, w: ((rows(t, w) + 1) ** 3).sum(), wrt=(0, 1))
+    penalty = sg.grad(lambda t, w: sum(np.sum(g * g) for g in gradient_of(t, w)))(*args)
+    assert isinstance(penalty, rt.RowTensor | rt.COOTensor)
+    assert penalty.values.any()
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: np.tanh(a * b),
+    lambda a, b: -a / 2,
+    lambda a, b: a[[3, 3, 0, -2]],
+    lambda a, b: a[::-1] - b[1],
+    lambda a, b: a * b[[0, 0, 2], [1, 1, -1]],
+    lambda a, b: a * b[2, 1],
+    lambda a, b: np.concatenate([a[:1], b[[1, 1, 2]]]),
+    lambda a, b: sg.embedding_bag(a, [0, 1, 1, 3], [0, 1, 1, 3, 4], weights=b[:, 0]),
+    lambda a, b: sg.segment_prod(a, [0, 0, 2, -1], 4),
+    lambda a, b: sg.ops.index_add(a, [1, 1], b[:2]),
+    lambda a, b: a.reshape(4, 3, 1)[[1, 2, 2, 0], :, 0],
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_that_mix_every_kind_of_gradient(seed):
+    def program(*args):
+        rng, values = np.random.default_rng(seed), list(args)
+        for step in rng.choice(STEPS, 7):
+            values.append(step(*(values[i] for i in rng.integers(len(values), size=2))))
+        return values[-4:]
+
+    sg.check_grads(program, (np.sin(TABLE), np.cos(TABLE)), order=2)

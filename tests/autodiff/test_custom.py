@@ -133,6 +133,10 @@ def test_check_grads_catches_small_errors_at_the_right_order():
         sg.check_grads(first_order_only, (X,), order=2)
 
 
+def test_check_grads_allows_for_single_precision_results():
+    sg.check_grads(lambda x: (x * x).astype(np.float32), (X,), order=2)
+
+
 def communicate(log, label, *args):
     def pullback(g):
         log.append((label, g is not None))

@@ -1,3 +1,4 @@
+import collections
 import copy
 import operator
 import pickle
@@ -34,6 +35,7 @@ X = np.array([1.0, 2.0, 3.0])
         (lambda x: np.sum(x, 0, None, np.zeros(())), "positional"),
         (lambda x: np.add.at(np.zeros(3), [0, 1, 2], x), "numpy.add.at"),
         (lambda x: np.copyto(np.zeros(3), x), "numpy.copyto has no gradient rule"),
+        (lambda x: rt.COOTensor.from_dense(np.eye(3)) @ x, "sparse_matmul"),
         (np.histogram, "numpy.histogram has no gradient rule"),
         (np.spacing, "numpy.spacing has no gradient rule"),
     ],
@@ -67,6 +69,11 @@ def test_traced_values_can_be_inspected():
     assert_array_equal(sg.grad(f)(X), [1, 2, 3])
 
 
+def test_data_frame_columns_are_constants():
+    column = pytest.importorskip("pandas").Series(X)
+    assert_array_equal(sg.grad(lambda x: (column * x + x * column).sum())(X), 2 * X)
+
+
 def test_a_leaked_value_is_a_constant():
     leaked = []
     sg.grad(lambda x: leaked.append(2 * x) or x.sum())(X)
@@ -98,6 +105,7 @@ def test_parameter_computes_as_its_array():
         (np.median(w), 2),
         (np.add.reduce(w), 6),
         (np.concatenate([w, X]), [*X, *X]),
+        (np.stack(collections.deque([w, X])), [X, X]),
         (w[[0, -1]], [1, 3]),
         (w.reshape(3, 1).T, [X]),
         (w.astype(int), X),

@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -38,6 +40,19 @@ def test_a_module_as_wrt():
     assert_array_equal(grads[1].to_dense()[:, 0], [0, 2, 0, 0])
     sharing = [sg.nn.Embedding.from_weight(model.tied.weight), model.tables[0]]
     assert len(sg.grad(model, wrt=sharing)([1])) == 1
+
+
+def test_a_table_is_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        layer = sg.nn.Embedding(4, 2)
+        table = weakref.ref(layer.weight.data)
+        sg.vjp(layer, [0], wrt=layer)[1](np.ones((1, 2)))
+        sg.grad(lambda w: (w[[0]] * w).sum())(layer.weight)
+        del layer
+        assert table() is None
+    finally:
+        gc.enable()
 
 
 def test_train_and_eval_reach_every_module():
