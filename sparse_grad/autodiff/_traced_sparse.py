@@ -9,7 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rowtensor import COOTensor, RowTensor
 
-from ._dense import Scatter, assemble, cast, select
+from ._dense import Scatter, assemble, cast
 from ._operand import is_traced, plain, resolve
 from ._registry import name_of
 
@@ -176,7 +176,7 @@ def sparse_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], kwargs: dict[str, Any
         if a is b:
             return np.square(a)
         other = b.to_dense() if is_sparse(b) else np.broadcast_to(b, a.shape)
-        return lift(a)._with_values(a.values * select(other, key_of(a)))
+        return lift(a)._with_values(a.values * other[key_of(a)])
     raise _needs_dense(name_of(ufunc))
 
 

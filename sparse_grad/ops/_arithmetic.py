@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparse_grad.autodiff._authoring import conj, is_sparse, keeps_sparse, key_of, rule_for, select
+from sparse_grad.autodiff._authoring import conj, is_sparse, keeps_sparse, key_of, rule_for
 
 
 @keeps_sparse
@@ -26,7 +26,7 @@ def _is_number(x: Any) -> bool:
 
 def _weighted(g: Any, weight: Any) -> Any:
     """Return terms that sum to the inner product of `g` and `weight`, at the cost of the listed entries."""
-    return g.values * conj(select(weight, key_of(g))) if is_sparse(g) else g * conj(weight)
+    return g.values * conj(weight[key_of(g)]) if is_sparse(g) else g * conj(weight)
 
 
 @rule_for(np.add)
