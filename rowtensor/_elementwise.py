@@ -197,7 +197,8 @@ def _multiply(ufunc: np.ufunc, a: Any, b: Any) -> Any:
         if math.isfinite(scale):
             if dtype != sparse.dtype:
                 sparse = sparse.astype(dtype)
-            return sparse._like(sparse._entries.scaled(scale))
+            entries = sparse._entries
+            return sparse._like(entries.scaled(scale) if ufunc is np.multiply else entries.divided(factor))
 
     if not is_number:
         _check_broadcast(factor, sparse.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -135,6 +136,14 @@ class Entries:
             return self._version(self.source, scale, self.dtype)
         sums = self.summed(accumulator(self.dtype))
         return self._coalesced(cast(sums.source * np.float64(factor), self.dtype))
+
+    def divided(self, divisor: float) -> Entries:
+        """Float entries over a real number whose reciprocal is finite."""
+        divisor = float(divisor)
+        if abs(math.frexp(divisor)[0]) == 0.5 or not _LEAST_SCALE <= abs(divisor) <= _GREATEST_SCALE:
+            return self.scaled(1 / divisor)
+        # Only a power of two has an exact reciprocal: 49 * (1 / 49) is not 1.
+        return self._version(cast(self.source, accumulator(self.dtype)) / divisor, self.scale, self.dtype)
 
     def widened(self, dtype: DTypeLike) -> Entries:
         """These entries in a wider float type. From half precision to float32 nothing is copied."""

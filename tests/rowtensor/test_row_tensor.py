@@ -84,3 +84,11 @@ def test_runs_that_end_near_the_edges_of_chunks(first):
         assert_same(rt.RowTensor(indices, entries, (10,)).to_dense(), np.bincount(indices, entries))
         sums = rt.embedding_bag(entries, np.arange(len(entries)), np.cumsum([0, *counts]))
     assert_same(sums, np.bincount(indices, entries))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_division_by_a_number_is_exact_where_dense_division_is(dtype):
+    for n in range(1, 200):
+        quotient = rt.RowTensor([1], np.array([n], dtype), (2,)) / n
+        assert quotient.dtype == dtype
+        assert quotient.to_dense().tolist() == [0, 1]

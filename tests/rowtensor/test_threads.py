@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
+from rowtensor._threads import _cgroup_quotas
 from tests.rowtensor import workload
 from tests.rowtensor.samples import assert_same, run_python, threads, values
 
@@ -104,3 +105,23 @@ import rowtensor
 print(rowtensor.get_num_threads())
 """
     assert run_python(code, OMP_NUM_THREADS=None) == "1"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/\n", {"cpu.max": "max 100000\n"}, set()),
+        ("0::/pod/app\n", {"pod/cpu.max": "150000 100000\n", "pod/app/cpu.max": "400000 100000\n"}, {2, 4}),
+        (
+            "3:cpu,cpuacct:/job\n",
+            {"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+            {3},
+        ),
+        ("3:cpu:/\n", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, set()),
+    ],
+)
+def test_cgroup_quotas_of_both_versions(tmp_path, membership, files, quotas):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert set(_cgroup_quotas(tmp_path, tmp_path / "membership")) == quotas
