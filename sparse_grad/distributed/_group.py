@@ -1,0 +1,113 @@
+"""The transport: raw buffers between the ranks of one communicator."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+# MPI counts are C ints, and Linux copies less than 2 GiB between processes in one call.
+MAX_MESSAGE_BYTES = 2**30
+# Below this size a copy is cheaper than a message, so buffers for the same peer travel together.
+PACK_BELOW_BYTES = 2**18
+
+# The two highest tags that every MPI has, so that a user's messages on the same communicator aren't taken.
+EXCHANGE_TAG = 32767
+MAIL_TAG = 32766
+
+_SPIN_SECONDS = 0.02
+_NAP_SECONDS = 0.0002
+
+Transfer = tuple[int, np.ndarray]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """View a C-contiguous array as bytes, which also carries the types that MPI lacks."""
+    assert array.flags.c_contiguous, "a reshape would copy, and what is received would be lost"
+    return array.reshape(-1).view(np.uint8)
+
+
+def _messages(array: np.ndarray) -> list[np.ndarray]:
+    data = as_bytes(array)
+    return [data[start : start + MAX_MESSAGE_BYTES] for start in range(0, len(data), MAX_MESSAGE_BYTES)]
+
+
+def _small_and_large(transfers: Iterable[Transfer]) -> tuple[dict[int, list[np.ndarray]], list[Transfer]]:
+    small, large = defaultdict(list), []
+    for peer, array in transfers:
+        if array.nbytes >= PACK_BELOW_BYTES:
+            large.append((peer, array))
+        elif array.nbytes:
+            small[peer].append(as_bytes(array))
+    return small, large
+
+
+class Group:
+    """The ranks of an mpi4py communicator; without one, a world of one."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = comm
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
+        # Each rank starts with its own successor, so that they don't all write to rank 0 at once.
+        self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def start_send(self, peer: int, array: np.ndarray, tag: int) -> list[Any]:
+        """Start sending `array`; each request keeps its part of the array alive."""
+        return [self.comm.Isend(message, peer, tag) for message in _messages(array)]
+
+    def start_receive(self, peer: int, array: np.ndarray, tag: int) -> list[Any]:
+        """Start filling `array` from the matching `start_send`."""
+        return [self.comm.Irecv(message, peer, tag) for message in _messages(array)]
+
+    def wait(self, requests: Iterable[Any], *, idle: bool = False) -> None:
+        """Complete `requests`; `idle` says that the peers may still be at other work.
+
+        MPI's own wait spins, which starves the very ranks it waits for when they share a core, and ignores
+        Ctrl-C. Only an idle wait sleeps, because a transfer advances only while it is polled.
+        """
+        nap_from = time.monotonic() + _SPIN_SECONDS
+        for request in requests:
+            while not request.Test():
+                if idle and time.monotonic() > nap_from:
+                    time.sleep(_NAP_SECONDS)
+                else:
+                    os.sched_yield()
+
+    def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        """Move C-contiguous arrays to and from other ranks. Both ends list them in the same order."""
+        small_receives, large_receives = _small_and_large(receives)
+        small_sends, large_sends = _small_and_large(sends)
+        packs = {peer: np.empty(sum(map(len, parts)), np.uint8) for peer, parts in small_receives.items()}
+        outgoing = [(peer, np.concatenate(parts)) for peer, parts in small_sends.items()]
+
+        requests = []
+        for peer, array in (*packs.items(), *large_receives):
+            requests += self.start_receive(peer, array, EXCHANGE_TAG)
+        for peer, array in (*outgoing, *large_sends):
+            requests += self.start_send(peer, array, EXCHANGE_TAG)
+        self.wait(requests)
+
+        for peer, parts in small_receives.items():
+            start = 0
+            for part in parts:
+                part[:] = packs[peer][start : start + len(part)]
+                start += len(part)
+
+    def stack(self, array: np.ndarray) -> np.ndarray:
+        """Return every rank's small array, all of one shape, stacked in rank order."""
+        stacked = np.empty((self.size, *array.shape), array.dtype)
+        stacked[self.rank] = array
+        own = stacked[self.rank : self.rank + 1]
+        if self.size > 1 and stacked.nbytes <= MAX_MESSAGE_BYTES:
+            self.wait([self.comm.Iallgather(as_bytes(own).copy(), as_bytes(stacked))], idle=True)
+        else:
+            self.exchange([(r, own) for r in self.others], [(r, stacked[r : r + 1]) for r in self.others])
+        return stacked
+
+    def broadcast(self, array: np.ndarray, root: int) -> None:
+        """Overwrite a C-contiguous array with that of `root`."""
+        if self.size > 1:
+            self.wait([self.comm.Ibcast(message, root) for message in _messages(array)])

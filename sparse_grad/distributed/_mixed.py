@@ -1,0 +1,119 @@
+"""Allreduce of a list of plain values, each dense, sparse or None, in a few messages."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowtensor import COOTensor, RowTensor, _dtypes, _memory
+from rowtensor._entries import Entries
+from sparse_grad.autodiff._authoring import densify
+
+from ._agreement import common
+from ._dense import Reduction, allreduce_array
+from ._group import PACK_BELOW_BYTES, Group
+from ._rounds import Plan, run_together, split
+from ._sparse import allreduce_entries
+
+DENSE, ROWS, ELEMENTS = "dense", "rows", "coo"
+
+
+class Layout(NamedTuple):
+    """The form in which a value is reduced, and comes back."""
+
+    kind: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+def note_on(value: np.ndarray | RowTensor | COOTensor | None) -> list[Any] | None:
+    """Return what the other ranks need to know of a value."""
+    if value is None:
+        return None
+    if isinstance(value, COOTensor):
+        kind = ELEMENTS if math.prod(value.shape) < 2**63 else ROWS
+    else:
+        kind = ROWS if isinstance(value, RowTensor) else DENSE
+    return [kind, value.dtype.name, value.shape]
+
+
+def joint_layout(call: str, name: str, notes: Sequence[Any]) -> Layout | None:
+    """Return the layout that holds every rank's value, or None if none has one; raise if they don't fit."""
+    shape = common(call, f"the shape of {name}", [note and note[2] for note in notes])
+    dtype = common(call, f"the dtype of {name}", [note and note[1] for note in notes])
+    kinds = {note[0] for note in notes if note}
+    kind = next((kind for kind in (DENSE, ROWS, ELEMENTS) if kind in kinds), None)
+    return None if kind is None else Layout(kind, np.dtype(dtype), tuple(shape))
+
+
+def allreduce_values(
+    group: Group,
+    values: Sequence[Any],
+    layouts: Sequence[Layout | None],
+    op: str,
+    algorithm: str | None = None,
+    wire: np.dtype | None = None,
+) -> list[Any]:
+    """Reduce each value over the ranks, which have agreed on the layouts."""
+    wire = wire if group.size > 1 else None
+    tables: dict[int, Entries] = {}
+    buckets: defaultdict[Any, dict[int, np.ndarray]] = defaultdict(dict)
+    for position, (value, layout) in enumerate(zip(values, layouts, strict=True)):
+        if layout is None:
+            continue
+        if layout.kind == DENSE:
+            array = _as_array(value, layout, op)
+            buckets[array.dtype if array.nbytes < PACK_BELOW_BYTES else position][position] = array
+        else:
+            tables[position] = _as_entries(value, layout)
+
+    results: list[Any] = [None] * len(values)
+
+    def reduce_bucket(arrays: dict[int, np.ndarray]) -> Plan[None]:
+        parts = [array.reshape(-1) for array in arrays.values()]
+        flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        flat = yield from allreduce_array(group, flat, Reduction.of(op, flat.dtype, wire))
+        for (position, array), part in zip(arrays.items(), split(flat, list(map(len, parts))), strict=True):
+            results[position] = part.reshape(array.shape)
+
+    def reduce_table(position: int, counts: np.ndarray) -> Plan[None]:
+        local, layout = tables[position], layouts[position]
+        assert layout is not None
+        merged = yield from allreduce_entries(
+            group, local, counts, Reduction.of(op, local.dtype, wire), algorithm
+        )
+        results[position] = _as_sparse(merged, layout)
+
+    plans = list(map(reduce_bucket, buckets.values()))
+    if tables:
+        counts = group.stack(np.array([len(local.rows()) for local in tables.values()], np.int64))
+        plans += map(reduce_table, tables, counts.T)
+    with np.errstate(all="ignore"):  # inf and NaN are results; a warning could stop one rank halfway
+        run_together(group, plans)
+    return results
+
+
+def _as_array(value: Any, layout: Layout, op: str) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return _dtypes.cast(value, layout.dtype)
+    if value is None or len(value.indices) == 0:
+        return _memory.zeros(layout.shape, layout.dtype)
+    return densify(value, f"the {op} over ranks, of which another has a dense value,")
+
+
+def _as_entries(value: Any, layout: Layout) -> Entries:
+    """Return a sparse value as rows; a COOTensor as the rows of its flattened shape."""
+    shape = layout.shape if layout.kind == ROWS else (math.prod(layout.shape),)
+    if value is None:
+        return Entries(np.empty(0, np.int64), shape[0], np.empty((0, *shape[1:]), layout.dtype))
+    entries = (value if layout.kind == ROWS else value.reshape(shape)).to_row_tensor()._entries
+    if _dtypes.is_inexact(entries.dtype):
+        return entries
+    return entries.summed()  # in the value's own integer type, as its dense equivalent is
+
+
+def _as_sparse(merged: Entries, layout: Layout) -> RowTensor | COOTensor:
+    rows = RowTensor._wrap(merged)
+    return rows if layout.kind == ROWS else rows.to_coo().reshape(layout.shape).coalesce()

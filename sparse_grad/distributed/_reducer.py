@@ -1,0 +1,118 @@
+"""The gradient exchange of data-parallel training."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rowtensor import COOTensor, RowTensor, _dtypes
+from rowtensor._checks import as_values
+from sparse_grad.autodiff import Gradients, Parameter
+
+from ._agreement import agreement, common
+from ._call import as_choice
+from ._cost import ALGORITHMS
+from ._mixed import allreduce_values, joint_layout, note_on
+from ._world import Comm, group_of
+
+
+class GradReducer:
+    """Averages gradients over the ranks, or sums them if not `mean`. Call it, or give it to `TrainStep`.
+
+    Dense and sparse gradients travel together in a few messages, however many there are. With a `wire_dtype`
+    of float16 or bfloat16 they travel in that type, and are summed in their own. `algorithm` is `allreduce`'s.
+
+        step = sg.TrainStep(loss, optimizer, reducer=dist.GradReducer())
+    """
+
+    def __init__(
+        self,
+        mean: bool = True,
+        wire_dtype: DTypeLike | None = None,
+        *,
+        algorithm: str | None = None,
+        comm: Comm = None,
+    ) -> None:
+        self.mean = bool(mean)
+        self.wire_dtype = None if wire_dtype is None else np.dtype(np.dtype(wire_dtype).name)
+        if self.wire_dtype is not None and not _dtypes.is_half(self.wire_dtype):
+            raise ValueError(f"wire_dtype must be float16, bfloat16 or None, got {self.wire_dtype}")
+        self.algorithm = None if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
+        self.comm = comm
+
+    def __call__(self, grads: Sequence[Any]) -> Any:
+        """Return the gradients with those of replicated Parameters reduced, the same bits on every rank.
+
+        The gradient of a sharded Parameter is already summed over the ranks, and is only divided for `mean`.
+        That of a local one comes back as it is. In a sequence that isn't a `Gradients`, all are replicated.
+        """
+        group = group_of(self.comm)
+        with agreement(group, "GradReducer") as terms:
+            if not isinstance(grads, Sequence):
+                raise TypeError(f"grads must be a sequence of gradients, got {type(grads).__name__}")
+            results = [_checked(g, f"grads[{position}]") for position, g in enumerate(grads)]
+            params = grads.params if isinstance(grads, Gradients) else None
+            placements = ["replicated"] * len(grads) if params is None else [p.placement for p in params]
+            shared = [position for position, placement in enumerate(placements) if placement == "replicated"]
+            terms.same["(mean, wire_dtype, algorithm)"] = [self.mean, str(self.wire_dtype), self.algorithm]
+            terms.own = [note_on(results[position]) for position in shared]
+        common("GradReducer", "the number of replicated gradients", list(map(len, terms.each)))
+        layouts = [
+            joint_layout("GradReducer", f"grads[{position}]", notes)
+            for position, notes in zip(shared, zip(*terms.each, strict=True), strict=True)
+        ]
+        op = "mean" if self.mean else "sum"
+        reduced = allreduce_values(
+            group, [results[i] for i in shared], layouts, op, self.algorithm, self.wire_dtype
+        )
+        for position, gradient in zip(shared, reduced, strict=True):
+            results[position] = gradient
+        for position, placement in enumerate(placements):
+            if placement == "sharded" and self.mean and group.size > 1 and results[position] is not None:
+                results[position] = results[position] / group.size
+        return tuple(results) if params is None else Gradients(results, params)
+
+    def example_weight(self, examples: float) -> float:
+        """Return the factor of one of this rank's `examples` in the loss. Collective.
+
+        With `mean`, every example of every rank then counts alike. NaN reports a bad batch.
+        """
+        group = group_of(self.comm)
+        with agreement(group, "the start of a training step") as terms:
+            terms.own = float(examples)
+        for rank, count in enumerate(terms.each):
+            if not 0 <= count < math.inf:
+                raise ValueError(f"the batch of rank {rank} was refused; see its error")
+        total = math.fsum(terms.each)
+        if total == 0:
+            raise ValueError("the batch is empty on every rank")
+        if self.mean:
+            return group.size / total
+        return 1 / examples if examples else 0.0
+
+    def summarize(
+        self, params: Sequence[Parameter], norms: Sequence[float], loss: float
+    ) -> tuple[float, float]:
+        """Return the global gradient norm and the reduced loss, the same bits on every rank. Collective.
+
+        `norms` are those of this rank's reduced gradients. Replicas count once; every shard counts, and so
+        does every local Parameter. The result is not finite if any norm on any rank isn't.
+        """
+        group = group_of(self.comm)
+        with agreement(group, "GradReducer.summarize") as terms:
+            counted = [
+                norm
+                for param, norm in zip(params, norms, strict=True)
+                if group.rank == 0 or param.placement != "replicated" or not math.isfinite(norm)
+            ]
+            terms.own = [math.hypot(*counted), float(loss)]
+        rank_norms, losses = zip(*terms.each, strict=True)
+        return math.hypot(*rank_norms), sum(losses) / (group.size if self.mean else 1)
+
+
+def _checked(gradient: Any, name: str) -> Any:
+    if gradient is None or isinstance(gradient, RowTensor | COOTensor):
+        return gradient
+    return as_values(gradient, name)

@@ -1,0 +1,49 @@
+"""Making replicas equal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sparse_grad.autodiff import Parameter
+from sparse_grad.train._format import blocks
+
+from ._agreement import agreement
+from ._call import as_rank
+from ._dense import contiguous
+from ._world import Comm, group_of
+
+
+def broadcast_parameters(module: Any, root: int = 0, *, comm: Comm = None) -> None:
+    """Overwrite, in place, the replicated Parameters of a Module or a sequence with those of `root`.
+
+    Sharded and local Parameters, and random states, stay as they are.
+    """
+    group = group_of(comm)
+    with agreement(group, "broadcast_parameters") as terms:
+        terms.same["root"] = root = as_rank(root, "root", group)
+        params = [param for param in _parameters_of(module) if param.placement == "replicated"]
+        terms.same["the number of replicated Parameters"] = len(params)
+        for number, param in enumerate(params):
+            terms.same[f"the shape of replicated Parameter {number}"] = param.shape
+            terms.same[f"the dtype of replicated Parameter {number}"] = param.dtype.name
+            if group.rank != root and not param.data.flags.writeable:
+                raise ValueError(f"{param!r} is read-only")
+    for param in params:
+        for block in blocks(np.asarray(param.data)):
+            buffer = contiguous(block)
+            group.broadcast(buffer, root)
+            if group.rank != root and buffer is not block:
+                block[...] = buffer
+        param._mark_updated()
+
+
+def _parameters_of(module: Any) -> list[Parameter]:
+    found = module.parameters() if hasattr(module, "parameters") else module
+    params = list(found) if isinstance(found, Iterable) and not isinstance(found, Parameter) else [found]
+    for param in params:
+        if not isinstance(param, Parameter):
+            raise TypeError(
+                f"module must be a Module or a sequence of Parameters, but holds a {type(param).__name__}"
+            )
+    return params

@@ -1,0 +1,148 @@
+"""Embedding layers whose table is divided among the ranks."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from rowtensor._checks import as_ids, as_int
+from rowtensor._entries import Entries
+from rowtensor._kernels import Outside
+from rowtensor._lookup import resolve as resolve_ids
+from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, plain, record
+from sparse_grad.nn import Module
+from sparse_grad.nn._embedding import checked_mode, checked_padding
+from sparse_grad.nn._init import DEFAULT_INIT, Init, Seed, new_table
+from sparse_grad.ops import embedding_bag, embedding_lookup
+
+from ._agreement import agreement
+from ._call import collective
+from ._moves import route
+from ._partition import Dealt, DealtParameter
+from ._rounds import incoming_counts, run, split, trade
+from ._world import Comm, group_of
+
+_PADDING = -1
+
+
+class ShardedTable(Module):
+    """What the sharded layers share: this rank's rows, and the way to fetch anyone's."""
+
+    def __init__(
+        self,
+        rows: int,
+        dim: int,
+        *,
+        padding_idx: int | None = None,
+        init: Init = DEFAULT_INIT,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+        comm: Comm = None,
+    ) -> None:
+        group = group_of(comm)
+        with agreement(group, type(self).__name__) as terms:
+            partition = Dealt(as_int(rows, "rows", minimum=0), group.size)
+            held = partition.rows_of(group.rank, 0, partition.n_rows)
+            table = new_table(rows, dim, init, dtype, seed, keep=held)
+            self.padding_idx = checked_padding(padding_idx)
+            if self.padding_idx is not None:
+                table[held == self.padding_idx] = 0
+            terms.same["(rows, dim, padding_idx)"] = [partition.n_rows, table.shape[1], self.padding_idx]
+            terms.same["dtype"] = table.dtype.name
+        self.weight = DealtParameter(table, partition, group.rank)
+        self.comm = comm
+
+    def global_ids(self) -> np.ndarray:
+        """Return, in ascending order, the number in the whole table of each row of `weight`."""
+        partition = self.weight.partition
+        return partition.rows_of(self.weight.rank, 0, partition.n_rows)
+
+    def __repr__(self) -> str:
+        partition, (held, dim) = self.weight.partition, self.weight.shape
+        return (
+            f"{type(self).__name__}({partition.n_rows}, {dim}, dtype={self.weight.dtype}; {held} rows here)"
+        )
+
+    def _fetch(self, ids: ArrayLike) -> tuple[Any, np.ndarray]:
+        """Return the distinct rows that `ids` name, and for each id its position among them, or _PADDING."""
+        group, partition, name = group_of(self.comm), self.weight.partition, type(self).__name__
+        with agreement(group, name) as terms:
+            self.weight.check_fits(group, "weight")
+            terms.same["the shape of the table"] = [partition.n_rows, self.weight.shape[1]]
+            ids = as_ids(ids, "ids")
+            _, counted, positions = resolve_ids(
+                ids, partition.n_rows, Outside.REFUSE, 0, self.padding_idx, None
+            )
+            distinct, inverse = _unique(counted, partition.n_rows)
+            owners = partition.owners(distinct)
+            by_owner = np.argsort(owners.astype(np.min_scalar_type(group.size)), kind="stable")
+            asked = np.bincount(owners, minlength=group.size)
+
+        answered = run(group, incoming_counts(group, asked))
+        wanted_here = np.empty(answered.sum(), np.int64)
+        questions, arrivals = split(distinct[by_owner] // group.size, asked), split(wanted_here, answered)
+        arrivals[group.rank][:] = questions[group.rank]
+        group.exchange(*trade(group, (questions, arrivals)))
+        with collective(group, name) as call:
+            answers = call.operand(embedding_lookup(self.weight, wanted_here))
+        fetched = _with_dense_gradient(route(group, call, answers, answered, asked))
+
+        position_of = np.empty(len(distinct), np.int64)
+        position_of[by_owner] = np.arange(len(distinct))
+        slots = np.full(ids.size, _PADDING)
+        slots[slice(None) if positions is None else positions] = position_of[inverse]
+        return fetched, slots.reshape(ids.shape)
+
+
+def _unique(ids: np.ndarray, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse, by the kernels' grouping."""
+    groups = Entries(ids, n_rows, np.empty((len(ids), 0))).groups()
+    inverse = np.empty(len(ids), np.int64)
+    inverse[groups.members] = np.repeat(np.arange(len(groups.rows)), np.diff(groups.starts))
+    return groups.rows, inverse
+
+
+def _with_dense_gradient(rows: Any) -> Any:
+    """The gradient lists every one of these rows, so making it dense deserves no DensifyWarning."""
+    pullback = keeps_sparse(lambda g: g.to_dense() if is_sparse(g) else g)
+    return record("sharded lookup", plain(rows), (rows,), lambda *_: pullback)
+
+
+class ShardedEmbedding(ShardedTable):
+    """An `nn.Embedding` of which each rank holds 1/P of the rows, in `weight`; see `global_ids`.
+
+    Creating it and calling it are collective; a rank without ids passes an empty array. The gradient of
+    `weight` is a RowTensor, summed over all ranks' lookups. A `seed` gives the values of `nn.Embedding`,
+    whatever the number of ranks.
+    """
+
+    def forward(self, ids: ArrayLike) -> Any:
+        """Return the vectors of `ids`, rows of the whole table, in shape ``ids.shape + (dim,)``."""
+        rows, slots = self._fetch(ids)
+        return embedding_lookup(rows, slots, padding_idx=_PADDING)
+
+
+class ShardedEmbeddingBag(ShardedTable):
+    """An `nn.EmbeddingBag` whose table is divided as that of `ShardedEmbedding`."""
+
+    def __init__(
+        self,
+        rows: int,
+        dim: int,
+        *,
+        mode: str = "sum",
+        padding_idx: int | None = None,
+        init: Init = DEFAULT_INIT,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+        comm: Comm = None,
+    ) -> None:
+        with agreement(group_of(comm), type(self).__name__):
+            self.mode = checked_mode(mode)
+        super().__init__(rows, dim, padding_idx=padding_idx, init=init, dtype=dtype, seed=seed, comm=comm)
+
+    def forward(self, ids: ArrayLike, offsets: ArrayLike | None = None, weights: Any = None) -> Any:
+        """Return one vector for each bag: ``ids[offsets[b]:offsets[b + 1]]``, or a row of 2-D `ids`."""
+        rows, slots = self._fetch(ids)
+        with agreement(group_of(self.comm), type(self).__name__):  # so that bad offsets raise on every rank
+            return embedding_bag(rows, slots, offsets, mode=self.mode, weights=weights, padding_idx=_PADDING)

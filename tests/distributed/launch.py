@@ -1,0 +1,38 @@
+"""Starting MPI jobs from tests."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def launch(ranks, *arguments, timeout=120, **variables):
+    """Run Python on `ranks` processes, or without mpiexec if that is None. A variable of None is unset."""
+    command = [sys.executable, *map(str, arguments)]
+    if ranks is not None:
+        pytest.importorskip("mpi4py")
+        mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
+        if mpiexec is None:
+            pytest.skip("mpiexec is not installed")
+        command = [mpiexec, "-n", str(ranks), *command]
+    settings = {
+        **os.environ,
+        "PYTHONPATH": str(ROOT),
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+    env = {name: value for name, value in {**settings, **variables}.items() if value is not None}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, cwd=ROOT, text=True, **pipes) as job:
+        try:
+            out, err = job.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            job.send_signal(signal.SIGTERM)  # unlike a kill, this makes mpiexec end its ranks
+            out, err = job.communicate(timeout=30)
+            pytest.fail(f"the job hung\n{out}\n{err}")
+    return subprocess.CompletedProcess(command, job.returncode, out, err)

@@ -1,0 +1,82 @@
+"""How a job starts and ends."""
+
+import os
+
+import pytest
+
+from tests.distributed.launch import launch
+
+PREAMBLE = "import os, sys, numpy as np; from sparse_grad import distributed as dist\n"
+WITHOUT_MPI4PY = """
+import sys
+class Missing:
+    def find_spec(self, name, *_):
+        if name == "mpi4py":
+            raise ModuleNotFoundError(name=name)
+sys.meta_path.insert(0, Missing())
+"""
+
+
+def run(ranks, program, before="", **variables):
+    return launch(ranks, "-c", before + PREAMBLE + program, timeout=60, **variables)
+
+
+def test_a_plain_run_is_a_world_of_one_without_mpi4py():
+    job = run(None, "print(dist.rank(), dist.size(), dist.allreduce([1, 2]))", WITHOUT_MPI4PY)
+    assert job.stdout == "0 1 [1 2]\n", job.stderr
+
+
+def test_a_launched_run_without_mpi4py_says_what_to_install():
+    job = run(None, "dist.size()", WITHOUT_MPI4PY, OMPI_COMM_WORLD_SIZE="2")
+    assert 'pip install ".[mpi]"' in job.stderr
+
+
+def test_the_launcher_of_another_mpi_is_noticed():
+    pytest.importorskip("mpi4py")
+    job = run(None, "dist.size()", MV2_COMM_WORLD_SIZE="2")
+    assert "started 2 processes, but MPI sees a world of one" in job.stderr
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "1 / dist.rank(); dist.allreduce(1.0)",
+        "1 / dist.rank(); import time; time.sleep(100)",
+        "1 / int(os.environ.get('PMI_RANK') or os.environ['PMIX_RANK']); dist.allreduce(1.0)",
+    ],
+    ids=["others in a collective", "others at work", "before MPI has started"],
+)
+def test_an_uncaught_exception_ends_the_job(program):
+    job = run(2, program)
+    assert job.returncode != 0
+    assert "Traceback" in job.stderr
+    assert "ZeroDivisionError" in job.stderr
+
+
+@pytest.mark.parametrize("waiting", ["dist.allreduce(1.0)", "dist.recv(1)"])
+def test_a_rank_that_exits_does_not_hang_the_others(waiting):
+    job = run(2, f"sys.exit() if dist.rank() else {waiting}")
+    assert job.returncode != 0
+    assert "reached the end of its program" in job.stderr
+
+
+def test_a_job_ends_cleanly_with_messages_unread_and_a_forked_child():
+    job = run(
+        2, "dist.send(np.ones(10**6), 1 - dist.rank()); os.wait() if os.fork() else os._exit(0); sys.exit(2)"
+    )
+    assert (job.returncode, job.stderr) == (2, "")
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_ranks_on_a_host_divide_its_cores():
+    pytest.importorskip("threadpoolctl")
+    program = """
+import rowtensor, threadpoolctl
+alone = rowtensor.get_num_threads()
+cores = dist.allgather([sorted(os.sched_getaffinity(0))[0]])
+share = max(1, alone // 2) if cores[0] == cores[1] else alone
+blas = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+assert rowtensor.get_num_threads() == share and max(blas, default=1) <= share, (alone, blas)
+"""
+    job = run(2, program, OMP_NUM_THREADS=None, OPENBLAS_NUM_THREADS=None)
+    assert job.returncode == 0, job.stderr
