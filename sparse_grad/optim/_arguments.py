@@ -9,8 +9,9 @@ from rowtensor import COOTensor, RowTensor
 from rowtensor._checks import as_values
 from rowtensor._dtypes import cast, is_half, is_inexact
 from sparse_grad.autodiff import Gradients, Parameter
+from sparse_grad.autodiff._transforms import _is_module
 
-Params = Any  # a Parameter, a Module, or an iterable of Parameters or of groups
+Params = Any  # a Parameter, a Module, or an iterable of those or of groups
 
 
 def parse_groups(params: Params) -> list[tuple[list[Parameter], dict[str, Any]]]:
@@ -87,9 +88,9 @@ def as_pairs(x: Any) -> Any:
 def _listed(params: Params) -> list[Any]:
     if isinstance(params, Parameter | Mapping):
         return [params]
-    if callable(getattr(params, "parameters", None)):
+    if _is_module(params):
         return list(params.parameters())
     # The order of a set changes between runs, and with it the meaning of a checkpoint.
     if isinstance(params, set | frozenset | np.ndarray) or not isinstance(params, Iterable):
         raise TypeError(f"params must be a Module or a sequence of Parameters, got {type(params).__name__}")
-    return list(params)
+    return [member for item in params for member in (item.parameters() if _is_module(item) else [item])]

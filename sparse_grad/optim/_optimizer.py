@@ -21,7 +21,7 @@ from ._state import Directory, new_state
 class Optimizer(ABC):
     """The base of the optimizers. Each takes dense and sparse gradients, together, and these arguments.
 
-    params: a Module, Parameters, or groups such as `{"params": [...], "lr": 0.1}`.
+    params: Modules, Parameters, or groups such as `{"params": [...], "lr": 0.1}`.
     lr: a number, or a function of the number of steps applied so far.
     weight_decay: adds `weight_decay * w` to the gradient, except in AdamW.
     maximize: ascend instead.

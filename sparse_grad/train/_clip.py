@@ -1,7 +1,7 @@
 """Norms, finite checks and clipping, on any mix of dense and sparse gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from sparse_grad.autodiff import Gradients
 from sparse_grad.optim._arguments import widened
 from sparse_grad.optim._settings import as_number
 
+_SEQUENCES = (list, tuple, Iterator, ValuesView)
 _SMALLEST_FLOAT32 = float(np.finfo(np.float32).smallest_normal)
 
 
@@ -95,7 +96,7 @@ def _checked(grad: Any) -> Any:
 
 
 def _leaves(grads: Any) -> Iterator[Any]:
-    if isinstance(grads, Mapping | list | tuple | Iterator):
+    if isinstance(grads, (Mapping, *_SEQUENCES)):
         for item in grads.values() if isinstance(grads, Mapping) else grads:
             yield from _leaves(item)
     elif grads is not None:
@@ -106,7 +107,7 @@ def _mapped(grads: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` to each gradient but None, in containers of the same kinds."""
     if isinstance(grads, Mapping):
         return {key: _mapped(item, function) for key, item in grads.items()}
-    if not isinstance(grads, list | tuple | Iterator):
+    if not isinstance(grads, _SEQUENCES):
         return None if grads is None else function(grads)
     items = [_mapped(item, function) for item in grads]
     if isinstance(grads, Gradients):

@@ -75,9 +75,9 @@ def test_gradients_are_matched_by_their_parameters():
 
 def test_a_module_or_a_single_parameter_will_do():
     layer = sg.nn.Embedding.from_weight(np.zeros((3, 1)))
-    for params in (layer, layer.weight, iter([layer.weight])):
+    for params in (layer, layer.weight, iter([layer.weight]), [layer]):
         optim.SGD(params, lr=1).step(RowTensor([1], [[1.0]], (3, 1)))
-    assert_array_equal(layer.weight.data, [[0], [-3], [0]])
+    assert_array_equal(layer.weight.data, [[0], [-4], [0]])
 
 
 def test_a_step_makes_older_pullbacks_stale():

@@ -99,6 +99,7 @@ def test_containers_keep_their_kind():
     assert_allclose(sg.clip_by_global_norm(one, 1)[0], [0.6, 0.8])
     assert_allclose(sg.clip_by_global_norm({"w": (one,)}, 1)[0]["w"][0], [0.6, 0.8])
     assert_allclose(sg.clip_by_global_norm(iter([one]), 1)[0], [[0.6, 0.8]])
+    assert sg.all_finite({"w": one}.values())
     assert sg.clip_by_global_norm([], 1) == ([], 0)
 
 

@@ -1,6 +1,6 @@
 """Released files must load for good. Never write version_1.safetensors again; add a file for a new version.
 
-It holds the run below, built with seed 0 and the table [[0, 1], [2, 3], [4, 5]], after one step on ids [1, 1].
+It holds the run below, with seed 0 and the table [[0, 1], [2, 3], [4, 5]], after one step on ids [1, 1].
 """
 
 from pathlib import Path
