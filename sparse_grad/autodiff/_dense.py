@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from rowtensor import _dtypes
 from ._operand import plain
 from ._recording import primitive, record_joint
 from ._trace import Traced
+
+_FLATTEN_FROM = 1024  # elements; np.add.at is several times quicker on one axis than on more
 
 
 def cast(x: Any, dtype: np.dtype[Any]) -> Any:
@@ -56,10 +59,29 @@ class Scatter(NamedTuple):
     def add_into(self, buffer: np.ndarray) -> None:
         """Add the plain values into `buffer`."""
         values = cast(plain(self.values), buffer.dtype)
-        if self.may_repeat:
-            np.add.at(buffer, self.key, values)
-        else:
+        if not self.may_repeat:
             buffer[self.key] += values
+        elif values.size >= _FLATTEN_FROM and (axis := _taken_axis(buffer, self.key)) is not None:
+            positions = _flat_positions(buffer.shape, axis, self.key[axis])
+            np.add.at(buffer.reshape(-1), positions.ravel(), np.broadcast_to(values, positions.shape).ravel())
+        else:
+            np.add.at(buffer, self.key, values)
+
+
+def _taken_axis(x: np.ndarray, key: Any) -> int | None:
+    """Return the axis on which `np.take` does what ``x[key]`` does without copying `x`, if there is one."""
+    if type(key) is not tuple or not 0 < len(key) <= x.ndim or type(key[-1]) is not np.ndarray:
+        return None
+    others_whole = all(type(item) is slice and item == slice(None) for item in key[:-1])
+    return len(key) - 1 if others_whole and key[-1].dtype.kind == "i" and x.flags.c_contiguous else None
+
+
+def _flat_positions(shape: tuple[int, ...], axis: int, indices: np.ndarray) -> np.ndarray:
+    """Return the positions in C order of the elements that `np.take` picks, given valid `indices`."""
+    before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    row = math.prod(after)
+    in_block = np.add.outer(indices.astype(np.intp) % length * row, np.arange(row).reshape(after))
+    return np.add.outer(np.arange(math.prod(before)).reshape(before) * (length * row), in_block)
 
 
 def assemble(pieces: Sequence[Scatter], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -75,7 +97,13 @@ def assemble(pieces: Sequence[Scatter], shape: tuple[int, ...], dtype: np.dtype[
     return record_joint("scatter", cast(buffer, dtype), [piece.values for piece in pieces], rule)
 
 
-@primitive(lambda x, key, may_repeat=True: x[key], "getitem")
+def _indexed(x: np.ndarray, key: Any, may_repeat: bool = True) -> Any:
+    # Indexing a later axis gives a transposed layout, which slows whatever follows.
+    axis = _taken_axis(x, key) if may_repeat else None
+    return x.take(key[axis], axis) if axis else x[key]
+
+
+@primitive(_indexed, "getitem")
 def select(out: Any, x: Traced, key: Any, may_repeat: bool = True) -> Any:
     """Return ``x[key]``, with a dense gradient. The caller must not change `key` afterwards."""
     return lambda g: Scatter(key, g, may_repeat)
