@@ -14,13 +14,17 @@ from ._sums import spread
 from ._support import as_floating, masked, narrow, widen
 
 Axes = int | tuple[int, ...] | None
+_MAXIMUM_UP_TO = 4096  # elements; against a number, np.clip has the quicker loop but the slower call
 
 
-def _relu_forward(x: Any) -> Any:
+def rectified(x: Any, out: np.ndarray | None = None) -> Any:
+    """Return the `relu` of plain values, in `out` if given."""
     x = np.asarray(x)
     if x.dtype.kind in "cOSU":
         raise TypeError(f"x must be real, got dtype {x.dtype}")
-    return np.maximum(x, x.dtype.type(0))
+    if x.size > _MAXIMUM_UP_TO and x.dtype.char in "fd":
+        return x.clip(0, np.inf, out)
+    return np.maximum(x, x.dtype.type(0), out=out)
 
 
 def relu_rule(out: Any, x: Any) -> Any:
@@ -29,7 +33,7 @@ def relu_rule(out: Any, x: Any) -> Any:
     return lambda g: masked(g, result > 0)
 
 
-relu = primitive(_relu_forward, "relu")(relu_rule)
+relu = primitive(rectified, "relu")(relu_rule)
 
 
 def _sigmoid_forward(x: Any) -> Any:

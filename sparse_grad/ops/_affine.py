@@ -7,31 +7,39 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor import _memory
 from sparse_grad.autodiff._authoring import cast, conj, plain, primitive, record
 
-from ._activations import relu_rule
+from ._activations import rectified, relu_rule
+from ._matmul import packed
 from ._support import narrow, widen
+
+_RECYCLE_FROM = 4096  # elements
+
+
+def _product(a: Any, b: Any) -> Any:
+    """Return the product of two matrices, in recycled memory if it is large: page faults cost a pass."""
+    shape = len(a), b.shape[1]
+    if type(a) is not np.ndarray or type(b) is not np.ndarray or math.prod(shape) < _RECYCLE_FROM:
+        return a @ b
+    out = _memory.empty(shape, np.result_type(a, b))
+    # BLAS is slow at an outer product.
+    return np.multiply(a, b, out=out) if len(b) == 1 else np.matmul(a, b, out=out)
 
 
 def _product_plus_bias(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-    out = x @ weight
+    out = _product(x, weight)
     if bias is not None:
         out += bias
     return out
 
 
-def _contiguous(g: Any) -> Any:
-    """Expand a broadcast view, such as the gradient of a sum, for which NumPy would not call BLAS."""
-    return g.copy() if type(g) is np.ndarray and 0 in g.strides else g
-
-
 @primitive(_product_plus_bias, "linear")
 def _affine(out: Any, x: Any, weight: Any, bias: Any) -> Any:
     return (
-        # With one column the product is an outer one, at which BLAS is slow.
-        lambda g: g * conj(weight).T if g.shape[1] == 1 else _contiguous(g) @ conj(weight).T,
-        lambda g: conj(x).T @ _contiguous(g),
-        lambda g: np.ones(len(g), g.dtype) @ _contiguous(g),
+        lambda g: _product(packed(g), conj(weight).T),
+        lambda g: _product(conj(x).T, packed(g)),
+        lambda g: np.ones(len(g), g.dtype) @ packed(g),
     )
 
 
@@ -48,7 +56,7 @@ def affine(x: Any, weight: Any, bias: Any, rectify: bool = False) -> Any:
     if rectify:
         # The product is ours alone, and its rule does not read it.
         values = plain(out)
-        out = record("relu", np.maximum(values, 0, out=values), (out,), relu_rule)
+        out = record("relu", rectified(values, out=values), (out,), relu_rule)
     if x.ndim != 2:
         out = out.reshape(*x.shape[:-1], weight.shape[1])
     return out if dtype is None else narrow(out, dtype)

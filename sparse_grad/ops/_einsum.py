@@ -35,9 +35,11 @@ def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 
 @functools.lru_cache(maxsize=256)
 def _explicit(subscripts: str, ndims: tuple[int, ...]) -> tuple[tuple[str, ...], str]:
-    """Return one letter for each axis of each operand and of the result, given valid subscripts."""
+    """Return one letter for each axis of each operand and of the result. NumPy finds most faults later."""
     inputs, arrow, result = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
+    if len(terms) != len(ndims):
+        raise ValueError(f"the subscripts {subscripts!r} are for {len(terms)} operands, got {len(ndims)}")
     if not arrow:
         result = "..." + "".join(letter for letter in _LETTERS if inputs.count(letter) == 1)
     unnamed = [ndim - len(term.replace("...", "")) for term, ndim in zip(terms, ndims, strict=True)]
@@ -46,18 +48,33 @@ def _explicit(subscripts: str, ndims: tuple[int, ...]) -> tuple[tuple[str, ...],
     return tuple(terms), result.replace("...", batch)
 
 
+def _lengths(terms: Sequence[str], operands: Sequence[Any]) -> dict[str, int]:
+    """Return the length of each labelled axis, leaving out those of length 1, which broadcast."""
+    return {
+        letter: n
+        for term, operand in zip(terms, operands, strict=True)
+        for letter, n in zip(term, operand.shape, strict=False)
+        if n != 1
+    }
+
+
+def _is_worth_planning(lengths: dict[str, int], operands: Sequence[Any], result: str) -> bool:
+    """Tell whether to let NumPy optimise a contraction, without which it never calls BLAS.
+
+    That pays only where entries are both reused and summed, as in a matrix product.
+    """
+    work = math.prod(lengths.values())
+    largest = max(math.prod(lengths.get(letter, 1) for letter in result), *(x.size for x in operands))
+    return work >= _OPTIMIZE_FROM and work > largest
+
+
 def _gradient(labels: str, shape: tuple[int, ...], terms: Sequence[str], factors: Sequence[Any]) -> Any:
     """Contract `factors` into the gradient of the operand with these `labels` and this `shape`."""
     sizes = dict(zip(labels, shape, strict=True))
-    outside = {
-        letter: n
-        for term, factor in zip(terms, factors, strict=True)
-        for letter, n in zip(term, factor.shape, strict=True)
-        if n != 1
-    }
+    outside = _lengths(terms, factors)
     # Along any other axis of the operand the gradient is constant.
     varying = "".join(letter for letter, n in sizes.items() if outside.get(letter) == n)
-    optimize = math.prod(outside.values()) >= _OPTIMIZE_FROM
+    optimize = _is_worth_planning(outside, factors, varying)
     gradient = np.einsum(f"{','.join(terms)}->{varying}", *factors, optimize=optimize)
     if len(varying) < len(sizes):
         gradient = gradient.reshape([n if letter in varying else 1 for letter, n in sizes.items()])
@@ -69,14 +86,16 @@ def _gradient(labels: str, shape: tuple[int, ...], terms: Sequence[str], factors
 
 
 @implements(np.einsum)
-def _einsum(*arguments: Any, optimize: Any = False) -> Any:
+def _einsum(*arguments: Any, optimize: Any = None) -> Any:
     is_spelled = isinstance(arguments[0], str)
     subscripts, operands = (arguments[0], arguments[1:]) if is_spelled else _from_sublists(arguments)
     operands = [as_operand(x) for x in operands]
     dtype = np.result_type(*(x.dtype for x in operands))
     operands = [widen(x) for x in operands]
-    out = np.einsum(subscripts, *map(plain, operands), optimize=optimize)
     terms, result = _explicit(subscripts, tuple(x.ndim for x in operands))
+    if optimize is None:
+        optimize = _is_worth_planning(_lengths(terms, operands), operands, result)
+    out = np.einsum(subscripts, *map(plain, operands), optimize=optimize)
 
     def pullback(i: int, values: tuple[Any, ...]) -> Any:
         shape, others = values[i].shape, values[:i] + values[i + 1 :]

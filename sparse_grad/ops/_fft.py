@@ -89,12 +89,13 @@ def _one_axis_at_a_time(on_last: Any, on_others: Any, default_axes: tuple[int, .
     return transform
 
 
-for _two_axes, _any_axes, _on_last, _on_others in [
+_TRANSFORMS: list[tuple[Any, ...]] = [
     (np.fft.fft2, np.fft.fftn, np.fft.fft, np.fft.fft),
     (np.fft.ifft2, np.fft.ifftn, np.fft.ifft, np.fft.ifft),
     (np.fft.rfft2, np.fft.rfftn, np.fft.rfft, np.fft.fft),
     (np.fft.irfft2, np.fft.irfftn, np.fft.irfft, np.fft.ifft),
-]:
+]
+for _two_axes, _any_axes, _on_last, _on_others in _TRANSFORMS:
     implements(_two_axes)(_one_axis_at_a_time(_on_last, _on_others, (-2, -1)))
     implements(_any_axes)(_one_axis_at_a_time(_on_last, _on_others, None))
 

@@ -12,7 +12,7 @@ from sparse_grad.autodiff._authoring import conj, implements, rule_for
 from ._shape import as_operand
 
 
-def _packed(g: Any) -> Any:
+def packed(g: Any) -> Any:
     """Expand a broadcast view, such as the gradient of a sum, for which NumPy would not call BLAS."""
     return g.copy() if type(g) is np.ndarray and 0 in g.strides else g
 
@@ -27,13 +27,13 @@ def _to_left(g: Any, b: Any, a_ndim: int) -> Any:
     if a_ndim == 1:
         g = g[..., None, :]
     transposed = b.swapaxes(-1, -2)
-    return g * transposed if b.shape[-1] == 1 else _packed(g) @ transposed
+    return g * transposed if b.shape[-1] == 1 else packed(g) @ transposed
 
 
 def _to_right(g: Any, a: Any, b_ndim: int) -> Any:
     if a.ndim == 1:
         return a * g if b_ndim == 1 else a[:, None] * g[..., None, :]
-    g = _packed(g)
+    g = packed(g)
     # Against a single matrix or vector, the sum over the batch is part of one product.
     if b_ndim == 1:
         return g.reshape(-1) @ _as_matrix(a)

@@ -1,4 +1,4 @@
-"""Products that reduce to `matmul` or to an elementwise product."""
+"""Products that reduce to `matmul`, `einsum` or an elementwise product."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from sparse_grad.autodiff._authoring import conj, implements
 
 from ._shape import as_operand
-from ._support import narrow, widen
 
 
 @implements(np.outer)
@@ -49,7 +48,7 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     x1, x2 = np.moveaxis(as_operand(x1), axis, -1), np.moveaxis(as_operand(x2), axis, -1)
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vectors must have one length, got {x1.shape[-1]} and {x2.shape[-1]}")
-    return narrow((conj(widen(x1)) * widen(x2)).sum(-1), np.result_type(x1.dtype, x2.dtype))
+    return np.einsum("...i,...i->...", conj(x1), x2)
 
 
 @implements(np.kron)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sparse_grad.autodiff._authoring import Scatter, assemble, implements, primitive, rule_for, select
 
 from ._shape import as_operand
-from ._support import along
+from ._support import along, widen
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
@@ -22,7 +22,7 @@ def _tile(out: Any, A: Any, reps: Any) -> Any:
     blocks = [
         n for total, length in zip(out.shape, tile, strict=True) for n in (total // (length or 1), length)
     ]
-    return lambda g: g.reshape(blocks).sum(tuple(range(0, len(blocks), 2))).reshape(original)
+    return lambda g: widen(g).reshape(blocks).sum(tuple(range(0, len(blocks), 2))).reshape(original)
 
 
 @primitive(np.repeat, "repeat")
@@ -30,7 +30,7 @@ def _repeated(out: Any, a: Any, repeats: Any, axis: int) -> Any:
     shape = a.shape
     if np.size(repeats) == 1:
         runs = (*shape[: axis + 1], int(np.ravel(repeats)[0]), *shape[axis + 1 :])
-        return lambda g: g.reshape(runs).sum(axis + 1)
+        return lambda g: widen(g).reshape(runs).sum(axis + 1)
     sources = np.repeat(np.arange(shape[axis]), repeats)
     return lambda g: Scatter(along(axis, sources), g, may_repeat=True)
 

@@ -59,7 +59,7 @@ def _as_columns(b: Any, rows: int) -> Any:
 
 
 def _solve_each(solve: Callable[..., Any], parts: Sequence[np.ndarray], part_ndim: int, b: np.ndarray) -> Any:
-    """Call ``solve(*parts, b)`` for each system of a batch; each of `parts` has `part_ndim` axes of its own."""
+    """Call ``solve(*parts, b)`` for each system of a batch; a part has `part_ndim` axes of its own."""
     batch = np.broadcast_shapes(b.shape[:-2], *(part.shape[:-part_ndim] for part in parts))
     x = np.empty(batch + b.shape[-2:], b.dtype)
     if x.size == 0:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor import _memory
 from rowtensor._dtypes import accumulator, is_half, is_inexact
 from sparse_grad.autodiff._authoring import cast, plain, primitive
 
 from ._shape import as_operand
 
 _SAME_WIDTH_INTEGERS = {2: np.uint16, 4: np.uint32, 8: np.uint64}
-_WHERE_UP_TO = 512  # elements
+_WHERE_UP_TO = 2048  # elements
 
 
 def _mask(x: Any, keep: Any) -> Any:
@@ -22,7 +23,9 @@ def _mask(x: Any, keep: Any) -> Any:
         return np.where(keep, x, np.zeros((), x.dtype))
     # np.where branches on each element, which is slow for a random mask, and a product of floats would
     # turn inf into NaN. A product of the bit patterns does neither.
-    return (x.view(integers) * keep).view(x.dtype)
+    out = _memory.empty(np.broadcast_shapes(x.shape, np.shape(keep)), x.dtype)
+    np.multiply(x.view(integers), keep, out=out.view(integers))
+    return out
 
 
 @primitive(_mask)
