@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sparse_grad.autodiff import DensifyWarning
 from sparse_grad.train import CheckpointError
 
 from ._group import Group
@@ -17,6 +18,8 @@ from ._rounds import complete, split
 # The first message of every call has this one size, so that even different calls meet and can be told apart.
 _SLOT_BYTES = 120
 _SLOT = np.dtype([("length", np.int64), ("text", f"S{_SLOT_BYTES}")])
+
+_OUR_ERRORS: dict[str, Any] = {kind.__name__: kind for kind in (CheckpointError, DensifyWarning)}
 
 EXIT = "exit"
 
@@ -46,14 +49,14 @@ def share(group: Group, note: Any) -> list[Any]:
 
 def describe(error: BaseException) -> list[str]:
     """Return what another rank needs to raise the like of `error`."""
-    kind = next(c for c in type(error).__mro__ if c is CheckpointError or c.__module__ == "builtins")
+    kind = next(c for c in type(error).__mro__ if c in _OUR_ERRORS.values() or c.__module__ == "builtins")
     return [kind.__name__, str(error)]
 
 
 def revive(description: Sequence[str], call: str, rank: int) -> Exception:
     """Return the exception to raise for one that `rank` described."""
     name, text = description
-    kind = CheckpointError if name == CheckpointError.__name__ else getattr(builtins, name)
+    kind = _OUR_ERRORS[name] if name in _OUR_ERRORS else getattr(builtins, name, RuntimeError)
     message = f"{call} failed on rank {rank}: {text}"
     try:
         return kind(message)

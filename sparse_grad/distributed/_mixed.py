@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from rowtensor import COOTensor, RowTensor, _dtypes, _memory
 from rowtensor._entries import Entries
 from sparse_grad.autodiff._authoring import densify
 
-from ._agreement import common
+from ._agreement import agreement, common
 from ._dense import Reduction, allreduce_array
 from ._group import PACK_BELOW_BYTES, Group
 from ._rounds import Plan, run_together, split
@@ -26,6 +27,7 @@ class Layout(NamedTuple):
     kind: str
     dtype: np.dtype
     shape: tuple[int, ...]
+    densifies: bool
 
 
 def note_on(value: np.ndarray | RowTensor | COOTensor | None) -> list[Any] | None:
@@ -45,7 +47,9 @@ def joint_layout(call: str, name: str, notes: Sequence[Any]) -> Layout | None:
     dtype = common(call, f"the dtype of {name}", [note and note[1] for note in notes])
     kinds = {note[0] for note in notes if note}
     kind = next((kind for kind in (DENSE, ROWS, ELEMENTS) if kind in kinds), None)
-    return None if kind is None else Layout(kind, np.dtype(dtype), tuple(shape))
+    if kind is None:
+        return None
+    return Layout(kind, np.dtype(dtype), tuple(shape), densifies=kind == DENSE and len(kinds) > 1)
 
 
 def allreduce_values(
@@ -60,14 +64,17 @@ def allreduce_values(
     wire = wire if group.size > 1 else None
     tables: dict[int, Entries] = {}
     buckets: defaultdict[Any, dict[int, np.ndarray]] = defaultdict(dict)
-    for position, (value, layout) in enumerate(zip(values, layouts, strict=True)):
-        if layout is None:
-            continue
-        if layout.kind == DENSE:
-            array = _as_array(value, layout, op)
-            buckets[array.dtype if array.nbytes < PACK_BELOW_BYTES else position][position] = array
-        else:
-            tables[position] = _as_entries(value, layout)
+    # In strict mode DensifyWarning is an error, and only the ranks with a sparse value would raise it.
+    densifies = any(layout and layout.densifies for layout in layouts)
+    with agreement(group, "making a sparse value dense") if densifies else nullcontext():
+        for position, (value, layout) in enumerate(zip(values, layouts, strict=True)):
+            if layout is None:
+                continue
+            if layout.kind == DENSE:
+                array = _as_array(value, layout, op)
+                buckets[array.dtype if array.nbytes < PACK_BELOW_BYTES else position][position] = array
+            else:
+                tables[position] = _as_entries(value, layout)
 
     results: list[Any] = [None] * len(values)
 

@@ -22,7 +22,8 @@ class GradReducer:
     """Averages gradients over the ranks, or sums them if not `mean`. Call it, or give it to `TrainStep`.
 
     Dense and sparse gradients travel together in a few messages, however many there are. With a `wire_dtype`
-    of float16 or bfloat16 they travel in that type, and are summed in their own. `algorithm` is `allreduce`'s.
+    of float16 or bfloat16 they travel in that type, and are summed in their own. For `algorithm`, see
+    `allreduce`.
 
         step = sg.TrainStep(loss, optimizer, reducer=dist.GradReducer())
     """

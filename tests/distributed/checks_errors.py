@@ -122,3 +122,10 @@ def check_traced_message_needs_a_differentiating_receiver():
         dist.recv((RANK - 1) % SIZE)
     with pytest.raises(ValueError, match="stop_gradient"):
         pullback(None)
+
+
+@several_ranks
+def check_strict_mode_raises_everywhere():
+    shape = (2**20, 8)  # the checks run with warnings as errors
+    x = rows(shape) if RANK == LAST else np.zeros(shape) if RANK == 0 else None
+    assert_raises_everywhere(lambda: dist.allreduce(x), sg.DensifyWarning, "64 MiB")

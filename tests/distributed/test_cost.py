@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sparse_grad.distributed._cost import choose
+from tests.distributed.launch import ROOT, launch
 
 
 @pytest.mark.parametrize(
@@ -23,3 +24,12 @@ from sparse_grad.distributed._cost import choose
 )
 def test_choice(ranks, listed, rows, row_bytes, expected):
     assert choose(np.full(ranks, listed), rows, row_bytes) == expected
+
+
+def test_the_manual_has_the_measured_and_the_predicted_traffic():
+    pytest.importorskip("mpi4py")
+    job = launch(None, "-m", "bench.traffic", "--ranks", "2")
+    assert job.returncode == 0, job.stderr
+    rows = [line for line in job.stdout.splitlines() if " over " in line]
+    assert len(rows) == 9
+    assert set(rows) <= set((ROOT / "docs" / "distributed.md").read_text(encoding="utf-8").splitlines())
