@@ -11,12 +11,16 @@ from torch.nn import functional as F
 from rowtensor import _memory
 from rowtensor._checks import checked_ids
 
-from ._arrays import KERNEL_DTYPES, as_tensor, check_cpu
+from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_tensor, check_cpu
 from ._functions import SparseEmbedding, SparseEmbeddingBag
 from ._gradients import gradient_target
 
 BAG_FREQUENCY_FAULT = "PyTorch's CPU kernel for bags scales each row by the frequency of another row"
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+# Up to this many numbers, an autograd function written in Python costs more than our kernels save.
+_SMALL_OUTPUT = 2**15
+with torch.inference_mode(False):
+    _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Embedding(nn.Embedding):
@@ -138,7 +142,7 @@ def _new_table(rows: int, width: int, device: torch.device | str | None, dtype: 
 
 
 def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
-    """Tell plain tensors from what needs PyTorch's own operator: tensor subclasses and graph capture."""
+    """Tell plain tensors from what needs PyTorch's own operator: subclasses, capture and `torch.func`."""
     if type(weight) not in _PLAIN_TYPES or type(input) not in _PLAIN_TYPES:
         return False
     if not (weight.is_cpu and input.is_cpu):
@@ -148,13 +152,26 @@ def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
         weight.dtype in KERNEL_DTYPES
         and weight.dim() == 2
         and not (input.is_nested or torch.jit.is_tracing() or torch.compiler.is_exporting())
+        and not torch._C._are_functorch_transforms_active()
     )
 
 
-@torch.compiler.disable
 def _lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
-    ids = _integers(input, "input")
+    is_plain = layer.padding_idx is None and layer.max_norm is None and not layer.scale_grad_by_freq
+    is_small = not torch.compiler.is_compiling() and input.numel() * layer.embedding_dim <= _SMALL_OUTPUT
+    if is_plain and is_small and weight.dtype not in HALF_DTYPES:
+        try:
+            # Its gradient borrows the ids and the incoming gradient; the clone and the product copy them.
+            return torch.embedding(weight, input.clone(), -1, False, True).mul(_ONE)
+        except (IndexError, RuntimeError):
+            pass  # Our own checks say what is wrong.
+    return _kernel_lookup(layer, weight, input)
+
+
+@torch.compiler.disable
+def _kernel_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
     padding = _padding_row(layer, weight)
+    ids = _integers(input, "input")
     arguments = gradient_target(weight), weight.detach(), ids, padding, layer.scale_grad_by_freq
     if layer.max_norm is None:
         return SparseEmbedding.apply(*arguments)
@@ -193,7 +210,7 @@ def _padding_row(layer: Embedding | EmbeddingBag, weight: Tensor) -> int | None:
     row = layer.padding_idx
     if row is None:
         return None
-    rows = len(weight)
+    rows = weight.shape[0]
     if not -rows <= row < rows:
         raise ValueError(f"padding_idx must be within the table's {rows} rows, got {row}")
     return row % rows

@@ -17,8 +17,6 @@ import sparse_grad.torch as sgt
 def train(rank, dtype):
     model = DLRM(sparse=False, table_dtype=dtype)
     sgt.convert(model)
-    for parameter in model.parameters():
-        parameter.grad_dtype = torch.float32
     wrapped = DistributedDataParallel(model)
     with pytest.raises(ValueError, match="before wrapping"):
         sgt.convert(wrapped)

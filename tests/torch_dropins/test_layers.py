@@ -19,6 +19,13 @@ KINDS = ["Embedding", "EmbeddingBag"]
 IDS = tensor([[1, 3, 1], [4, 3, 19]])
 
 
+@pytest.fixture(autouse=True, params=["any size", "kernels only"])
+def lookup_path(request, monkeypatch):
+    """Small lookups take a short cut, so each test runs with it and without."""
+    if request.param == "kernels only":
+        monkeypatch.setattr("sparse_grad.torch._layers._SMALL_OUTPUT", -1)
+
+
 def pair(kind, **options):
     """Our sparse layer and the stock dense one, from the same seed."""
     torch.manual_seed(0)
@@ -255,6 +262,13 @@ def test_traced_layer_can_be_saved():
     torch.jit.save(torch.jit.trace(ours, IDS.flip(0)), file)
     file.seek(0)
     assert_close(torch.jit.load(file)(IDS), stock(IDS))
+
+
+def test_functional_transforms():
+    ours, stock = pair("Embedding")
+    assert_close(torch.vmap(ours)(IDS), stock(IDS))
+    gradients = torch.func.grad(lambda p: torch.func.functional_call(ours, p, IDS).sum())(ours.state_dict())
+    assert_close(gradients["weight"].to_dense(), torch.autograd.grad(stock(IDS).sum(), stock.weight)[0])
 
 
 def test_jagged_bags():

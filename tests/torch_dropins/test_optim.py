@@ -7,6 +7,7 @@ pytest.importorskip("torch")
 
 import torch
 from torch import nn, tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
@@ -253,6 +254,42 @@ def test_groups_schedulers_closures_hooks_and_zero_grad(name, set_to_none):
         return model.state_dict(), tensor(events)
 
     assert_close(train(sgt.optim, True), train(torch.optim, False))
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_each_kind_of_step_hook_runs_once(register):
+    optimizer, calls = sgt.optim.AdamW(parameters()), []
+    with register(optimizer, lambda *arguments: calls.append(arguments[0])):
+        optimizer.step()
+    optimizer.step()
+    assert calls == [optimizer]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_steps_show_in_a_profile():
+    optimizer = sgt.optim.SGD(parameters())
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+        optimizer.zero_grad()
+    names = {event.name for event in profile.function_events}
+    assert {"Optimizer.step#SGD.step", "Optimizer.zero_grad#SGD.zero_grad"} <= names
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_inside_a_compiled_function():
+    ours, stock = pair("Adagrad", {})
+    ours.step = torch.compile(ours.step, backend="eager")
+    run(ours, range(2))
+    run(stock, range(2))
+    assert_close(weights(ours), weights(stock))
 
 
 @each_optimizer

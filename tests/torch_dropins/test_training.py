@@ -29,7 +29,8 @@ def trained(layers, family, name, batches, **options):
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])
-def test_dlrm_trains_to_the_same_weights(name):
+def test_dlrm_trains_to_the_same_weights(name, monkeypatch):
+    monkeypatch.setattr("sparse_grad.torch._layers._SMALL_OUTPUT", -1)  # Every lookup runs on the kernels.
     expected = trained(nn, torch.optim, name, BATCHES)
     for layers, family in (sgt, sgt.optim), (nn, sgt.optim), (sgt, torch.optim):
         assert_same_weights(trained(layers, family, name, BATCHES), expected)
@@ -104,16 +105,13 @@ def test_distributed_data_parallel(tmp_path):
             rank.kill()
             rank.wait()
 
-    expected = DLRM(sparse=False)
-    optimizer = torch.optim.AdamW(expected.parameters(), lr=0.01)
-    for step in range(5):
-        optimizer.zero_grad()
-        (sum(expected(*arguments) for arguments in BATCHES[4 * step : 4 * step + 4]) / 2).backward()
-        optimizer.step()
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    torch.testing.assert_close(first["float32"], expected.state_dict())
-    assert first["bfloat16"]["history.weight"].dtype == torch.bfloat16
-    assert not torch.equal(
-        first["bfloat16"]["history.weight"], DLRM(table_dtype=torch.bfloat16).history.weight
-    )
+    for name, family, tolerance in ("float32", torch.optim, 1e-5), ("bfloat16", sgt.optim, 1e-2):
+        expected = DLRM(sparse=False, table_dtype=getattr(torch, name))
+        optimizer = family.AdamW(expected.parameters(), lr=0.01)
+        for step in range(5):
+            optimizer.zero_grad()
+            (sum(expected(*arguments) for arguments in BATCHES[4 * step : 4 * step + 4]) / 2).backward()
+            optimizer.step()
+        torch.testing.assert_close(first[name], expected.state_dict(), rtol=tolerance, atol=tolerance)

@@ -15,6 +15,7 @@ from rowtensor._updates import Update, apply_updates, prepare_update
 
 from .._arrays import as_array, check_cpu
 from .._sparse import as_rows
+from ._overhead import LeanOptimizer
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -36,7 +37,7 @@ class _Sealed:
     state: State
 
 
-class KernelOptimizer(Optimizer):
+class KernelOptimizer(LeanOptimizer):
     """An optimizer whose update is one of rowtensor's rules. A subclass names the rule and its state."""
 
     #: The keys of the tensors that the state of a parameter may hold, besides its step count.
@@ -150,6 +151,12 @@ class KernelOptimizer(Optimizer):
         if gradient.is_sparse:
             values = as_rows(gradient, f"the gradient of {name}")
         elif gradient.layout is torch.strided:
+            if not (parameter.is_contiguous() or self._row_wise):
+                # Visit the elements in the order of memory, as for a channels-last convolution.
+                order = parameter.dim_order()
+                parameter, gradient, *buffers = (
+                    t.detach().permute(order) for t in (parameter, gradient, *buffers)
+                )
             values = as_array(gradient)
         else:
             raise TypeError(f"the gradient of {name} must be dense or sparse COO, got {gradient.layout}")
