@@ -1,0 +1,64 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard pyx/*)
+LINTERS := ruff mypy cython-lint import-linter pandas-stubs types-tqdm
+TORCH := torch==2.13.0
+
+.PHONY: demo test test-all lint sanitize fuzz installs bench bench-quick clean
+.SECONDARY:
+
+demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
+	$(BIN)/sparse-grad demo
+
+test: $(VENV)/extra-test  ## The tests; those of the drop-ins are skipped without PyTorch
+	$(BIN)/pytest $(ARGS)
+
+test-all: $(VENV)/with-torch  ## The tests with PyTorch; a skipped drop-in test fails the run
+	$(MAKE) test ARGS="--require-torch $(ARGS)"
+
+lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test $(VENV)/extra-bench
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/cython-lint pyx/*.pyx pyx/*.pxd pyx/*.pxi
+	$(BIN)/lint-imports
+
+sanitize: $(VENV)/extra-test $(VENV)/with-builders  ## The kernel tests under AddressSanitizer and UBSan
+	.ci/sanitize $(ARGS)
+
+fuzz: $(VENV)/extra-test  ## A long run of each fuzzer
+	$(BIN)/python -m tests.fuzz.kernels --calls 1000000
+	$(BIN)/python -m tests.fuzz.checkpoints --calls 100000
+	$(BIN)/python -m tests.fuzz.files --calls 20000
+
+installs:  ## Install the sdist, a wheel and the git URL into clean environments
+	.ci/installs
+
+bench: $(VENV)/extra-bench $(VENV)/extra-test $(VENV)/with-torch  ## All benchmarks, beside the peers
+	$(BIN)/python -m bench.setup
+	$(BIN)/python -m bench $(ARGS)
+
+bench-quick: $(VENV)/extra-bench $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the harness only
+	$(BIN)/python -m bench --quick
+
+clean:
+	rm -rf build dist *.egg-info rowtensor/_kernels/*.so $(VENV)/extra-*
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/extra-%: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
+	@echo "Building the kernels and installing the $* extra; this takes a minute or two."
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(VENV)/with-torch: PACKAGES = $(TORCH)
+$(VENV)/with-linters: PACKAGES = $(LINTERS)
+$(VENV)/with-builders: PACKAGES = "setuptools>=77" "Cython>=3.1"
+$(VENV)/with-%: Makefile | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet $(PACKAGES)
+	@touch $@
