@@ -22,7 +22,8 @@ method:
   engine runs with its defaults. bench/engines/ holds every engine's code.
 
   Before timing, an engine's output and its changes to the parameters must
-  match the first engine's to a relative L2 difference of 1e-3 ("differs").
+  match the first engine's to a relative L2 difference ("differs") of 1e-3, or
+  1e-2 in networks with ReLUs.
 
   Engines then take turns, in an order that reverses each round, with the others
   stopped by SIGSTOP so that no idle thread spins. A round is the mean of its
@@ -51,6 +52,8 @@ from bench.cases import Case, select
 from bench.engines import ENGINES
 from bench.results import CaseResult, Results
 from bench.runner import Runner, Settings
+
+_QUICK_SELECTION = ("steps", "variants/adagrad", "ops", "allreduce", "training", "sweeps")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,7 +89,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
         raise ValueError(f"--chart must end in .png or .svg, not {options.chart}")
     if options.load and not options.load.is_file():
         raise ValueError(f"there is no file {options.load} to load")
-    cases = select(options.selection, machine.cores())
+    cases = select(options.selection or (_QUICK_SELECTION if options.quick else ()), machine.cores())
     if options.engines:
         engines = tuple(dict.fromkeys(options.engines.split(",")))
         if unknown := [engine for engine in engines if engine not in ENGINES]:
@@ -146,4 +149,6 @@ if __name__ == "__main__":
     # Leave by an exception, which ends the workers: a suspended one would never notice that we had gone.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    sys.exit(main())
+    with contextlib.suppress(BrokenPipeError):
+        sys.exit(main())
+    sys.exit(128 + signal.SIGPIPE)

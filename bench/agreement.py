@@ -4,8 +4,6 @@ import numpy as np
 
 from bench.trial import Result
 
-TOLERANCE = 1e-3
-
 
 def difference(reference: Result, other: Result) -> float:
     """The largest relative L2 difference between arrays of the same name; integers must be equal.

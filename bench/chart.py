@@ -3,10 +3,12 @@
 import math
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from bench.engines import ENGINES
@@ -15,8 +17,9 @@ from bench.tables import duration, times
 
 _OPTIMIZERS = {"sgd": "SGD", "adagrad": "Adagrad", "rowwise": "row-wise Adagrad", "adam": "Adam"}
 _ROLES = ("ours", "peer", "limit")
+_LAYOUT = ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.07)
 _INK = "#24292f"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.color": _INK,
     "axes.spines.top": False,
@@ -37,7 +40,7 @@ def _bars(axes: Axes, case: CaseResult, slots: int) -> None:
     workload, _, optimizer = case.name.partition("/")[2].partition("/")
     title = f"{workload}, {_OPTIMIZERS[optimizer]}" if optimizer else workload
     axes.set_title(title, loc="left", size=9, pad=3)
-    axes.set(xlim=(0, 1.45 * longest), ylim=(slots - 0.4, -0.6), xticks=[], yticks=[])
+    axes.set(xlim=(0, 1.5 * longest), ylim=(slots - 0.4, -0.6), xticks=[], yticks=[])
     axes.spines["bottom"].set_visible(False)
     axes.spines["left"].set_color("#afb8c1")
 
@@ -72,15 +75,16 @@ def draw(results: Results, path: Path) -> None:
         if sweeping
         else "Time per step (shorter is better), and speed-up over the fastest peer"
     )
+    caveat = ", toy sizes" if results.settings.get("quick") else ""
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((10, 0.9 + rows * (2.6 if sweeping else 1.1)), dpi=160, layout="constrained")
+        figure = Figure((10, 0.9 + rows * (2.6 if sweeping else 1.2)), dpi=160, layout=_LAYOUT)
         for number, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, number)
             if sweeping:
                 _curves(axes, panel)
             else:
                 _bars(axes, panel[0], max(len(case.timed) for case in cases))
-        figure.suptitle(f"{heading}\n{results.machine['cpu']}, threads: {cases[0].threads}", size=11)
+        figure.suptitle(f"{heading}\n{results.machine['cpu']}, threads: {cases[0].threads}{caveat}", size=11)
         handles = [Patch(color=ENGINES[engine].colour, label=ENGINES[engine].title) for engine in engines]
         figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
         figure.savefig(path, facecolor="white")

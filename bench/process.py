@@ -52,9 +52,9 @@ class Worker:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         self._case_pids: list[int] = []
+        self.version: str | None = None
         try:
             self._start()
-            self.version: str = self.receive()[0]
         except BaseException:
             self.close()
             raise
@@ -118,6 +118,8 @@ class Worker:
 
     def begin_case(self, workload: object) -> None:
         """Fork the case's processes and let them start building; `receive` waits for that."""
+        if self.version is None:  # Only now, so that several engines can be importing at once.
+            self.version = self.receive()[0]
         self._case_pids = self.call("fork")
         for rank, connection in enumerate(self._connections):
             connection.send(("build", (workload, rank)))

@@ -64,7 +64,6 @@ class Runner:
         key = name, threads, ranks
         if key not in self._workers:
             self._workers[key] = Worker(*key)
-            self.versions[name] = self._workers[key].version
         return self._workers[key]
 
     def discard(self, worker: Worker) -> None:
@@ -88,7 +87,10 @@ class _Heat:
         for name in engines:
             with self._reporting(name):
                 self.workers[name] = self.runner.worker(name, self.result.threads, workload.ranks)
+        for name in filter(self.workers.__contains__, engines):
+            with self._reporting(name):
                 self.workers[name].begin_case(workload)
+                self.runner.versions[name] = str(self.workers[name].version)
         for name in filter(self.workers.__contains__, engines):
             with self._reporting(name):
                 self.result.units = self.workers[name].receive()[0]
@@ -105,8 +107,10 @@ class _Heat:
                     seconds, queued = max(worker.call("round", self.calls[name]))  # Of the slowest rank.
                     self.result.timings[name].rounds.append(seconds)
                     self.result.timings[name].queued.append(queued)
-        for name in list(self.workers):
-            self._release(name)
+        for name, worker in list(self.workers.items()):
+            with self._reporting(name), worker.turn():
+                worker.call("close")
+                self._release(name)
 
     def _prepare(self, name: str, worker: Worker) -> None:
         timing = self.result.timings[name]
@@ -126,13 +130,13 @@ class _Heat:
             return
         ((first, reference),) = self.computed.items()
         difference = agreement.difference(reference, computed)
-        if difference > agreement.TOLERANCE:
+        if difference > self.case.workload.tolerance:
             raise EngineError("failed", f"its result differs from that of {first} by {difference:.2g}")
         self.result.timings[name].difference = difference
 
-    def _release(self, name: str, failed: bool = False) -> None:
+    def _release(self, name: str, broken: bool = False) -> None:
         worker = self.workers.pop(name)
-        if failed or self.case.workload.ranks > 1:  # MPI can't be initialised twice under one launcher.
+        if broken or ENGINES[name].mpi:  # MPI can't be initialised twice under one launcher.
             self.runner.discard(worker)
         else:
             worker.end_case()
@@ -144,4 +148,4 @@ class _Heat:
         except EngineError as error:
             self.result.timings[name] = Timing(ENGINES[name].role, status=error.status, reason=str(error))
             if name in self.workers:
-                self._release(name, failed=error.status == "failed")
+                self._release(name, broken=error.status != "unsupported")

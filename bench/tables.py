@@ -105,7 +105,7 @@ def _case_row(case: CaseResult, engines: Iterable[str]) -> dict[str, str]:
     if ours:
         row["÷ limit"] = _over_limit(case, ours[0])
         row["rate"] = ", ".join(_rates(case, case.timed[ours[0]])) if case.suite != "steps" else ""
-    row["peak MB"] = " / ".join(_megabytes(case.timed[e]) if e in case.timed else "-" for e in engines)
+    row["peak MB"] = " / ".join((e in case.timed and _megabytes(case.timed[e])) or "-" for e in engines)
     return row
 
 

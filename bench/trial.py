@@ -27,12 +27,16 @@ class Trial:
         result: Makes the first calls with a method, and returns arrays that all engines must agree on.
         reset: Undoes the calls that chose among several methods.
         state: The tables and optimizer state that the engine may allocate or touch only once it runs.
+        close: Frees what the death of the process wouldn't.
+        pooled: Whether calls draw on a pool that is already resident, which hides their memory.
     """
 
     methods: dict[str, Run]
     result: Reader
     reset: Callable[[], object] = lambda: None
     state: Callable[[], Iterable[np.ndarray]] = list
+    close: Callable[[], object] = lambda: None
+    pooled: bool = False
 
 
 def _watched_rows(ids: np.ndarray, rows: int) -> np.ndarray:

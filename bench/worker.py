@@ -84,7 +84,9 @@ class Session:
         memory.restart_peak()
         self._advance(_WARM_UP_CALLS)
         peak = memory.peak()
-        return None if peak is None or self.baseline is None else max(0, peak - self.baseline - new_state)
+        if peak is None or self.baseline is None or self.trial.pooled:
+            return None
+        return max(0, peak - self.baseline - new_state)
 
     def warm_up(self, keep_freed_memory: bool) -> float:
         """Reach the steady state, and estimate the seconds per call."""
@@ -99,6 +101,10 @@ class Session:
         queued = machine.queued_seconds()
         seconds = self._advance(calls)
         return seconds, max(0, machine.queued_seconds() - queued) / (seconds * calls)
+
+    def close(self) -> None:
+        """Get ready to be killed."""
+        self.trial.close()
 
     def _advance(self, calls: int) -> float:
         self.calls += calls

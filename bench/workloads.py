@@ -24,6 +24,8 @@ CRITEO_ROWS = (
     *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
 )
 _QUICK_ROWS, _QUICK_BATCH = 1000, 64
+# Rounding can put an input on either side of a ReLU's corner, which changes that example's whole gradient.
+_RELU_TOLERANCE = 1e-2
 
 
 class Workload:
@@ -31,6 +33,7 @@ class Workload:
 
     task: ClassVar[str]
     ranks: ClassVar[int] = 1
+    tolerance: ClassVar[float] = 1e-3  # Of the relative L2 difference between two engines' results.
 
     def batch(self, rng: np.random.Generator) -> Any:
         """One batch of input."""
@@ -235,6 +238,7 @@ class Mlp(Workload):
     """An SGD step of a ReLU network on the mean squared error over (x, target)."""
 
     task: ClassVar[str] = "mlp"
+    tolerance: ClassVar[float] = _RELU_TOLERANCE
 
     size: int = 2048
     sizes: tuple[int, ...] = (512, 256, 64, 1)
@@ -255,6 +259,7 @@ class Dlrm(Workload):
     """
 
     task: ClassVar[str] = "dlrm"
+    tolerance: ClassVar[float] = _RELU_TOLERANCE
     bottom: ClassVar[tuple[int, ...]] = (13, 512, 256, 64, 16)
     lr: ClassVar[float] = 1e-3
     eps: ClassVar[float] = 1e-5  # Keeps the first updates from magnifying rounding in tiny gradients.

@@ -7,7 +7,7 @@ from typing import Any
 
 import mindspore as ms
 
-from bench.trial import Trial, segment_result
+from bench.trial import Run, Trial, segment_result
 from bench.workloads import Segment
 
 VERSION = f"mindspore {ms.__version__}"
@@ -31,6 +31,5 @@ def segment(work: Segment, batches: list[Any]) -> Trial:
         # Calls are asynchronous; `asnumpy` waits, and copies nothing on the CPU.
         return [tensor.asnumpy() for tensor in function(*inputs[number])]
 
-    return Trial(
-        {"eager": partial(run, both), "graph": partial(run, ms.jit(both))}, segment_result(batches[0][1])
-    )
+    methods: dict[str, Run] = {"eager": partial(run, both), "graph": partial(run, ms.jit(both))}
+    return Trial(methods, segment_result(batches[0][1]), pooled=True)

@@ -115,8 +115,8 @@ def chain(work: Chain, batches: list[np.ndarray]) -> Trial:
     return Trial({"": lambda number: gradient(batches[number])}, training_result(1))
 
 
-def _mlp(sizes: tuple[int, ...]) -> Any:
-    network = sg.nn.MLP(sizes)
+def _mlp(sizes: tuple[int, ...], final_activation: Any = None) -> Any:
+    network: Any = sg.nn.MLP(sizes, final_activation=final_activation)
     for layer, weight in zip(network.layers, dense_weights(sizes), strict=True):
         layer.weight.data[...] = weight
         layer.bias.data[...] = 0
@@ -145,10 +145,10 @@ def mlp(work: Mlp, batches: list[Any]) -> Trial:
 def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
     """A DLRM step, written in NumPy."""
     table = _layer(Step(rows=work.rows, width=work.shape[1]))
-    bottom, top, pairs = _mlp(work.bottom), _mlp(work.top), work.pairs
+    bottom, top, pairs = _mlp(work.bottom, sg.ops.relu), _mlp(work.top), work.pairs
 
     def loss(numbers: np.ndarray, ids: np.ndarray, clicks: np.ndarray) -> Any:
-        dense = sg.ops.relu(bottom(numbers))
+        dense = bottom(numbers)
         vectors = np.concatenate([dense[:, None], table(ids)], axis=1)
         dots = (vectors @ vectors.transpose(0, 2, 1)).reshape(len(ids), -1)
         logits = top(np.concatenate([dense, np.take(dots, pairs, axis=1)], axis=1))

@@ -14,7 +14,9 @@ VERSION = f"mpi4py {version('mpi4py')}"
 
 def allreduce(work: Allreduce, batches: list[Any]) -> Trial:
     """The mean, by the algorithm that the library chooses."""
-    from sparse_grad import distributed as dist  # MPI must start after the worker's fork.
+    from mpi4py import MPI  # This starts MPI, which must come after the worker's fork.
+
+    from sparse_grad import distributed as dist
 
     if dist.size() != work.ranks:
         raise RuntimeError(f"mpiexec started a world of {dist.size()}, not {work.ranks}; is it mpi4py's MPI?")
@@ -24,4 +26,4 @@ def allreduce(work: Allreduce, batches: list[Any]) -> Trial:
         mean = dist.allreduce(rt.RowTensor(ids, values, (work.rows, work.width)), op="mean")
         return mean.indices, mean.values
 
-    return Trial({"": run}, sparse_result)
+    return Trial({"": run}, sparse_result, close=MPI.Finalize)

@@ -2,5 +2,5 @@
 
 from bench.engines import ours
 
-VERSION = ours.VERSION
+VERSION = ""
 guarded_step = ours.step

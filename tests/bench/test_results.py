@@ -5,9 +5,10 @@ import pytest
 
 from bench import tables
 from bench.__main__ import main
-from bench.agreement import TOLERANCE, difference
+from bench.agreement import difference
 from bench.engines import ENGINES
 from bench.results import CaseResult, Results, Timing, geometric_means
+from bench.workloads import Step
 
 
 def case(name, **seconds):
@@ -80,7 +81,7 @@ def test_a_saved_run_is_drawn_and_tabulated_again(results, tmp_path, suite, show
 def test_agreement_allows_rounding_only():
     values = np.random.default_rng(0).standard_normal((4096, 8)).astype(np.float32)
     reference = {"values": values, "indices": np.arange(10**6, 10**6 + 4096)}
-    assert difference(reference, {"values": values * (1 + 1e-6)}) < TOLERANCE
+    assert difference(reference, {"values": values * (1 + 1e-6)}) < Step.tolerance
     one_row_lost = values * (np.arange(4096) != 7)[:, None]
     for wrong in (
         {"values": one_row_lost},
@@ -89,5 +90,5 @@ def test_agreement_allows_rounding_only():
         {"values": values, "indices": reference["indices"] + 1},
         {"other": values},
     ):
-        assert difference(reference, wrong) > TOLERANCE
-    assert difference({"values": 0 * values}, {"values": 0 * values}) > TOLERANCE
+        assert difference(reference, wrong) > Step.tolerance
+    assert difference({"values": 0 * values}, {"values": 0 * values}) > Step.tolerance
