@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 import sparse_grad as sg
 
 from ._metrics import ndcg_at_k, recall_at_k
-from ._mf import dot
 from ._model import Dataset, NothingToScoreError, Scorer
 from ._notices import notify, shown
 from ._roles import column, usual
 from ._top_k import pairs_matrix, top_k
 from ._training import Task
 from ._user_item import UserItemModel
+from ._vectors import dot, squared_norm
 
 _VALIDATION_USERS = 5000
 
@@ -29,6 +31,30 @@ class Factors(sg.nn.Module):
         self.items = sg.nn.Embedding(n_items + 1, dim, padding_idx=n_items, seed=rng)
 
 
+class HardNegatives:
+    """Draws for each user the best-scoring of some random items that they have not met."""
+
+    def __init__(self, network: Factors, seen: scipy.sparse.csr_array, candidates: int) -> None:
+        self._network, self._candidates, self._n_items = network, candidates, seen.shape[1]
+        users, items = seen.nonzero()
+        self._seen = users.astype(np.int64) * self._n_items + items  # sorted, for binary search
+
+    def __call__(self, users: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The items, and whether each is a negative: the user may have met all the candidates."""
+        candidates = rng.integers(self._n_items, size=(len(users), self._candidates))
+        scores = (self._network.items(candidates) @ self._network.users(users)[:, :, None])[:, :, 0]
+        negatives, found = np.zeros(len(users), np.int64), np.zeros(len(users), bool)
+        # Checking only the winners, and again where one was met, is cheaper than checking all.
+        for _ in range(self._candidates):
+            if not len(pending := np.flatnonzero(~found)):
+                break
+            winners = scores[pending].argmax(axis=1)
+            negatives[pending], scores[pending, winners] = candidates[pending, winners], -np.inf
+            pairs = users[pending].astype(np.int64) * self._n_items + negatives[pending]
+            found[pending] = self._seen.take(np.searchsorted(self._seen, pairs), mode="clip") != pairs
+        return negatives, found
+
+
 @dataclass(kw_only=True, eq=False)
 class BPR(UserItemModel):
     """Learns to score the items that a user has met above those that they have not.
@@ -38,13 +64,15 @@ class BPR(UserItemModel):
     `ndcg@10` and `recall@10`, ranking all items that the user has not met in training.
 
     Each positive is set against the highest-scoring of `candidates` random items, and the three vectors'
-    squared norms are penalised with the weight `l2`. `Model` describes the other settings.
+    squared norms are penalised with the weight `l2`. By default there are up to 16 candidates, and fewer if
+    users have met much of the catalogue, since the best of many is then often an item that they would like.
+    `Model` describes the other settings.
     """
 
     dim: int = 64
     lr: float = 0.1
-    l2: float = 0.05
-    candidates: int = 16
+    l2: float = 0.06
+    candidates: int | None = None
     batch_size: int = 4096
     patience: int = 10
     validation_fraction: float = 0.2
@@ -61,37 +89,23 @@ class BPR(UserItemModel):
     def _start(self, data: Dataset, rng: np.random.Generator) -> Task:
         users, items = self._learn_ids(data)
         net = self.network_ = self._new_network(rng)
+        density = self._seen.nnz / (len(self._users) * len(self._items))
+        draw = HardNegatives(net, self._seen, self.candidates or min(math.ceil(0.2 / density), 16))
 
         def batch(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-            negatives, found = self._hard_negatives(users[rows], rng)
+            negatives, found = draw(users[rows], rng)
             return users[rows], items[rows], negatives, found.astype(np.float32)
 
         def loss(
             user: np.ndarray, positive: np.ndarray, negative: np.ndarray, weight: np.ndarray
         ) -> np.ndarray:
             p, q, r = net.users(user), net.items(positive), net.items(negative)
-            penalty = self.l2 / 2 * (dot(p, p) + dot(q, q) + dot(r, r))
+            penalty = self.l2 / 2 * (squared_norm(p) + squared_norm(q) + squared_norm(r))
             return (
                 weight @ (sg.losses.bpr(dot(p, q), dot(p, r), reduction="none") + penalty) / max(len(user), 1)
             )
 
         return Task(loss, sg.optim.RowWiseAdagrad(net.parameters(), lr=self.lr), batch, len(users))
-
-    def _hard_negatives(self, users: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """For each user the best of some random items that they have not met, and whether there was one."""
-        candidates = rng.integers(len(self._items), size=(len(users), self.candidates))
-        scores = np.matmul(self.network_.items(candidates), self.network_.users(users)[:, :, None])[:, :, 0]
-        negatives, found = np.zeros(len(users), np.int64), np.zeros(len(users), bool)
-        pending = np.arange(len(users))
-        # Looking up only the winners, and again where one was met, is cheaper than looking up all.
-        for _ in range(self.candidates):
-            if not len(pending):
-                break
-            winners = scores[pending].argmax(axis=1)
-            negatives[pending], scores[pending, winners] = candidates[pending, winners], -np.inf
-            found[pending] = ~self._seen[users[pending], negatives[pending]]
-            pending = pending[~found[pending]]
-        return negatives, found
 
     def _scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         scores = dot(self.network_.users(users), self.network_.items(items))

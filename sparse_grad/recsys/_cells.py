@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ._notices import option, shown
+from ._notices import notify, option, shown
 from ._vocabulary import Ids
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", "-")
@@ -102,12 +102,23 @@ class Column:
         return numbers
 
     @property
+    def looks_numeric(self) -> np.ndarray:
+        """Which distinct values are numbers to a person, such as "$3", "(1)" or "12 kg", parsed or not."""
+        if self._is_numeric:
+            return ~self.is_missing
+        unit = "| [a-zA-Z]+" if len(self.values) > 20 else ""  # a few, like "36 months", work as categories
+        number = f"({_number_pattern('.')}|{_number_pattern(',')})"
+        return ~np.isnan(self.parsed) | matches(
+            self.text, rf"[-(]?(\p{{Sc}} ?)?{number}( ?[%\p{{Sc}}]|[-)]{unit})?"
+        )
+
+    @property
     def _is_numeric(self) -> bool:
         return self.values.dtype.kind in "biuf"
 
     @cached_property
     def _decimal(self) -> str | None:
-        return self._attrs.get("decimal") or decimal_mark(self.text)
+        return self._attrs.get("decimal") or decimal_mark(self.text) or self._attrs.get("decimal_seen")
 
     def per_row(self, per_value: np.ndarray, null: float) -> np.ndarray:
         """Spread one result per distinct value over the rows."""
@@ -115,8 +126,10 @@ class Column:
 
     def refuse(self, bad: np.ndarray, problem: str, *, nulls: bool = False) -> None:
         """Raise ValueError for the first row with a `bad` value, or with a null if `nulls` are bad too."""
-        if not bad.any() and not (nulls and self.codes.min(initial=0) < 0):
-            return
+        if bad.any() or (nulls and self.codes.min(initial=0) < 0):
+            raise ValueError(self._about(bad, problem, nulls))
+
+    def _about(self, bad: np.ndarray, problem: str, nulls: bool = False) -> str:
         rows = np.flatnonzero(self.per_row(bad, nulls))
         code, label = self.codes[rows[0]], self._index[rows[0]]
         value = self.text[code].as_py() if code >= 0 else ""
@@ -125,7 +138,7 @@ class Column:
             place = f"{source}, {place}"
         others = f" ({len(rows):,} rows are like this)" if len(rows) > 1 else ""
         cell = shown(value) if value else "an empty cell"
-        raise ValueError(f"{place}: {cell} in column {shown(self.name)} {problem}{others}")
+        return f"{place}: {cell} in column {shown(self.name)} {problem}{others}"
 
     def categories(self) -> Ids:
         """Each row's value as an id, with -1 as the code of a missing one."""
@@ -134,13 +147,20 @@ class Column:
 
     def ids(self) -> Ids:
         """Each row's id. Raises unless all have one that has kept its digits."""
-        self.refuse(matches(self.text, r"\s*|NaN|nan|NULL|<NA>|#N/A|\\N"), "is not an id", nulls=True)
+        are_numbers = matches(self.text, r"-?\d+([.,]0+)?")
+        # Among names, "NA" or "None" may be one too.
+        among_numbers = are_numbers.any() and (are_numbers | self.is_missing).all()
+        blank = matches(self.text, r"\s*|#(N/A|DIV/0!|REF!|VALUE!|NUM!|NAME\?)")
+        self.refuse(blank | (self.is_missing & among_numbers), "is not an id", nulls=True)
+        stands_out = ~are_numbers if are_numbers.sum() >= 0.95 * len(are_numbers) else self.is_missing
+        if stands_out.any():
+            notify(self._about(stands_out, "is unlike the other ids, but is taken as one"))
         if self.values.dtype.kind == "f":
             exact = 2.0 ** (np.finfo(f"f{self.values.dtype.itemsize}").nmant + 1)
             self.refuse(
                 np.abs(self.parsed) >= exact, "is too large for a float; give ids as integers or text"
             )
-        rounded = matches(self.text, r"\d([.,]\d+)?[eE]\+\d+")
+        rounded = matches(self.text, r"\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)")  # spreadsheets, from 12 digits
         self.refuse(rounded, "is an id that was rounded as a number; export the column as text")
         return Ids(self.codes, self.text, self.values.dtype.kind in "iu")
 

@@ -16,7 +16,6 @@ import sparse_grad as sg
 
 from ._features import Encoder, Inputs, holds_amounts
 from ._metrics import auc, log_loss
-from ._mf import dot
 from ._model import Dataset, Model, Scorer, target_column
 from ._notices import listed, notify, option, shown
 from ._roles import (
@@ -34,6 +33,7 @@ from ._roles import (
     roles_again,
 )
 from ._training import Task
+from ._vectors import squared_norm
 
 _LABELS = "\0labels"  # a key of a Dataset that is no column's name
 _BLOCK_ROWS = 4096
@@ -42,8 +42,8 @@ _BLOCK_ROWS = 4096
 class ClickNetwork(sg.nn.Module):
     """A logistic regression, plus the interactions that a subclass computes from a vector per field."""
 
-    def __init__(self, encoder: Encoder, dim: int, rng: np.random.Generator) -> None:
-        self.vectors = sg.nn.Embedding(encoder.n_rows, dim, seed=rng)
+    def __init__(self, encoder: Encoder, dim: int, rng: np.random.Generator, init: float = 0.01) -> None:
+        self.vectors = sg.nn.Embedding(encoder.n_rows, dim, init=init, seed=rng)
         self.weights = sg.Parameter(np.zeros(encoder.n_rows, np.float32))
         self.slopes = sg.Parameter(np.zeros(encoder.n_amounts, np.float32))
         self.bias = sg.Parameter(np.zeros((), np.float32))
@@ -66,8 +66,8 @@ class ClickModel(Model):
     """A model of the probability of a click, from categorical and numeric columns."""
 
     dim: int = 8
-    lr: float = 0.05
-    linear_lr: float = 0.03
+    lr: float = 0.1
+    linear_lr: float = 0.2
     prior: float = 5.0
     linear_prior: float = 5.0
     batch_size: int = 1024
@@ -108,16 +108,16 @@ class ClickModel(Model):
             vectors, weights = net.vectors(ids), net.weights[ids]
             fit = sg.losses.binary_cross_entropy(net.logits(vectors, weights, ranks), labels, reduction="sum")
             # With more fields there are more pairs, each of which should explain less.
-            squares = self.prior * ids.shape[1] * dot(vectors, vectors) + self.linear_prior * weights**2
+            squares = self.prior * ids.shape[1] * squared_norm(vectors) + self.linear_prior * weights**2
             return (fit + np.sum(shares[ids] * squares) / 2) / max(len(labels), 1)
 
-        linear = [net.weights, net.slopes, net.bias]
+        # A step moves every field at once, so more fields need smaller steps.
+        damping = self._encoder.n_fields**-0.5
         groups = [
-            {"params": [net.vectors.weight]},
-            {"params": linear, "lr": self.linear_lr},
-            *self._more_groups(),
+            {"params": [net.vectors.weight], "lr": self.lr * damping},
+            {"params": [net.weights, net.slopes, net.bias], "lr": self.linear_lr * damping},
         ]
-        optimizer = sg.optim.Adagrad(groups, lr=self.lr)
+        optimizer = sg.optim.Adagrad(groups + self._more_groups())
         return Task(loss, optimizer, lambda rows, _: (ids[rows], ranks[rows], labels[rows]), len(labels))
 
     def _more_groups(self) -> list[dict[str, Any]]:

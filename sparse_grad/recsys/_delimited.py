@@ -35,7 +35,7 @@ def parse_rows(text: bytes, layout: Layout, source: str) -> tuple[list[pa.Chunke
     for number, row in misfits:
         if row.text.strip(mark + ' \t"'):
             raise ValueError(
-                f"{source}, line {lines[number - 1]}: {row.actual_columns} fields where the other rows have "
+                f"{source}, line {lines[number - 1]}: {row.actual_columns} field(s) where the other rows have "
                 f"{row.expected_columns}: {shown(row.text.replace(mark, layout.separator))}. Quote a field "
                 f"that holds {layout.separator!r}, or give {option('separator')}"
             )

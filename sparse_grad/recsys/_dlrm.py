@@ -19,7 +19,7 @@ class DeepNetwork(ClickNetwork):
     """One MLP makes a vector of the numbers; another reads it and the dot products of all vectors."""
 
     def __init__(self, encoder: Encoder, dim: int, hidden: Sequence[int], rng: np.random.Generator) -> None:
-        super().__init__(encoder, dim, rng)
+        super().__init__(encoder, dim, rng, init=0.1)  # from smaller vectors the products vanish in the MLP
         n_vectors = encoder.n_fields + 1
         self.pairs = np.flatnonzero(np.tri(n_vectors, k=-1))
         self.bottom = sg.nn.MLP([encoder.n_amounts + 1, *hidden, dim], seed=rng)
@@ -41,6 +41,8 @@ class DLRM(ClickModel):
     which the MLPs need far more rows. `hidden` gives the hidden widths of both MLPs, and `mlp_lr` their rate.
     """
 
+    lr: float = 0.3
+    prior: float = 1.0
     hidden: Sequence[int] = (32,)
     mlp_lr: float = 0.01
 

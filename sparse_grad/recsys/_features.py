@@ -21,7 +21,7 @@ def holds_amounts(column: Column) -> bool:
     present = ~column.is_missing
     if names_id(column.name) or not present.any():
         return False
-    is_number = ~np.isnan(column.parsed)
+    is_number = column.looks_numeric
     if column.values.dtype.kind not in "biuf":
         text = column.text.filter(present)
         is_hash = not is_number[present].all() and matches(text, "[0-9a-fA-F]{6,}").all()

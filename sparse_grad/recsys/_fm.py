@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._clicks import ClickModel, ClickNetwork
-from ._mf import dot
+from ._vectors import squared_norm
 
 
 class PairwiseNetwork(ClickNetwork):
@@ -16,7 +16,7 @@ class PairwiseNetwork(ClickNetwork):
     def interactions(self, vectors: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         """The square of a sum holds each pair twice, and each vector's own square."""
         total = np.einsum("bfd->bd", vectors)
-        return (dot(total, total) - np.einsum("bfd,bfd->b", vectors, vectors)) / 2
+        return (squared_norm(total) - squared_norm(vectors).sum(axis=1)) / 2
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,7 +29,8 @@ class FactorizationMachine(ClickModel):
 
     Numbers are cut into `bins` ranges of equal frequency, and categories with fewer than `min_count` rows
     share one vector. A vector's squared norm is penalised with `prior` times the number of fields, and a
-    squared weight with `linear_prior`. `Model` describes the other settings.
+    squared weight with `linear_prior`. Their rates, `lr` and `linear_lr`, are divided by the root of the
+    number of fields. `Model` describes the other settings.
     """
 
     _kind = "fm"

@@ -62,7 +62,7 @@ def find_layout(text: bytes, source: str, separator: str | None, header: bool | 
     width = _usual_width(rows)[0]
     found = None if header is False else _header_row(rows, width, source, must_exist=bool(header))
     if found is None:
-        return Layout(separator, [""] * width, False, _lines_of_title(rows, width, source))
+        return Layout(separator, [""] * width, False, _lines_of_title(rows, width, source) or int(bool(hint)))
 
     names = found.cells
     below = [row for row in rows if row.line > found.line and len(row.cells) == width]

@@ -15,11 +15,7 @@ from ._roles import ColumnName
 from ._top_k import top_k
 from ._training import Task
 from ._user_item import UserItemModel
-
-
-def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The dot products along the last axis."""
-    return np.einsum("...d,...d->...", a, b)
+from ._vectors import dot, squared_norm
 
 
 class BiasedFactors(sg.nn.Module):
@@ -74,7 +70,7 @@ class MatrixFactorization(UserItemModel):
         net = self.network_ = self._new_network(rng)
 
         def penalty(vectors: np.ndarray, biases: np.ndarray, share: np.ndarray) -> np.ndarray:
-            return (self.l2 + self.prior * share) @ dot(vectors, vectors) + (
+            return (self.l2 + self.prior * share) @ squared_norm(vectors) + (
                 self.bias_prior * share
             ) @ biases**2
 

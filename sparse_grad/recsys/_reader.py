@@ -54,10 +54,10 @@ def read_table(
     if not layout.names[-1] and not pc.max(pc.binary_length(columns[-1])).as_py():
         del columns[-1], names[-1]  # every line ends in a separator
     frame = _as_frame(pa.table(columns, names), pd.Index(lines, name="line"), source)
-    if decimal is None:
-        head = pa.chunked_array([chunk for column in columns for chunk in column[:1000].chunks], pa.string())
-        decimal = decimal_mark(head)
-    frame.attrs.update(source=source, decimal=decimal, separator=layout.separator)
+    head = pa.chunked_array([chunk for column in columns for chunk in column[:1000].chunks], pa.string())
+    frame.attrs.update(
+        source=source, separator=layout.separator, decimal=decimal, decimal_seen=decimal_mark(head)
+    )
     pa.default_memory_pool().release_unused()
     return frame
 

@@ -11,6 +11,8 @@ from tqdm import tqdm
 import sparse_grad as sg
 from sparse_grad import distributed as dist
 
+from ._notices import option
+
 _MIN_STEPS = 16  # a small data set still needs some updates in each epoch
 
 
@@ -40,7 +42,11 @@ def train_epochs(
             total = 0.0
             for rows in np.array_split(shuffler.permutation(task.n_rows), steps):
                 mine = rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks]
-                total += float(step(*task.batch(mine, sampler)).loss)
+                with np.errstate(over="ignore", invalid="ignore"):
+                    result = step(*task.batch(mine, sampler))
+                if result.skipped:
+                    raise ValueError(f"training diverged in epoch {epoch}; try a lower {option('lr')}")
+                total += float(result.loss)
                 bar.update()
             bar.set_postfix(epoch=epoch, loss=total / steps, refresh=False)
             yield total / steps

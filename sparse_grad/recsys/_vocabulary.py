@@ -29,6 +29,10 @@ class Ids:
 
 def _keys(text: pa.Array) -> pa.Array:
     """What ids are compared by: 12, 12.0 and "12" are one id, and so are both spellings of an accent."""
+    scientific = pc.match_substring_regex(text, r"^\d(\.\d+)?[eE]\+(0?\d|10)$")  # as np.savetxt writes
+    if pc.any(scientific).as_py():
+        plain = [f"{float(number):.15g}" for number in text.filter(scientific).to_pylist()]
+        text = pc.replace_with_mask(text, scientific, pa.array(plain, text.type))
     text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
     if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         return text

@@ -1,0 +1,128 @@
+"""Fuzz the file reader: `python -m tests.fuzz.files --calls N --seed S`.
+
+Each call writes a table in a random dialect. Left whole, it must read back cell for cell and line for line.
+Damaged, it must be refused with a ValueError that names the file, or give a table that accounts for every
+line. What is read goes on to the models' checks of their columns.
+"""
+
+import argparse
+import csv
+import gzip
+import io
+import random
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from sparse_grad import recsys
+
+IDS = ["007", "7", "ann", "Zoë", "a b", "x,y", "x;y", 'say "hi"', "two\nlines", "#tag", "NA", str(2**64 - 1)]
+NUMBERS = ["0", "1", "4.5", "-2", "1e-3", "10"]
+HOSTILE = [
+    *(b'"', b'""', b",", b";", b"\t", b"::", b"|", b"\n", b"\r", b" ", b"\0", b"\x1f", b"#", b"sep=,\n"),
+    *(b"\xff", b"\xff\xfe", b"\xef\xbb\xbf", b"\xc3", b"\xed\xa0\x80", b"\xe2\x80\xa8", b"\x1f\x8b", b"PAR1"),
+    *(b"NaN", b"inf", b"1e999", b"1,234", b"1.234", b"-", b"true", b"9" * 400, "٣²".encode(), b"\nTotal"),
+]
+
+
+def random_table(rng):
+    names = rng.choice([["user", "item", "rating"], ["Item ID", "USER", "stars", "label"]])
+    pools = [IDS, IDS, NUMBERS, ["0", "1"]][: len(names)]
+    pools = [rng.sample(pool, rng.randint(1, len(pool))) for pool in pools]
+    return names, [[rng.choice(pool) for pool in pools] for _ in range(rng.choice([1, 2, 5, 30]))]
+
+
+def as_text(rng, names, rows):
+    """The bytes of a text file, and the line on which each row starts."""
+    text, lines = io.StringIO(), []
+    quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    writer = csv.writer(text, delimiter=rng.choice(",;\t|"), quoting=quoting, lineterminator="\n")
+    text.write(rng.choice(["", "", "\n", "A title\n\n", "# exported today\n"]))
+    writer.writerow(names)
+    for row in rows:
+        text.write(rng.choice(["", "", "", "\n", " \n"]))
+        lines.append(text.getvalue().count("\n") + 1)
+        writer.writerow(row)
+    content = text.getvalue().replace("\n", rng.choice(["\n", "\n", "\r\n", "\r"]))
+    return content.encode(rng.choice(["utf-8"] * 4 + ["utf-8-sig", "utf-16", "utf-16-le", "latin-1"])), lines
+
+
+def as_parquet(names, rows):
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pa.table(list(zip(*rows, strict=True)), names), buffer)
+    return buffer.getvalue(), list(range(1, len(rows) + 1))
+
+
+def damaged(rng, data):
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at, length = rng.randint(0, len(data)), rng.choice([0, 0, 1, 1, 3, 40, len(data)])
+        filler = rng.choice([b"", rng.randbytes(min(length, 40)), rng.choice(HOSTILE), rng.choice(HOSTILE)])
+        data = data[:at] + filler + data[at + length :]
+    return data
+
+
+def check_no_line_is_lost(frame, data):
+    """In plain ASCII without quotes, each line below the first row that has a letter or digit is a row."""
+    if frame.index.name == "line" and data.isascii() and b"\0" not in data and b'"' not in data:
+        filled = {n for n, line in enumerate(data.splitlines(), 1) if any(chr(c).isalnum() for c in line)}
+        assert {n for n in filled if n > frame.index[0]} <= set(frame.index)
+
+
+def one_call(rng, path):
+    names, rows = random_table(rng)
+    data, lines = as_parquet(names, rows) if rng.random() < 0.1 else as_text(rng, names, rows)
+    is_whole = rng.random() < 0.3
+    if rng.random() < 0.1:
+        data = gzip.compress(data)
+    if not is_whole:
+        data = damaged(rng, data)
+    path.write_bytes(data)
+    try:
+        frame = recsys.read_table(path)
+    except ValueError as error:
+        if is_whole or str(path) not in str(error):
+            raise
+        return "refused"
+    if is_whole:
+        assert (list(frame), frame.to_numpy().tolist(), list(frame.index)) == (names, rows, lines)
+    check_no_line_is_lost(frame, data)
+    model = rng.choice([recsys.MatrixFactorization, recsys.BPR, recsys.FactorizationMachine])()
+    try:
+        prepared = model._prepare(frame, None)
+    except ValueError as error:
+        if type(error) is not ValueError or not (str(path) in str(error) or "every label" in str(error)):
+            raise
+        return "read, unusable"
+    assert {len(values) for values in prepared.values()} == {len(frame)}
+    assert np.isfinite(prepared.get("rating", 0)).all()
+    return "read"
+
+
+def fuzz(calls, seed):
+    """Count the outcomes. Call n of a seed is the same in every run."""
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.simplefilter("ignore", recsys.DataWarning)
+        path = Path(folder, "table")
+        for call in range(calls):
+            try:
+                outcomes[one_call(random.Random(f"{seed}/{call}"), path)] += 1
+            except Exception as error:
+                raise AssertionError(
+                    f"call {call} of seed {seed}, on {path.read_bytes()[:2000]!r}"
+                ) from error
+    return outcomes
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print(dict(fuzz(arguments.calls, arguments.seed)))
