@@ -93,6 +93,17 @@ def test_weights_and_state_match_stock(name, options, dtype):
     assert group == (expected if name == "SparseAdam" else {**expected, "lazy": False})
 
 
+@pytest.mark.parametrize("rows", [10, 10_000])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_plain_sgd_on_small_and_large_gradients(rows, maximize):
+    ids, values = torch.randint(rows, (rows,)), torch.randn(rows, 4)
+    table, dense = nn.Parameter(torch.zeros(rows, 4)), nn.Parameter(torch.zeros(rows, 4))
+    table.grad, dense.grad = sparse(ids, values, table.shape), values
+    sgt.optim.SGD([table, dense], lr=0.5, maximize=maximize).step()
+    change = values * (0.5 if maximize else -0.5)
+    assert_close((table, dense), (torch.zeros(rows, 4).index_add(0, ids, change), change))
+
+
 @pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[4], CASES[6]], ids=str)
 def test_complex_parameters(name, options):
     results = []

@@ -19,6 +19,7 @@ from ._overhead import LeanOptimizer
 
 Group = dict[str, Any]
 State = dict[str, Any]
+Shortcut = Callable[[], object]
 
 _STATE_DTYPES: dict[torch.dtype, type[np.generic]] = {
     torch.float16: np.float32,
@@ -52,6 +53,10 @@ class KernelOptimizer(LeanOptimizer):
     def _rule(self, group: Group, step: int) -> Rule:
         """Return the update of step number `step`, counted from 1."""
         raise NotImplementedError
+
+    def _shortcut(self, group: Group, parameter: Tensor, gradient: Tensor, name: str) -> Shortcut | None:
+        """Return an update that is cheaper than a call of the kernels and can't fail, if there is one."""
+        return None
 
     def _steps_taken(self, state: State) -> int:
         return int(state.get("step", 0))
@@ -103,7 +108,7 @@ class KernelOptimizer(LeanOptimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        updates, outcomes = [], []
+        updates, outcomes, shortcuts = [], [], []
         for group_number, group in enumerate(self.param_groups):
             _check_options(group)
             rules: dict[int, Rule] = {}
@@ -117,6 +122,9 @@ class KernelOptimizer(LeanOptimizer):
                         f"{type(self).__name__} can't update {name}, "
                         f"of dtype {parameter.dtype} and layout {parameter.layout}"
                     )
+                if shortcut := self._shortcut(group, parameter, gradient, name):
+                    shortcuts.append(shortcut)
+                    continue
                 state = self.state.get(parameter, {})
                 step = self._steps_taken(state) + 1
                 if (rule := rules.get(step)) is None:
@@ -130,6 +138,8 @@ class KernelOptimizer(LeanOptimizer):
                 outcomes.append((parameter, buffers, step))
 
         apply_updates(updates)
+        for shortcut in shortcuts:
+            shortcut()
         for parameter, buffers, step in outcomes:
             torch.autograd.graph.increment_version((parameter, *buffers.values()))
             if buffers:

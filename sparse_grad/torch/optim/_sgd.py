@@ -1,12 +1,19 @@
 """Stochastic gradient descent."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from rowtensor import _rules
+from rowtensor._checks import checked_ids
 
-from ._base import Group, KernelOptimizer, State
+from ._base import Group, KernelOptimizer, Shortcut, State
+
+# Up to this many numbers in a gradient, preparing a call of our kernels costs more than they save.
+_SMALL_GRADIENT = 2**14
+_LARGEST_RATE = torch.finfo(torch.float32).max  # `add_` raises on a factor that its dtype can't hold.
 
 
 class SGD(KernelOptimizer):
@@ -61,6 +68,25 @@ class SGD(KernelOptimizer):
             weight_decay=float(group["weight_decay"]),
             maximize=group["maximize"],
         )
+
+    def _shortcut(self, group: Group, parameter: Tensor, gradient: Tensor, name: str) -> Shortcut | None:
+        dtype, rate = parameter.dtype, float(group["lr"])
+        if group["momentum"] or group["weight_decay"] or abs(rate) > _LARGEST_RATE:
+            return None
+        if dtype not in (torch.float32, torch.float64) or gradient.dtype is not dtype:
+            return None
+        if not parameter.is_contiguous() or parameter.is_inference() or gradient.requires_grad:
+            return None
+        if gradient.shape != parameter.shape:
+            return None
+        if gradient.is_sparse:
+            rows, shape = gradient._indices().numpy(), parameter.shape
+            if len(rows) != 1 or rows.size * parameter.numel() > _SMALL_GRADIENT * shape[0]:
+                return None
+            checked_ids(rows[0], shape[0], f"the gradient of {name}")
+        elif gradient.layout is not torch.strided or gradient.numel() > _SMALL_GRADIENT:
+            return None
+        return partial(parameter.detach().add_, gradient, alpha=rate if group["maximize"] else -rate)
 
     def _steps_taken(self, state: State) -> int:
         # Only the first step differs from the others, and PyTorch too knows it by the missing buffer.
