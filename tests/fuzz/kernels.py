@@ -9,19 +9,20 @@ inputs. Each case has its own generator, so `--first CASE --calls 1` repeats a f
 import argparse
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 import rowtensor as rt
+from rowtensor import _rules
 from rowtensor._bag import planned_bag
 from rowtensor._lookup import planned_lookup
 from rowtensor._measure import measure
 from rowtensor._segments import Segments
 from rowtensor._updates import apply_updates, prepare_update
-from tests.rowtensor import oracles
-from tests.rowtensor.rules import RULES
+from tests.rowtensor import formulas, oracles
+from tests.rowtensor.rules import new_state
 from tests.rowtensor.samples import (
     DTYPES,
     FLOATS,
@@ -48,6 +49,7 @@ class Case:
     valid: bool
     expect: Callable
     exact: bool = True
+    updated: Sequence[np.ndarray] = ()  # what only a valid call may change
 
 
 class Draw:
@@ -227,24 +229,40 @@ def coo_case(draw):
 
 
 def update_case(draw):
-    shape = (draw.count(), *draw.row_shape())
-    start = values(draw.rng, shape, draw.one_of(FLOATS))
+    is_wide = draw.chance(0.01)  # a row that is longer than the kernels' runs
+    shape = (3, draw.one_of([1024, 1025, 2049])) if is_wide else (draw.count(), *draw.row_shape())
+    name = draw.one_of(list(formulas.CHOICES))
+    settings = {key: draw.one_of(options) for key, options in formulas.CHOICES[name].items()}
+    rule = getattr(_rules, name)(**settings)
+    weights = values(draw.rng, shape, draw.one_of(FLOATS))
+    start = [weights, *new_state(rule, weights)]
     indices, entries, valid = _entries(draw, shape, draw.one_of(FLOATS))
-    table = LAYOUTS[draw.one_of(WRITABLE_LAYOUTS)](start)
-    lazy, dense = draw.chance(0.5), draw.chance(0.2)
+    arrays = [LAYOUTS[draw.one_of(WRITABLE_LAYOUTS)](a) if draw.chance(0.5) else a.copy() for a in start]
+    if draw.chance(0.05):
+        spoiled, valid = draw.rng.integers(len(arrays)), False
+        start[spoiled] = draw.one_of([np.ones((shape[0] + 1, 2)), start[spoiled].astype(np.int32)])
+        arrays[spoiled] = start[spoiled].copy()
+    lazy, dense, scale = draw.chance(0.5), draw.chance(0.2), draw.one_of([1.0, 1.0, -0.5])
+    rounding = draw.one_of([None, (1, 2, 3)])
 
     def call(indices, entries):
-        gradient = rt.RowTensor(indices, entries, shape)
+        gradient = rt.RowTensor(indices, entries, shape) * scale
         if dense:
             gradient = draw.arranged(gradient.astype(np.float64).to_dense())
-        apply_updates([prepare_update(RULES["sgd"], table, gradient, [], lazy=lazy)])
-        return table, np.float32(measure(gradient).norm)
+        update = prepare_update(rule, arrays[0], gradient, arrays[1:], lazy=lazy, rounding=rounding)
+        apply_updates([update])
+        return *arrays, np.float32(measure(gradient).norm)
 
     def expect():
-        sums = oracles.scatter(indices, oracles.wide(entries), shape)
-        return (oracles.wide(start) - sums / 4).astype(start.dtype), np.float32(np.sqrt(np.sum(sums**2)))
+        sums = scale * oracles.scatter(indices, oracles.wide(entries), shape)
+        stepped = formulas.step(name, settings, sums, *map(oracles.wide, start))
+        rows = indices.astype(np.int64) if lazy and not dense else slice(None)
+        results = [a.copy() for a in start]
+        for result, new in zip(results, stepped, strict=True):
+            result[rows] = new[rows]
+        return *results, np.float32(np.sqrt(np.sum(sums**2)))
 
-    return Case(call, (indices, entries), valid, expect, exact=False)
+    return Case(call, (indices, entries), valid, expect, exact=False, updated=arrays)
 
 
 CASES = [lookup_case, bag_case, segment_case, coalesce_case, coo_case, update_case]
@@ -253,7 +271,8 @@ CASES = [lookup_case, bag_case, segment_case, coalesce_case, coo_case, update_ca
 def check(case):
     """Run one case, and say whether it was "right" or "refused"."""
     arrays = [a for a in case.arguments if a is not None]
-    before = [a.tobytes() for a in arrays]
+    kept = arrays if case.valid else [*arrays, *case.updated]
+    before = [a.tobytes() for a in kept]
     try:
         results = case.call(*case.arguments)
     except (TypeError, ValueError, IndexError) as error:
@@ -262,13 +281,13 @@ def check(case):
     else:
         assert case.valid, "an invalid call returned a result"
         # Rounding errors grow with the number of terms in a sum.
-        scale = 3 * math.sqrt(max(a.size for a in arrays))
+        scale = 3 * math.sqrt(max(a.size for a in [*arrays, *case.updated]))
         for result, expected in zip(results, case.expect(), strict=True):
             if case.exact:
                 assert_same(result, expected)
             else:
                 assert_close(result, expected, scale)
-    assert before == [a.tobytes() for a in arrays], "an input was changed"
+    assert before == [a.tobytes() for a in kept], "an input was changed"
     return "right" if case.valid else "refused"
 
 

@@ -28,6 +28,8 @@ VIEWS = {
     "byte-swapped": lambda buffer: np.ndarray((N_ROWS, 8), np.dtype("f4").newbyteorder(), buffer),
     "unaligned": lambda buffer: np.ndarray((N_ROWS, 8), "f4", buffer, offset=1),
     "more than 2**32 rows": lambda buffer: np.ndarray((2**32 + 5,), "f2", buffer),
+    "rows 2**32 bytes apart": lambda buffer: np.ndarray((3, 8), "f4", buffer, strides=(2**32, 4)),
+    "columns 2**32 bytes apart": lambda buffer: np.ndarray((3, 3), "f4", buffer, strides=(4, 2**32)),
 }
 
 
@@ -49,16 +51,16 @@ def huge_buffer(tmp_path):
 def test_a_table_of_more_than_2_to_the_31_elements(layout, huge_buffer):
     table = VIEWS[layout](huge_buffer)
     last = len(table) - 1
-    table[last], table[4] = 3, 1
+    table[last], table[1] = 3, 1
     frozen = table.view()
     frozen.flags.writeable = False
 
     def rows(*numbers):
         return np.multiply.outer(numbers, np.ones(table.shape[1:])).astype(table.dtype)
 
-    assert_same(rt.embedding_lookup(frozen, [last, 4, 5]), rows(3, 1, 0))
-    assert_same(rt.embedding_bag(frozen, [[4, last]], mode="max"), rows(3))
-    out, plan = planned_bag(frozen, [[last, 4, last]], weights=[[1.0, 2.0, 3.0]])
+    assert_same(rt.embedding_lookup(frozen, [last, 1, 0]), rows(3, 1, 0))
+    assert_same(rt.embedding_bag(frozen, [[1, last]], mode="max"), rows(3))
+    out, plan = planned_bag(frozen, [[last, 1, last]], weights=[[1.0, 2.0, 3.0]])
     assert_same(out, rows(14))
     assert plan.weights_gradient(frozen, rows(1)).tolist() == [[n * table[0].size for n in (3, 1, 3)]]
 
@@ -66,9 +68,9 @@ def test_a_table_of_more_than_2_to_the_31_elements(layout, huge_buffer):
     assert measure(gradient).norm == pytest.approx(np.sqrt(80 * table[0].size))
     for lazy in (True, False):
         apply_updates([prepare_update(RULES["sgd"], table, gradient, [], lazy=lazy)])
-    assert_same(table[[last, 4, 5]], rows(-1, -1, 0))
+    assert_same(table[[last, 1, 0]], rows(-1, -1, 0))
     table += gradient
-    assert_same(table[[last, 4, 5]], rows(7, 3, 0))
+    assert_same(table[[last, 1, 0]], rows(7, 3, 0))
 
 
 def test_a_read_only_memory_mapped_table(tmp_path):
