@@ -14,10 +14,11 @@ from ._entries import Entries
 from ._groups import group_by_row, per_row, reduce_runs, sum_groups
 from ._kernels import Operation, Outside
 from ._lookup import checked_dout, resolve
-from ._memory import empty, gather
+from ._memory import empty, gather, packed
 from ._row_tensor import RowTensor
 
 MODES = ("sum", "mean", "max")
+_GREATEST_EXPONENT = 32  # of two, in a total of weights that is used as it is
 
 
 def embedding_bag(
@@ -164,17 +165,32 @@ class BagPlan:
             return self.weights
         return self._over_totals() if self.weights is None else self.weights * self._over_totals()
 
+    def _mean_terms(self) -> tuple[np.ndarray | None, np.ndarray]:
+        """Weights and divisors for the means, scaled if need be so that float32 can hold them."""
+        if self.weights is None:
+            return None, self._totals
+        fractions, exponents = np.frexp(self._totals)
+        if np.abs(exponents).max(initial=0) <= _GREATEST_EXPONENT:
+            return self.weights, self._totals
+        return np.ldexp(self.weights, -exponents[self.bags]), fractions
+
     def pool(self, table: np.ndarray) -> np.ndarray:
         """The forward pass."""
         members, dtype = self.indices, native(table.dtype)
-        if not is_inexact(dtype) and (self.mode == "mean" or self.weights is not None):
-            dtype = np.dtype(np.float64)
-        if dtype != table.dtype or not _kernels.is_packed(table):  # Copy the batch's rows, never the table.
-            table, members = cast(gather(table, members), dtype), np.arange(len(members))
-        groups = _kernels.Groups(None, self.starts, members, self.weights)
+        if not is_inexact(dtype):
+            if self.mode == "mean" or self.weights is not None:
+                dtype = np.dtype(np.float64)
+            elif self.mode == "sum" and dtype.kind == "b":
+                dtype = np.dtype(np.int64)
+        if dtype != table.dtype or not _kernels.is_packed(table):
+            if len(members) < len(table):  # Convert the batch's rows, unless the table has no more.
+                table, members = gather(table, members), np.arange(len(members))
+            table = packed(cast(table, dtype))
+        weights, divisors = self._mean_terms() if self.mode == "mean" else (self.weights, None)
+        groups = _kernels.Groups(None, self.starts, members, weights)
         out = empty(self.out_shape, dtype)
         if self.mode != "max":
-            sum_groups(groups, table, out, divisors=self._totals if self.mode == "mean" else None)
+            sum_groups(groups, table, out, divisors=divisors)
         elif has_kernel(dtype):
             self.winners = empty(self.out_shape, np.int64)
             _kernels.reduce_groups(Operation.MAX, groups, table, out, self.winners)

@@ -46,11 +46,16 @@ def _as_array(x: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
 
+def _describe(given: Any, array: np.ndarray) -> str:
+    """What an argument is, for an error. NumPy wraps what it cannot read in one object."""
+    return type(given).__name__ if array.dtype.kind == "O" and not array.ndim else f"dtype {array.dtype}"
+
+
 def as_values(x: Any, name: str) -> np.ndarray:
     """`x` as an array of numbers, without a copy."""
     array = _as_array(x, name)
     if array.dtype.kind not in "fiucb" and array.dtype.type is not bfloat16.type:
-        raise TypeError(f"{name} must hold numbers, got dtype {array.dtype}")
+        raise TypeError(f"{name} must hold numbers, got {_describe(x, array)}")
     return array
 
 
@@ -80,7 +85,7 @@ def as_ids(ids: Any, name: str = "ids") -> np.ndarray:
         if all(isinstance(item, (int, np.integer)) and not isinstance(item, bool) for item in items.flat):
             return _narrowed(items, name)
     if array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be integers, got dtype {array.dtype}")
+        raise TypeError(f"{name} must be integers, got {_describe(ids, array)}")
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
         return _narrowed(array, name)
     return array.astype(np.int64, order="C")

@@ -51,13 +51,8 @@ class COOTensor(SparseTensor):
         return tensor
 
     def _fill(self, indices: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> None:
-        self._shape, self._indices, self._distinct = shape, indices, None
-        n_keys = math.prod(shape)
-        if n_keys <= MAX_LENGTH:
-            keys = _ravel(indices, shape)
-        else:
-            self._distinct, keys = np.unique(indices, axis=0, return_inverse=True)
-            keys, n_keys = keys.reshape(-1), len(self._distinct)
+        keys, n_keys, self._distinct = _keys(indices, shape)
+        self._shape, self._indices = shape, indices
         self._entries = Entries(keys, n_keys, values, is_coalesced=is_increasing(keys))
 
     @classmethod
@@ -162,19 +157,10 @@ class COOTensor(SparseTensor):
 
     def _moved(self, indices: np.ndarray, shape: tuple[int, ...]) -> COOTensor:
         """The same entries at other coordinates. Factors stay unapplied, so nothing is rounded."""
-        old = self._entries
-        moved = self._build(indices, old.values(), shape)
-        new = moved._entries
-        moved._entries = Entries(
-            new.indices,
-            new.n_rows,
-            old.source,
-            source_rows=old.source_rows,
-            weights=old.weights,
-            scale=old.scale,
-            dtype=old.dtype,
-            is_coalesced=new.is_coalesced,
-        )
+        moved = object.__new__(type(self))
+        keys, n_keys, moved._distinct = _keys(indices, shape)
+        moved._shape, moved._indices = shape, indices
+        moved._entries = self._entries.moved(keys, n_keys, is_coalesced=is_increasing(keys))
         return moved
 
     def _like(self, entries: Entries) -> COOTensor:
@@ -192,8 +178,8 @@ class COOTensor(SparseTensor):
         joint = self._build(indices, np.zeros(len(indices)), self._shape)
         keys, n_keys = joint._entries.indices, joint._entries.n_rows
         return (
-            joint._like(Entries(keys[: self.nnz], n_keys, self.values)),
-            joint._like(Entries(keys[self.nnz :], n_keys, other.values)),
+            joint._like(self._entries.moved(keys[: self.nnz], n_keys)),
+            joint._like(other._entries.moved(keys[self.nnz :], n_keys)),
         )
 
     def _coordinates(self) -> tuple[np.ndarray, ...]:
@@ -236,8 +222,10 @@ def _checked_coordinates(indices: ArrayLike, shape: tuple[int, ...]) -> np.ndarr
     if coordinates.shape == (0,):
         coordinates = np.empty((0, len(shape)), np.int64)
     if coordinates.ndim != 2 or coordinates.shape[1] != len(shape):
+        is_transposed = coordinates.ndim == 2 and len(coordinates) == len(shape)
         raise ValueError(
             f"indices must have shape (nnz, {len(shape)}) for shape {shape}, got {coordinates.shape}"
+            + ("; if there is one row for each axis, pass np.transpose(indices)" if is_transposed else "")
         )
     outside = coordinates.view(np.uint64) >= np.array(shape, np.uint64)
     if outside.any():
@@ -246,6 +234,15 @@ def _checked_coordinates(indices: ArrayLike, shape: tuple[int, ...]) -> np.ndarr
             f"indices[{entry}, {axis}] is {coordinates[entry, axis]}, outside axis {axis} of shape {shape}"
         )
     return coordinates
+
+
+def _keys(indices: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, int, np.ndarray | None]:
+    """The key of each entry, the number of possible keys and, if keys are ranks, what they rank."""
+    size = math.prod(shape)
+    if size <= MAX_LENGTH:
+        return _ravel(indices, shape), size, None
+    distinct, ranks = np.unique(indices, axis=0, return_inverse=True)
+    return ranks.reshape(-1), len(distinct), distinct
 
 
 def _ravel(indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -48,6 +48,8 @@ def apply(ufunc: np.ufunc, inputs: Sequence[Any], out: tuple | None = None, **op
     if out is not None:
         if ufunc not in (np.add, np.subtract) or options or is_sparse(out[0]):
             raise no_sparse_form(f"{ufunc.__name__} in place or with out=")
+        if not isinstance(out[0], np.ndarray):
+            raise TypeError(f"out must be an array, got {type(out[0]).__name__}")
         return _add_to_array(ufunc, *operands, out=out[0])
     if not options:
         if ufunc in (np.add, np.subtract):

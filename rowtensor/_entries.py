@@ -157,6 +157,12 @@ class Entries:
             source, self.scale, self.dtype if source.dtype == self.source.dtype else source.dtype
         )
 
+    def moved(self, indices: np.ndarray, n_rows: int, *, is_coalesced: bool = False) -> Entries:
+        """The same values, still factored, at other int64 indices that are contiguous and ours."""
+        other = self._version(self.source, self.scale, self.dtype)
+        other.indices, other.n_rows, other.is_coalesced, other._groups = indices, n_rows, is_coalesced, [None]
+        return other
+
     def copy(self) -> Entries:
         return self.with_source(self.source.copy())
 

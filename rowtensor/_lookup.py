@@ -86,6 +86,8 @@ def planned_lookup(
         outside, first_row = Outside.WRAP_NEGATIVE if wrap else Outside.REFUSE, 0
     else:
         outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
+        if first_row + len(table) > 2**63:
+            raise ValueError(f"row_offset is {first_row}, so the ids of {len(table)} rows do not fit int64")
     rows, indices, positions = resolve(ids, len(table), outside, first_row, padding_idx, fields)
     out_shape = ids.shape + table.shape[1:]
     return gather(table, rows).reshape(out_shape), LookupPlan(

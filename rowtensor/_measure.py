@@ -44,7 +44,9 @@ def _is_trusted(squares: float, dtype: np.dtype) -> bool:
 
 def _measure_carefully(values: np.ndarray, dtype: np.dtype) -> Measure:
     """Scale by the largest magnitude first, so that no square overflows or vanishes."""
-    sizes = np.abs(values if values.dtype.kind in "fc" else values.astype(np.float64))
+    if values.dtype.kind == "c":  # A magnitude can overflow where its parts are finite.
+        values = np.stack([values.real, values.imag])
+    sizes = np.abs(values if values.dtype.kind == "f" else values.astype(np.float64))
     largest = sizes.max(initial=0)
     with np.errstate(over="ignore"):
         stored = float(largest.astype(dtype) if is_half(dtype) else largest)

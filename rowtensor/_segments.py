@@ -23,7 +23,7 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | Non
     """Sum the rows of `data` that have the same segment id. An empty segment is 0.
 
     The shape of `segment_ids` is a prefix of that of `data`, and they need not be sorted. A negative id
-    drops its row. `num_segments` is by default one more than the largest id.
+    drops its row. `num_segments` is by default one more than the largest id. Bools are counted, in int64.
 
     >>> segment_sum([3.0, 8.0, 4.0, 1.0], [2, -1, 0, 2])
     array([4., 0., 4.])
@@ -117,6 +117,8 @@ class Segments:
         rows, groups = self._as_rows(data), self._groups
         if kind == "mean" and not is_inexact(rows.dtype):
             rows = rows.astype(np.float64)
+        elif kind == "sum" and rows.dtype.kind == "b":
+            rows = rows.astype(np.int64)
         if kind in ("max", "min") and rows.dtype.kind == "c":
             raise TypeError(f"segment_{kind} needs real data, got dtype {rows.dtype}")
         shape, dtype = (self.num_segments, *self.row_shape), native(rows.dtype)

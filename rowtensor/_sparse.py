@@ -48,6 +48,12 @@ class SparseTensor(ABC):
 
     _entries: Entries
 
+    def __new__(cls, indices: Any = None, values: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # A stand-in for an array, such as a traced value, makes a sparse value that keeps what it carries.
+        if hasattr(values, "_as_sparse"):
+            return values._as_sparse(lambda array: cls(indices, array, *args, **kwargs))
+        return object.__new__(cls)
+
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
@@ -127,7 +133,7 @@ class SparseTensor(ABC):
         """Return the same value as a RowTensor."""
 
     def to_scipy(self) -> Any:
-        """Return a new `scipy.sparse.coo_array` without duplicates. Half precision becomes float32.
+        """Return a new `scipy.sparse.coo_array` in canonical format. Half precision becomes float32.
 
         More than two dimensions need SciPy 1.15.
         """
@@ -137,7 +143,12 @@ class SparseTensor(ABC):
             raise ValueError("SciPy has no sparse array of shape ()")
         widened = self.astype(np.float32) if is_half(self.dtype) else self
         coo = widened.coalesce().to_coo()
-        return coo_array((coo.values, tuple(coo.indices.T)), shape=self.shape, copy=True)
+        # SciPy keeps the index type that it is given, and its solvers take only int32.
+        index_type = np.int32 if max(self.shape) <= np.iinfo(np.int32).max else np.int64
+        coordinates = tuple(axis.astype(index_type) for axis in coo.indices.T)
+        array = coo_array((coo.values.copy(), coordinates), shape=self.shape)
+        array.has_canonical_format = True
+        return array
 
     @abstractmethod
     def _like(self: Sparse, entries: Entries) -> Sparse:
@@ -222,7 +233,9 @@ class SparseTensor(ABC):
         return _array_functions.call(function, args, kwargs)
 
     def __reduce__(self) -> tuple:
-        return type(self), (self.indices, self.values, self.shape)
+        # Expanding factored entries one by one to half precision could overflow where their sum does not.
+        tensor = self.coalesce() if is_half(self.dtype) and not self._entries.is_plain else self
+        return type(self), (tensor.indices, tensor.values, self.shape)
 
     def __repr__(self) -> str:
         name = type(self).__name__

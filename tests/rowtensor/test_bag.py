@@ -224,3 +224,24 @@ def test_gradients_check_shapes():
     ):
         with pytest.raises(ValueError, match="shape"):
             call()
+
+
+def test_a_sum_of_bools_counts():
+    table = np.array([True, False, True])
+    assert_same(rt.embedding_bag(table, [[0, 2], [1, 2]]), np.array([2, 1], np.int64))
+    assert_same(rt.embedding_bag(table, [[0, 1]], mode="max"), np.array([True]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("size", [2.0**-200, 2.0**-140, 2.0**126, 2.0**200])
+def test_a_weighted_mean_does_not_depend_on_the_size_of_the_weights(dtype, size):
+    table, weights = np.array([2, 6, 10], dtype), [[3 * size, size], [1, 1], [size, -size]]
+    out, plan = planned_bag(table, [[0, 1], [1, 2], [0, 2]], mode="mean", weights=weights)
+    assert_same(out, np.array([3, 8, 0], dtype))
+    assert_same(plan.gradient(np.ones(3, dtype)).to_dense(), np.array([0.75, 0.75, 0.5], dtype))
+
+
+def test_a_small_fortran_table_is_not_expanded_to_a_row_for_each_id():
+    table, ids = np.ones((50, 400), order="F"), np.zeros((2, 5000), np.int64)
+    with allocating_less_than(2**22):
+        assert_same(rt.embedding_bag(table, ids), np.full((2, 400), 5000.0))

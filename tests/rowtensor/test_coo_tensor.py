@@ -134,3 +134,15 @@ def test_the_most_elements_that_int64_counts():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(sample((2, 3))[0])
+
+
+def test_indices_with_a_row_for_each_axis_get_a_hint():
+    with pytest.raises(ValueError, match="transpose"):
+        rt.COOTensor(np.nonzero(np.eye(3)), np.ones(3), (3, 3))
+
+
+def test_adding_huge_tensors_rounds_no_single_entry():
+    shape = (2**40, 2**40)
+    x = rt.COOTensor([[1, 2], [1, 2]], np.array([4e4, -4e4], np.float16), shape) * 2.0
+    y = rt.COOTensor([[0, 5]], np.ones(1, np.float16), shape)
+    assert (x + y).coalesce().values.tolist() == [1, 0]

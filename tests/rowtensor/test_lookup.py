@@ -168,3 +168,17 @@ def test_an_output_larger_than_the_caches(width, layout):
     out = rt.embedding_lookup(LAYOUTS[layout](table), ids, padding_idx=0)
     table[0] = 0
     assert_same(out, table[ids])
+
+
+def test_a_shard_at_the_end_of_int64():
+    table, ids = np.array([2.0, 4.0]), [-(2**63), 2**63 - 1]
+    assert rt.embedding_lookup(table, ids, row_offset=2**63 - 2).tolist() == [0, 4]
+    with pytest.raises(ValueError, match=f"row_offset is {2**63 - 1}"):
+        rt.embedding_lookup(table, ids, row_offset=2**63 - 1)
+
+
+def test_what_is_no_array_is_refused_by_its_type():
+    with pytest.raises(TypeError, match="ids must be integers, got set"):
+        rt.embedding_lookup(np.ones(3), {1})
+    with pytest.raises(TypeError, match="table must hold numbers, got NoneType"):
+        rt.embedding_lookup(None, [1])

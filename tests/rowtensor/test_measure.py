@@ -81,3 +81,7 @@ def test_one_bad_value_anywhere_is_found(dtype, wrap, bad):
 
 def test_a_long_sum_stays_accurate():
     assert measure(np.full(4_000_000, 0.1, np.float32)).norm == pytest.approx(200, rel=1e-6)
+
+
+def test_a_complex_magnitude_does_not_overflow():
+    assert measure(np.array([3e38 + 3e38j], np.complex64)) == (pytest.approx(3e38 * math.sqrt(2)), True)

@@ -191,3 +191,7 @@ def test_products_whose_partial_products_leave_the_range(dtype, limit):
     with np.errstate(over="ignore"):
         expected = np.ldexp(dtype(1), exponents.sum(axis=0) - exponents)
     assert_same(gradient("prod", np.ldexp(dtype(1), exponents), np.zeros(6, int)), expected)
+
+
+def test_a_sum_of_bools_counts():
+    assert_same(rt.segment_sum([True, True, False, True], [0, 0, 0, 2]), np.array([2, 0, 1], np.int64))

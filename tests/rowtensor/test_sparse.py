@@ -508,3 +508,23 @@ def test_to_dense_passes_an_array_through(kind):
     assert rt.to_dense(dense) is dense
     with pytest.raises(TypeError, match="object"):
         rt.to_dense(dense.astype(object))
+
+
+def test_pickling_rounds_no_single_entry(kind):
+    x = kind([0, 0] if kind is rt.RowTensor else [[0], [0]], np.array([4e4, -3.2e4], np.float16), (1,)) * 2.0
+    assert pickle.loads(pickle.dumps(x)).to_dense().tolist() == [16000]
+
+
+def test_scipy_gets_canonical_entries_and_the_narrowest_indices(kind):
+    x, _ = sample(kind, np.random.default_rng(0), (6, 3))
+    m = x.to_scipy()
+    assert m.has_canonical_format
+    assert (np.diff(np.ravel_multi_index(m.coords, m.shape)) > 0).all()
+    assert m.tocsr().indices.dtype == np.int32
+    tall = kind.from_scipy(scipy.sparse.coo_array(([1.0], ([2**31], [0])), shape=(2**31 + 1, 1)))
+    assert tall.to_scipy().coords[0].tolist() == [2**31]
+
+
+def test_out_must_be_an_array(kind):
+    with pytest.raises(TypeError, match="out must be an array, got list"):
+        np.add(np.ones(1), kind.from_dense([1.0]), out=[0.0])
