@@ -37,6 +37,8 @@ def prepare_update(
         )
     if not table.flags.writeable:
         raise ValueError(f"{name} is read-only, so it cannot be updated")
+    if 0 in table.strides and _repeats_elements(table):
+        raise ValueError(f"{name} is a broadcast view, with strides {table.strides}; copy it to update it")
     if gradient.shape != table.shape:
         raise ValueError(f"the gradient of {name} must have shape {table.shape}, got {gradient.shape}")
     if gradient.dtype != table.dtype and not is_floating(gradient.dtype):
@@ -62,6 +64,11 @@ def prepare_update(
     return Update(
         rule.formula, rule.settings, sign, rule.decay, table, tuple(state), groups, source, scale, sweeps, key
     )
+
+
+def _repeats_elements(table: np.ndarray) -> bool:
+    """Whether an axis has stride 0, so that threads would race to update the same memory."""
+    return table.size > 0 and any(n > 1 and not s for n, s in zip(table.shape, table.strides, strict=True))
 
 
 def _check_state(

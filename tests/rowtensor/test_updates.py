@@ -111,6 +111,12 @@ def test_a_scalar_parameter(rule):
     assert_all_same(scalar, [a.reshape(()) for a in vector])
 
 
+def test_a_new_axis_is_no_broadcast():
+    table = np.ones(3)[None]
+    apply_updates([prepare_update(SGD, table, np.ones((1, 3)), [])])
+    assert table.tolist() == [[0.75] * 3]
+
+
 def test_adagrad_squares_the_sum_of_duplicates():
     rule = _rules.adagrad(lr=0.1, step=1, lr_decay=0.0, eps=0.0, weight_decay=0.0)
     table, sums = np.zeros(2), np.zeros(2)
@@ -166,6 +172,7 @@ def test_preparing_writes_nothing(rule):
     ("change", "error"),
     [
         ({"table": LAYOUTS["read-only"](np.ones((7, 19), np.float32))}, ValueError),
+        ({"table": np.ndarray((7, 19), np.float32, np.ones(19, np.float32), strides=(0, 4))}, ValueError),
         ({"table": np.ones((7, 19), np.int32)}, TypeError),
         ({"gradient": np.ones((7, 18), np.float32)}, ValueError),
         ({"gradient": np.ones(19, np.float32)}, ValueError),
