@@ -14,7 +14,7 @@ from ._reducer import GradReducer
 from ._reductions import allgather, allreduce, mirror, reduce, reduce_scatter
 from ._replicas import broadcast_parameters
 from ._sharded import ShardedEmbedding, ShardedEmbeddingBag
-from ._world import abort_on_uncaught_exception as _abort_on_uncaught_exception
+from ._world import install_exit_hooks as _install_exit_hooks
 from ._world import rank, size
 
 __all__ = [
@@ -42,4 +42,4 @@ __all__ = [
     "size",
 ]
 
-_abort_on_uncaught_exception()
+_install_exit_hooks()

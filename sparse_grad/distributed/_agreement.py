@@ -31,6 +31,9 @@ def encode(note: Any) -> bytes:
 
 def share(group: Group, note: Any) -> list[Any]:
     """Return every rank's JSON value. A long one travels as a digest, and in full only if they differ."""
+    if group.overdue_note is not None:
+        overdue, group.overdue_note = group.overdue_note, None
+        share(group, overdue)
     text = encode(note)
     fits = len(text) <= _SLOT_BYTES
     slot = np.array([(len(text), text if fits else hashlib.blake2b(text).digest())], _SLOT)
@@ -103,8 +106,10 @@ def agreement(group: Group, call: str) -> Iterator[Terms]:
     try:
         yield terms
     except Exception as error:
+        group.last_call_failed = True
         share(group, [call, describe(error), {}, None])
         raise
+    group.last_call_failed = True  # until all has been compared
     calls, errors, sames, terms.each = map(
         list, zip(*share(group, [call, None, terms.same, terms.own]), strict=True)
     )
@@ -121,6 +126,16 @@ def agreement(group: Group, call: str) -> Iterator[Terms]:
             )
     for key in dict.fromkeys(key for same in sames for key in same):
         terms.same[key] = common(call, key, [same.get(key) for same in sames])
+    group.last_call_failed = False
+
+
+def fail_next_call(group: Group, call: str, error: Exception) -> None:
+    """Make the others raise `error` in their next collective, unless it came from their last.
+
+    They hear of it in this rank's next call. To wait for them now could hang a job that `error` would end.
+    """
+    if not group.last_call_failed:
+        group.overdue_note = [call, describe(error), {}, None]
 
 
 def wait_for_all_to_exit(group: Group) -> None:

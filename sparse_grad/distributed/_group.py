@@ -53,6 +53,8 @@ class Group:
         self.size: int = 1 if comm is None else comm.Get_size()
         # Each rank starts with its own successor, so that they don't all write to rank 0 at once.
         self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.last_call_failed = False  # if so, on every rank
+        self.overdue_note: Any = None  # for the call that the others are in, and this rank never reached
 
     def start_send(self, peer: int, array: np.ndarray, tag: int) -> list[Any]:
         """Start sending `array`; each request keeps its part of the array alive."""

@@ -21,15 +21,18 @@ from ._world import Comm, group_of
 Counts = Sequence[int] | np.ndarray
 
 
-def route(group: Group, call: Call, rows: np.ndarray, sent: Counts, received: Counts) -> Any:
-    """Send `sent[r]` consecutive rows to rank r, and return those that arrive, in rank order.
-
-    `rows` holds the elements of the call's operand, if it has one. The gradient takes the same way back.
-    """
+def move_rows(group: Group, rows: np.ndarray, sent: Counts, received: Counts) -> np.ndarray:
+    """Send `sent[r]` consecutive rows to rank r, and return those that arrive, in rank order."""
     out = _memory.empty((int(np.sum(received)), *rows.shape[1:]), rows.dtype)
     outgoing, incoming = split(rows, sent), split(out, received)
     incoming[group.rank][...] = outgoing[group.rank]
     group.exchange(*trade(group, (outgoing, incoming)))
+    return out
+
+
+def route(group: Group, call: Call, rows: np.ndarray, sent: Counts, received: Counts) -> Any:
+    """`move_rows` on the elements of the call's operand, if it has one. The gradient takes the way back."""
+    out = move_rows(group, rows, sent, received)
     name, shape, dtype = f"the gradient of {call.name}", out.shape, out.dtype
     operand_shapes = [np.shape(x) for x in call.operands]
 
@@ -106,7 +109,7 @@ def shard(x: Any, axis: int = 0, *, comm: Comm = None) -> Any:
     It is a slice: nothing is copied or communicated, and the gradient is zero outside it.
     """
     group = group_of(comm)
-    x = _sliceable(x)
+    x = x.tocsr() if hasattr(x, "tocsr") else _sliceable(x)  # not every SciPy format can be sliced
     axis = normalize_axis_index(as_int(axis, "axis"), x.ndim)
     counts = even_counts(x.shape[axis], group.size)
     return _slice(x, axis, sum(counts[: group.rank]), counts[group.rank])

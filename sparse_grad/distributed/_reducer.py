@@ -11,7 +11,7 @@ from rowtensor import COOTensor, RowTensor, _dtypes
 from rowtensor._checks import as_values
 from sparse_grad.autodiff import Gradients, Parameter
 
-from ._agreement import agreement, common
+from ._agreement import agreement, common, fail_next_call
 from ._call import as_choice
 from ._cost import ALGORITHMS
 from ._mixed import allreduce_values, joint_layout, note_on
@@ -92,6 +92,10 @@ class GradReducer:
         if self.mean:
             return group.size / total
         return 1 / examples if examples else 0.0
+
+    def abandon(self, error: Exception) -> None:
+        """Make the other ranks raise the `error` that ended this one's step, as of its next collective."""
+        fail_next_call(group_of(self.comm), "a training step", error)
 
     def summarize(
         self, params: Sequence[Parameter], norms: Sequence[float], loss: float

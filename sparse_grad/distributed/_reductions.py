@@ -21,6 +21,7 @@ from sparse_grad.autodiff._authoring import (
 )
 from sparse_grad.autodiff._trace import active_traces
 
+from ._agreement import agreement
 from ._call import Call, as_choice, as_rank, collective
 from ._cost import ALGORITHMS
 from ._dense import FOLDS, Reduction, contiguous, reduce_pieces
@@ -120,6 +121,13 @@ def _own_share(group: Group, g: Any, x: Any, op: str) -> Any:
     return np.where(wins, cast(g, wide) / winners.astype(wide), 0)
 
 
+def _any_arrived(group: Group, name: str, g: Any) -> bool:
+    """Tell whether any rank used the result. If none did, zeros would list rows, or make a gradient dense."""
+    with agreement(group, f"the gradient of {name}") as terms:
+        terms.own = g is not None
+    return any(terms.each)
+
+
 def allgather(x: Any, *, comm: Comm = None) -> Any:
     """Return the ranks' arrays joined on axis 0, on which their lengths may differ. A scalar is one row."""
     return _allgather(group_of(comm), "allgather", x)
@@ -135,6 +143,8 @@ def _allgather(group: Group, name: str, x: Any) -> Any:
     counts, joined_shape, dtype = call.each, out.shape, out.dtype
 
     def pullback(g: Any) -> list[Any]:
+        if not _any_arrived(group, name, g):
+            return [None]
         g = np.zeros(joined_shape, dtype) if g is None else g
         return [_reduce_scatter(group, f"the gradient of {name}", g, "sum", counts).reshape(shape)]
 
@@ -159,6 +169,8 @@ def _reduce_scatter(group: Group, name: str, x: Any, op: str, counts: list[int] 
 
     def rule(_: Any, x: Any) -> Callable[[Any], list[Any]]:
         def pullback(g: Any) -> list[Any]:
+            if not _any_arrived(group, name, g):
+                return [None]
             g = _allgather(
                 group, f"the gradient of {name}", np.zeros(shape, reduction.dtype) if g is None else g
             )

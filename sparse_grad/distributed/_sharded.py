@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+import rowtensor
 from rowtensor._checks import as_ids, as_int
 from rowtensor._entries import Entries
 from rowtensor._kernels import Outside
 from rowtensor._lookup import resolve as resolve_ids
-from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, plain, record
+from sparse_grad.autodiff import Parameter
+from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, make_sparse
 from sparse_grad.nn import Module
 from sparse_grad.nn._embedding import checked_mode, checked_padding
 from sparse_grad.nn._init import DEFAULT_INIT, Init, Seed, new_table
@@ -17,9 +19,10 @@ from sparse_grad.ops import embedding_bag, embedding_lookup
 
 from ._agreement import agreement
 from ._call import collective
-from ._moves import route
+from ._group import Group
+from ._moves import move_rows, route
 from ._partition import Dealt, DealtParameter
-from ._rounds import incoming_counts, run, split, trade
+from ._rounds import incoming_counts, run
 from ._world import Comm, group_of
 
 _PADDING = -1
@@ -79,13 +82,8 @@ class ShardedTable(Module):
             asked = np.bincount(owners, minlength=group.size)
 
         answered = run(group, incoming_counts(group, asked))
-        wanted_here = np.empty(answered.sum(), np.int64)
-        questions, arrivals = split(distinct[by_owner] // group.size, asked), split(wanted_here, answered)
-        arrivals[group.rank][:] = questions[group.rank]
-        group.exchange(*trade(group, (questions, arrivals)))
-        with collective(group, name) as call:
-            answers = call.operand(embedding_lookup(self.weight, wanted_here))
-        fetched = _with_dense_gradient(route(group, call, answers, answered, asked))
+        wanted_here = move_rows(group, distinct[by_owner] // group.size, asked, answered)
+        fetched = _exchange_rows(group, name, self.weight, wanted_here, answered, asked)
 
         position_of = np.empty(len(distinct), np.int64)
         position_of[by_owner] = np.arange(len(distinct))
@@ -102,10 +100,29 @@ def _unique(ids: np.ndarray, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     return groups.rows, inverse
 
 
-def _with_dense_gradient(rows: Any) -> Any:
-    """The gradient lists every one of these rows, so making it dense deserves no DensifyWarning."""
-    pullback = keeps_sparse(lambda g: g.to_dense() if is_sparse(g) else g)
-    return record("sharded lookup", plain(rows), (rows,), lambda *_: pullback)
+def _exchange_rows(
+    group: Group, name: str, shard: Parameter, wanted: np.ndarray, answered: np.ndarray, asked: np.ndarray
+) -> Any:
+    """Send rank r the next `answered[r]` of the `wanted` rows, and return the `asked[r]` that each sends."""
+    with collective(group, name) as call:
+        call.operands.append(shard)
+        answers = rowtensor.embedding_lookup(shard.data, wanted)
+
+    @keeps_sparse  # the gradient lists every fetched row, so making it dense deserves no DensifyWarning
+    def pullback(g: Any) -> list[Any]:
+        with collective(group, f"the gradient of {name}") as back:
+            back.own = g is not None
+            if g is None:
+                g_rows = np.empty((0, *shard.shape[1:]), shard.dtype)
+            else:
+                g_rows = back.operand(g.to_dense() if is_sparse(g) else g)
+        if not any(back.each):
+            return [None]
+        # Zeros from a rank that didn't use its rows would list them, and a lazy optimizer would move them.
+        values = route(group, back, g_rows, asked * back.own, answered * back.each)
+        return [make_sparse(wanted[np.repeat(back.each, answered)], values, shard.shape)]
+
+    return call.record(move_rows(group, answers, answered, asked), lambda *_: pullback)
 
 
 class ShardedEmbedding(ShardedTable):

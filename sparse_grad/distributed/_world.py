@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -88,6 +89,12 @@ def _alone() -> Ranks:
 
 @functools.cache
 def _world() -> Ranks:
+    world = _join()
+    atexit.register(_leave, world, os.getpid())
+    return world
+
+
+def _join() -> Ranks:
     if _launched_size() == 1:
         return _alone()
     mpi = _mpi()
@@ -101,20 +108,32 @@ def _world() -> Ranks:
     # On a private copy, our messages can't meet those of the user's own MPI calls.
     world = Ranks(mpi.COMM_WORLD.Dup())
     divide_cores(mpi, world.comm)
-    atexit.register(_leave, world, os.getpid())
     return world
 
 
 def _leave(world: Ranks, pid: int) -> None:
     """Keep `sys.exit` on one rank, which no exception hook sees, from hanging the others."""
-    if os.getpid() == pid and not _mpi().Is_finalized():
+    if world.size > 1 and os.getpid() == pid and not _mpi().Is_finalized():
         world.mailbox.say_farewell()
         wait_for_all_to_exit(world)
         world.mailbox.drain()
 
 
-def abort_on_uncaught_exception() -> None:
-    """Make an uncaught exception end the whole job, whose other ranks would otherwise wait for this one."""
+def _join_to_leave() -> None:
+    """MPICH's launcher lets the others wait in MPI_Init for ever for a rank that exits before starting MPI.
+
+    Only its own child is a rank: a process that a rank starts inherits the launcher's variables.
+    """
+    if "mpi4py.MPI" in sys.modules or not _launched():
+        return
+    with contextlib.suppress(OSError, ImportError):
+        if Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy"):
+            _leave(_join(), os.getpid())
+
+
+def install_exit_hooks() -> None:
+    """Keep the others from waiting for a rank that has ended. An uncaught exception ends the whole job."""
+    atexit.register(_join_to_leave)
     report, pid = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

@@ -36,12 +36,13 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
     return grads, norm
 
 
-def clip_by_value(grads: Any, low: float, high: float) -> Any:
-    """Limit each element to [low, high], after summing duplicates. NaN stays NaN.
+def clip_by_value(grads: Any, low: float | None, high: float | None) -> Any:
+    """Limit each element to [low, high], after summing duplicates. None is no bound; NaN stays NaN.
 
     For sparse gradients the range must hold 0, the value of all that they don't list.
     """
-    low, high = as_number(low, "low", "a number"), as_number(high, "high", "a number")
+    low = -math.inf if low is None else as_number(low, "low", "a number")
+    high = math.inf if high is None else as_number(high, "high", "a number")
     if low > high:
         raise ValueError(f"low must not exceed high, got low={low} and high={high}")
 

@@ -11,7 +11,7 @@ from sparse_grad.autodiff import Gradients, Parameter
 class Reducer(Protocol):
     """The `reducer` of a TrainStep, such as `distributed.GradReducer`.
 
-    In each step, skipped or not, every process calls the three methods once, in this order.
+    In each step, skipped or not, every process calls the first three methods once, in this order.
     """
 
     def example_weight(self, examples: float) -> float:
@@ -30,6 +30,12 @@ class Reducer(Protocol):
         `norms` are those of the reduced gradients. If one isn't finite on any process, nor is the result.
         """
 
+    def abandon(self, error: Exception) -> None:
+        """Called in place of the rest of a step if the loss or its gradient raised `error` on this process.
+
+        The others should raise too. It must not wait for them, since they may be waiting for this one.
+        """
+
 
 class Alone:
     """The Reducer of a process that trains by itself."""
@@ -44,3 +50,6 @@ class Alone:
 
     def summarize(self, params: Sequence[Parameter], norms: list[float], loss: float) -> tuple[float, float]:
         return math.hypot(*norms), loss
+
+    def abandon(self, error: Exception) -> None:
+        pass

@@ -85,7 +85,9 @@ class TrainStep:
         self.micro_batches = as_int(micro_batches, "micro_batches", minimum=1)
         self.clip_norm = None if clip_norm is None else as_number(clip_norm, "clip_norm", "above 0")
         self.loss_scale = _optional(loss_scale, "loss_scale", "a number or a loss scale", "scale", "update")
-        self.reducer = _optional(reducer, "reducer", "a Reducer", "example_weight", "__call__", "summarize")
+        self.reducer = _optional(
+            reducer, "reducer", "a Reducer", "example_weight", "__call__", "summarize", "abandon"
+        )
         self.guard = _optional(guard, "guard", "a SpikeGuard", "rejects", "update")
         self.steps = self.skipped_steps = 0
 
@@ -141,7 +143,11 @@ class TrainStep:
         reducer, params = _ALONE if self.reducer is None else self.reducer, self.optimizer.params
         scale = 1.0 if self.loss_scale is None else self.loss_scale.scale
         unit = reducer.example_weight(sum(piece.weight for piece in pieces))
-        loss, auxes, grads = self._accumulated(pieces, unit, scale)
+        try:
+            loss, auxes, grads = self._accumulated(pieces, unit, scale)
+        except Exception as error:
+            reducer.abandon(error)
+            raise
         grads = reducer(grads)
         if scale < 1:  # unscaling may then overflow, so it can't wait until after the check
             grads, scale = _all_scaled(grads, 1 / scale), 1.0
@@ -181,23 +187,28 @@ class TrainStep:
             if examples:
                 loss, aux, grads = self._differentiate(arguments, examples * unit * scale)
                 total_loss += examples * unit * loss
-            else:  # it runs only so that collectives inside the loss stay in step
+            else:  # it runs for the collectives inside the loss, which bring other processes' gradients
                 with warnings.catch_warnings(), np.errstate(all="ignore"):
                     warnings.simplefilter("ignore", RuntimeWarning)
-                    _, aux, grads = self._differentiate(arguments, 0.0)
+                    _, aux, grads = self._differentiate(arguments, None)
             auxes.append(aux)
-            for param, total, grad in zip(params, totals, grads, strict=True):
-                if examples or (self.reducer is not None and param.placement == "sharded"):
-                    total.add(grad)
+            for total, grad in zip(totals, grads, strict=True):
+                total.add(grad)
         return total_loss, auxes, Gradients([total.result() for total in totals], params)
 
-    def _differentiate(self, arguments: tuple[Any, ...], factor: float) -> tuple[float, Any, list[Any]]:
-        """The loss, the aux, and the gradients of `factor` times the loss."""
+    def _differentiate(
+        self, arguments: tuple[Any, ...], factor: float | None
+    ) -> tuple[float, Any, list[Any]]:
+        """The loss, the aux, and the gradients of `factor` times the loss.
+
+        With None the loss doesn't count at all, whereas a factor of 0 would list its rows and keep its NaN.
+        """
         run = Run(self.loss_fn, arguments, {}, list(self.optimizer.params))
         loss, aux = (_first_of_pair(run.value), run.value[1]) if self.has_aux else (run.value, None)
         one = _seed(loss)
         with np.errstate(over="ignore", invalid="ignore"):  # the check that follows deals with these
-            grads = run.gradients([(one * np.float64(factor)).astype(one.dtype)], keep_tape=False)
+            douts = [] if factor is None else [(one * np.float64(factor)).astype(one.dtype)]
+            grads = run.gradients(douts, keep_tape=False)
         return (
             float(np.asarray(loss).item()),
             aux,

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rowtensor as rt
@@ -165,6 +166,67 @@ def check_unused_lookup_lists_no_rows():
     layer = dist.ShardedEmbedding(ROWS, DIM)
     gradient, _ = sg.grad(lambda: (0.0, layer(np.arange(ROWS))), wrt=layer.weight, has_aux=True)()
     assert len(gradient.indices) == 0
+
+
+@cases(["allgather", "reduce_scatter", "allreduce", "alltoall", "broadcast", "gather", "scatter", "mirror"])
+def check_a_result_that_no_rank_uses_lists_no_rows(name):
+    table = sg.Parameter(np.ones((ROWS, DIM)))
+
+    def loss():
+        getattr(dist, name)(table[np.arange(8)])
+        return table[[9]].sum()
+
+    assert sg.grad(loss, wrt=table)().indices.tolist() == [9]
+
+
+def check_a_rank_that_ignores_its_lookup_lists_none_of_its_ids():
+    layer = dist.ShardedEmbedding(ROWS, DIM)
+
+    def loss():
+        vectors = layer([RANK, RANK + 20])
+        return vectors.sum() if RANK == LAST else 0.0
+
+    gradient = sg.grad(loss, wrt=layer.weight)()
+    assert sorted(dist.allgather(layer.global_ids()[gradient.indices])) == [LAST, LAST + 20]
+    assert_array_equal(gradient.values, 1)
+
+
+def check_a_rank_without_examples_passes_on_the_gradients_of_the_others():
+    weight = sg.Parameter(np.ones(2))
+    step = sg.TrainStep(
+        lambda x: np.mean(x @ dist.allreduce(weight, "mean")),
+        sg.optim.SGD([weight], lr=1),
+        reducer=dist.GradReducer(),
+    )
+    step(dist.shard(np.array([[3.0, 4.0]])))
+    assert_allclose(weight.data, [-2, -3])
+
+
+@cases(["before_a_lookup", "in_a_lookup", "after_the_lookups", "on_all"])
+def check_a_bad_id_in_a_step_raises_everywhere_and_training_goes_on(case):
+    def build(sharded, reducer):
+        model = Model(sharded)
+        return model, sg.TrainStep(
+            lambda first, last, *rest: model.bias(first).mean() + model(*rest) + model.bias(last).mean(),
+            sg.optim.Adam(model, lr=0.05),
+            reducer=reducer,
+        )
+
+    (ours, step), (alone, reference) = build(True, dist.GradReducer()), build(False, None)
+    good = (np.arange(8), np.arange(8), *batch(0, 8))
+    bad = [ids.copy() for ids in own(good)]
+    if RANK == LAST or case == "on_all":
+        bad[{"after_the_lookups": 1, "in_a_lookup": 2}.get(case, 0)][0] = 99
+    with pytest.raises(IndexError, match="99"):
+        step(*bad)
+    step(*own(good))
+    reference(*good)
+    assert_same_model(ours, alone)
+
+
+def check_a_sparse_matrix_is_sharded_like_an_array():
+    matrix = np.arange(15.0).reshape(5, 3)
+    assert_array_equal(dist.shard(scipy.sparse.coo_array(matrix)).toarray(), dist.shard(matrix))
 
 
 def check_skewed_ids_stay_balanced():

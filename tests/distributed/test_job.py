@@ -7,6 +7,7 @@ import pytest
 from tests.distributed.launch import launch
 
 PREAMBLE = "import os, sys, numpy as np; from sparse_grad import distributed as dist\n"
+LAUNCHED_RANK = "int(os.environ.get('PMI_RANK') or os.environ['PMIX_RANK'])"
 WITHOUT_MPI4PY = """
 import sys
 class Missing:
@@ -42,7 +43,7 @@ def test_the_launcher_of_another_mpi_is_noticed():
     [
         "1 / dist.rank(); dist.allreduce(1.0)",
         "1 / dist.rank(); import time; time.sleep(100)",
-        "1 / int(os.environ.get('PMI_RANK') or os.environ['PMIX_RANK']); dist.allreduce(1.0)",
+        f"1 / {LAUNCHED_RANK}; dist.allreduce(1.0)",
     ],
     ids=["others in a collective", "others at work", "before MPI has started"],
 )
@@ -58,6 +59,18 @@ def test_a_rank_that_exits_does_not_hang_the_others(waiting):
     job = run(2, f"sys.exit() if dist.rank() else {waiting}")
     assert job.returncode != 0
     assert "reached the end of its program" in job.stderr
+
+
+def test_a_rank_that_exits_before_its_first_call_does_not_hang_the_others():
+    job = run(2, f"sys.exit('no data') if {LAUNCHED_RANK} else dist.allreduce(1.0)")
+    assert job.returncode != 0
+    assert "no data" in job.stderr
+
+
+def test_one_rank_alone_may_ask_for_its_number_and_a_child_is_no_rank():
+    child = f"subprocess.run([sys.executable, '-c', {PREAMBLE!r}], check=True, close_fds=False)"
+    job = run(2, f"import subprocess; {child} if {LAUNCHED_RANK} else print(dist.rank(), dist.size())")
+    assert (job.returncode, job.stdout) == (0, "0 2\n"), job.stderr
 
 
 def test_a_job_ends_cleanly_with_messages_unread_and_a_forked_child():

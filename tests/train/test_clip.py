@@ -112,3 +112,9 @@ def test_bad_bounds():
         sg.clip_by_value(mixed(), 1, 2)
     with pytest.raises(TypeError, match="complex"):
         sg.clip_by_value(mixed(complex), -1, 1)
+
+
+def test_none_is_no_bound():
+    grads = [np.array([-4.0, 3.0]), RowTensor([0, 1], [-4.0, 3.0], (2,))]
+    assert [to_dense(g).tolist() for g in sg.clip_by_value(grads, None, 1)] == [[-4, 1]] * 2
+    assert [to_dense(g).tolist() for g in sg.clip_by_value(grads, -1, None)] == [[-1, 3]] * 2

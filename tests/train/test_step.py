@@ -187,6 +187,9 @@ class Partner:
     def summarize(self, params, norms, loss):
         return np.linalg.norm([*norms, self.norm]), loss / 2
 
+    def abandon(self, error):
+        self.calls.append(type(error))
+
 
 def test_a_reducer_is_called_once_and_weights_by_examples():
     step, alone = regression(micro_batches=4, reducer=Partner()), regression()
@@ -198,7 +201,21 @@ def test_a_reducer_is_called_once_and_weights_by_examples():
 @pytest.mark.filterwarnings("error")
 def test_a_process_with_an_empty_batch_takes_part():
     step = regression(micro_batches=2, reducer=Partner())
-    assert (step(IDS[:0], TARGETS[:0]).loss, step.reducer.calls) == (0, [0, [type(None)] * 2])
+    result = step(IDS[:0], TARGETS[:0])
+    assert (result.loss, result.grad_norm, step.reducer.calls) == (0, 0, [0, [rt.RowTensor] * 2])
+
+
+def test_a_batch_of_no_weight_lists_no_rows_and_its_nan_is_ignored():
+    step = regression(lambda params, lr: sg.optim.SGD(params, lr, weight_decay=0.5))
+    assert not step.accumulate([([0], [1.0]), ([5], [np.nan])], weights=[1, 0]).skipped
+    assert (step.optimizer.params[0].data != TABLE).any(axis=1).tolist() == [True] + [False] * 5
+
+
+def test_the_reducer_hears_of_an_error_in_the_loss():
+    step = regression(reducer=Partner())
+    with pytest.raises(IndexError):
+        step(IDS + 9, TARGETS)
+    assert step.reducer.calls == [7, IndexError]
 
 
 def test_other_processes_learn_of_a_bad_batch_and_of_an_overflow():
