@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor._checks import as_values
+
 from ._operand import Operand, is_traced, map_operands, plain, resolve
 from ._registry import IMPLEMENTATIONS, Function, call, name_of, no_rule
 
@@ -37,19 +39,23 @@ def _dispatch(target: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return result
 
 
-def _binary(ufunc: np.ufunc) -> Function:
+def _binary(ufunc: np.ufunc, on_arrays: Function) -> Function:
     def method(self: Operand, other: Any) -> Any:
         if type(other) in DIRECT_OPERANDS and ufunc in IMPLEMENTATIONS:
             return IMPLEMENTATIONS[ufunc][0](self, other)
+        if not is_traced(self):
+            return on_arrays(self._plain(), other)  # an array's operator may defer, as to a SciPy matrix
         return NotImplemented if _opts_out(other) else ufunc(self, other)
 
     return method
 
 
-def _reflected(ufunc: np.ufunc) -> Function:
+def _reflected(ufunc: np.ufunc, on_arrays: Function) -> Function:
     def method(self: Operand, other: Any) -> Any:
         if type(other) in DIRECT_OPERANDS and ufunc in IMPLEMENTATIONS:
             return IMPLEMENTATIONS[ufunc][0](other, self)
+        if not is_traced(self):
+            return on_arrays(other, self._plain())
         return NotImplemented if _opts_out(other) else ufunc(other, self)
 
     return method
@@ -57,6 +63,17 @@ def _reflected(ufunc: np.ufunc) -> Function:
 
 def _opts_out(other: Any) -> bool:
     return getattr(other, "__array_ufunc__", True) is None
+
+
+def _is_foreign(kind: type) -> bool:
+    """Tell whether `kind` is another library's stand-in for an array, which NumPy should ask in turn.
+
+    A data-frame column overrides only ufuncs and converts itself to an array, so it counts as data.
+    """
+    if issubclass(kind, (np.ndarray, Operand)) or hasattr(kind, "to_dense"):
+        return False
+    overrides_ufuncs = hasattr(kind, "__array_ufunc__")
+    return hasattr(kind, "__array_function__") or (overrides_ufuncs and not hasattr(kind, "__array__"))
 
 
 def _in_place(ufunc: np.ufunc, symbol: str, update: Function) -> Function:
@@ -74,8 +91,9 @@ def _in_place(ufunc: np.ufunc, symbol: str, update: Function) -> Function:
     return method
 
 
-def _operators(ufunc: np.ufunc, symbol: str, update: Function) -> tuple[Function, Function, Function]:
-    return _binary(ufunc), _reflected(ufunc), _in_place(ufunc, symbol, update)
+def _operators(ufunc: np.ufunc, symbol: str, name: str) -> tuple[Function, Function, Function]:
+    on_arrays, update = getattr(operator, name), getattr(operator, f"i{name}")
+    return _binary(ufunc, on_arrays), _reflected(ufunc, on_arrays), _in_place(ufunc, symbol, update)
 
 
 def _method(name: str) -> Function:
@@ -171,15 +189,14 @@ class ArrayOperand(Operand):
             inputs = tuple(map(resolve, inputs))
             if not any(map(is_traced, inputs)):
                 return _dispatch(ufunc, inputs, kwargs)
-            if ufunc is np.matmul and any(hasattr(x, "to_dense") or hasattr(x, "tocsr") for x in inputs):
-                raise TypeError(
-                    "@ does not take a sparse and a traced operand. Use sg.sparse_matmul(a, table)"
-                )
-            if any(hasattr(x, "to_dense") for x in inputs):
+            if any(_is_foreign(type(x)) for x in inputs):
+                return NotImplemented
+            if any(hasattr(x, "to_dense") or (ufunc is np.matmul and hasattr(x, "tocsr")) for x in inputs):
                 from ._traced_sparse import sparse_ufunc  # it is built on this module
 
                 return sparse_ufunc(ufunc, inputs, kwargs)
-            inputs = tuple(x if type(x) in DIRECT_OPERANDS else np.asarray(x) for x in inputs)
+            name = f"an operand of {ufunc.__name__}"
+            inputs = tuple(x if type(x) in DIRECT_OPERANDS else as_values(x, name) for x in inputs)
         elif not is_traced(self):
             return _dispatch(ufunc, inputs, kwargs)
         return call(ufunc, inputs, kwargs)
@@ -187,13 +204,22 @@ class ArrayOperand(Operand):
     def __array_function__(
         self, function: Function, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if is_traced(self):
-            return call(function, args, kwargs)
-        return _dispatch(function, args, kwargs)
+        if not is_traced(self):
+            return _dispatch(function, args, kwargs)
+        if not DIRECT_OPERANDS.issuperset(types) and any(map(_is_foreign, types)):
+            return NotImplemented
+        return call(function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         value = self._untraced("Conversion to an array (np.asarray, np.array, a write into an array)")
         return np.array(value, dtype=dtype, copy=copy)
+
+    def _as_sparse(self, build: Function) -> Any:
+        """Return the sparse value that ``build(array)`` makes, with these values in place of the array."""
+        from ._traced_sparse import make_sparse  # it is built on this module
+
+        checked = build(self._plain())
+        return make_sparse(checked.indices, self.reshape(checked.values.shape), checked.shape)
 
     def __getitem__(self, key: Any) -> Any:
         value = self._resolved()
@@ -239,14 +265,17 @@ class ArrayOperand(Operand):
     def __abs__(self) -> Any:
         return np.absolute(self)
 
-    __add__, __radd__, __iadd__ = _operators(np.add, "+", operator.iadd)
-    __sub__, __rsub__, __isub__ = _operators(np.subtract, "-", operator.isub)
-    __mul__, __rmul__, __imul__ = _operators(np.multiply, "*", operator.imul)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, "/", operator.itruediv)
-    __pow__, __rpow__, __ipow__ = _operators(np.power, "**", operator.ipow)
-    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul, "@", operator.imatmul)
-    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
-    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
+    __add__, __radd__, __iadd__ = _operators(np.add, "+", "add")
+    __sub__, __rsub__, __isub__ = _operators(np.subtract, "-", "sub")
+    __mul__, __rmul__, __imul__ = _operators(np.multiply, "*", "mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, "/", "truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide, "//", "floordiv")
+    __mod__, __rmod__, __imod__ = _operators(np.remainder, "%", "mod")
+    __pow__, __rpow__, __ipow__ = _operators(np.power, "**", "pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul, "@", "matmul")
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __eq__(self, other: Any) -> Any:
         return self._plain() == plain(other)

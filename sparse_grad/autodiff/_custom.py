@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor import COOTensor, RowTensor
 from rowtensor._checks import as_values
 
 from ._accumulate import cast_gradient
@@ -86,7 +87,7 @@ def _own(gradient: Any, value: Any) -> Any:
     """Return a gradient that the user's code may overwrite: the tape's may be shared or a broadcast view."""
     if gradient is None:
         return np.zeros(value.shape, value.dtype)
-    return gradient.copy() if isinstance(gradient, np.ndarray) else gradient
+    return gradient.copy() if isinstance(gradient, np.ndarray | RowTensor | COOTensor) else gradient
 
 
 def _borrowed(gradient: Any, name: str) -> Any:

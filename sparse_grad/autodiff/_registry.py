@@ -12,6 +12,8 @@ import numpy as np
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
 
 class Implementation(NamedTuple):
     """A differentiable version of a function, with the arguments that it supports."""
@@ -59,10 +61,14 @@ def call(target: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         raise no_rule(name_of(target))
     function, max_positional, keywords = implementation
     if len(args) > max_positional:
-        raise TypeError(
-            f"{name_of(target)} takes at most {max_positional} positional arguments with traced values, "
-            f"got {len(args)}"
-        )
+        # A rule takes by keyword whatever NumPy has after `out`.
+        names = [p.name for p in _parameters(target) if p.kind in _POSITIONAL][max_positional : len(args)]
+        if len(names) < len(args) - max_positional:
+            raise TypeError(
+                f"{name_of(target)} takes at most {max_positional} positional arguments with traced values, "
+                f"got {len(args)}"
+            )
+        args, kwargs = args[:max_positional], dict(zip(names, args[max_positional:], strict=True), **kwargs)
     if kwargs:
         if kwargs.pop("out", None) is not None:
             raise TypeError(
@@ -70,9 +76,29 @@ def call(target: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
                 "the gradient would be lost. Assign the result instead, as in a = a + b"
             )
         if keywords is not None and not keywords.issuperset(kwargs):
-            unsupported = ", ".join(f"{key}={kwargs[key]!r}" for key in kwargs if key not in keywords)
-            raise TypeError(f"{name_of(target)} does not support {unsupported} with traced values")
+            kwargs = _supported(target, kwargs, keywords)
     return function(*args, **kwargs)
+
+
+def _parameters(target: Function) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(target).parameters.values())
+    except ValueError:  # compiled functions may have no signature
+        return []
+
+
+def _supported(target: Function, kwargs: dict[str, Any], keywords: frozenset[str]) -> dict[str, Any]:
+    """Return the arguments among `keywords`. Any other must only spell out its default."""
+    defaults = {parameter.name: parameter.default for parameter in _parameters(target)}
+    defaults.update(where=True, dtype=None)
+    unsupported = [
+        f"{key}={value!r}"
+        for key, value in kwargs.items()
+        if key not in keywords and value is not defaults.get(key, inspect.Parameter.empty)
+    ]
+    if unsupported:
+        raise TypeError(f"{name_of(target)} does not support {', '.join(unsupported)} with traced values")
+    return {key: value for key, value in kwargs.items() if key in keywords}
 
 
 def no_rule(name: str) -> TypeError:
@@ -94,7 +120,7 @@ def _describe(function: Function) -> Implementation:
     parameters = inspect.signature(function).parameters.values()
     kinds = [p.kind for p in parameters]
     kind = inspect.Parameter
-    positional = kinds.count(kind.POSITIONAL_ONLY) + kinds.count(kind.POSITIONAL_OR_KEYWORD)
+    positional = sum(map(kinds.count, _POSITIONAL))
     keywords = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     return Implementation(
         function,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rowtensor import COOTensor, RowTensor
 
-from ._dense import Scatter, assemble, cast
+from ._dense import Scatter, assemble, cast, select
 from ._operand import is_traced, plain, resolve
-from ._registry import name_of
+from ._registry import call, name_of
 
 _KEEP_ZERO = {np.absolute, np.square, np.sqrt, np.expm1, np.log1p, np.sin, np.tan, np.sinh, np.tanh}
 _KEEP_ZERO |= {np.arcsin, np.arctan, np.arcsinh, np.arctanh}
@@ -137,6 +138,21 @@ def lift(sparse: Any) -> TracedSparse:
     return TracedSparse(sparse.indices, sparse.values, sparse.shape, sparse.is_coalesced)
 
 
+def values_at(x: Any, listed: Any) -> Any:
+    """Return what `x`, dense or sparse, has at each entry of the sparse `listed`. Nothing is made dense."""
+    if not is_sparse(x):
+        return select(x, key_of(listed))
+    x, wanted, within_row = lift(x), listed.indices, ()
+    if wanted.ndim == 1:
+        x = x.to_row_tensor()
+    elif x.indices.ndim == 1:
+        wanted, within_row = wanted[:, 0], tuple(wanted.T[1:])
+    places, labels = np.unique(np.concatenate([x.indices, wanted]), axis=0, return_inverse=True)
+    own_labels, wanted_labels = np.split(labels.reshape(-1), [len(x.indices)])
+    sums = assemble([Scatter(own_labels, x.values, True)], (len(places), *x.values.shape[1:]), x.dtype)
+    return select(sums, (wanted_labels, *within_row))
+
+
 def add_traced_sparse(parts: list[Any]) -> Any:
     """Return the sum of sparse values of one shape, some of them traced."""
     lifted = [lift(part) for part in parts]
@@ -158,26 +174,39 @@ def sparse_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], kwargs: dict[str, Any
             x = x.coalesce()
         return x._with_values(ufunc(x.values))
     a, b = inputs[:2]
+    if ufunc is np.matmul:
+        return call(operator.matmul, inputs, {})
     if is_sparse(a) and is_sparse(b) and a.shape != b.shape:
         raise ValueError(f"sparse operands must have one shape, got {a.shape} and {b.shape}")
     if ufunc is np.add or ufunc is np.subtract:
-        if is_sparse(a) and is_sparse(b):
-            return add_traced_sparse([a, b if ufunc is np.add else -b])
-        return ufunc(*(x.to_dense() if is_sparse(x) else x for x in inputs))
+        return _add(ufunc, a, b)
     if ufunc is np.multiply and not is_sparse(a):
         a, b = b, a
-    if is_sparse(a) and not is_sparse(b) and np.ndim(plain(b)) == 0:
+    if ufunc is np.multiply and is_sparse(b):
+        return np.square(a) if a is b else lift(a)._with_values(a.values * values_at(b, a))
+    if is_sparse(a) and not is_sparse(b):
+        is_number = np.ndim(plain(b)) == 0
         if ufunc is np.multiply or ufunc is np.divide:
-            return lift(a)._with_values(ufunc(a.values, b))
-        if ufunc is np.power and b > 0:
+            factor = b if is_number else np.broadcast_to(b, a.shape)[key_of(a)]
+            return lift(a)._with_values(ufunc(a.values, factor))
+        if ufunc is np.power and is_number and b > 0:
             a = lift(a).coalesce()
             return a._with_values(a.values**b)
-    elif ufunc is np.multiply:
-        if a is b:
-            return np.square(a)
-        other = b.to_dense() if is_sparse(b) else np.broadcast_to(b, a.shape)
-        return lift(a)._with_values(a.values * other[key_of(a)])
     raise _needs_dense(name_of(ufunc))
+
+
+def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    if is_sparse(a) and is_sparse(b):
+        return add_traced_sparse([a, b if ufunc is np.add else -b])
+    sparse, dense = (a, b) if is_sparse(a) else (b, a)
+    if np.ndim(plain(dense)) or not sparse.ndim:
+        return ufunc(*(x.to_dense() if x is sparse else x for x in (a, b)))
+    # Zero is allowed because the built-in sum() starts from it.
+    if is_traced(dense) or dense != 0:
+        raise TypeError(
+            f"adding the number {plain(dense)} to a sparse value makes it dense; call to_dense() first"
+        )
+    return -b if ufunc is np.subtract and sparse is b else sparse
 
 
 def _needs_dense(what: str) -> TypeError:

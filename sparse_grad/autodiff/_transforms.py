@@ -12,12 +12,11 @@ import numpy as np
 
 from rowtensor._checks import as_values
 
-from ._dense import select
 from ._operand import Operand, plain, resolve
 from ._parameter import Parameter
 from ._run import Run, Target, is_differentiable
 from ._trace import new_key
-from ._traced_sparse import is_sparse, key_of, make_sparse
+from ._traced_sparse import is_sparse, make_sparse, values_at
 from ._tree import leaves, matching_leaves, with_leaves
 
 # True while `jvp` runs pullbacks only to learn the linear map that they compute.
@@ -145,9 +144,7 @@ def _listed_values(x: Any) -> Any:
 
 def _seed_from(dout: Any, out: Any) -> Any:
     """Return the gradient of what the tape followed: for a sparse result, of its listed values."""
-    if dout is None or not is_sparse(out):
-        return dout
-    return select(dout.to_dense() if is_sparse(dout) else dout, key_of(out))
+    return values_at(dout, out) if dout is not None and is_sparse(out) else dout
 
 
 def _checked(given: Any, value: Any, name: str) -> Any:
@@ -174,20 +171,21 @@ def _targets(wrt: Any) -> list[Target]:
     if type(wrt) is not list and type(wrt) is not tuple:
         is_sequence = isinstance(wrt, Iterable) and not isinstance(wrt, Operand | str) and not _is_module(wrt)
         wrt = wrt if is_sequence else [wrt]
-    targets: dict[Any, None] = {}
+    targets: dict[Any, bool] = {}  # whether each was named itself: a Module's may be tied to any other
     for item in wrt:
         if not isinstance(item, Parameter):
             if _is_module(item):
-                targets.update(dict.fromkeys(_targets(item.parameters())))
+                for param in _targets(item.parameters()):
+                    targets.setdefault(param, False)
                 continue
             if isinstance(item, bool) or not isinstance(item, int | np.integer):
                 raise TypeError(
                     f"wrt takes argument positions, Parameters and Modules, got {type(item).__name__}"
                 )
             item = operator.index(item)
-        if item in targets:
+        if targets.get(item):
             raise ValueError(f"wrt names {item!r} twice")
-        targets[item] = None
+        targets[item] = True
     return list(targets)
 
 

@@ -19,12 +19,13 @@ from . import (  # noqa: F401
 )
 from ._activations import log_softmax, logcumsumexp, logsumexp, relu, sigmoid, softmax, softplus
 from ._complex import polar
-from ._embedding import embedding_bag, embedding_lookup, sparse_matmul
+from ._embedding import embedding_bag, embedding_lookup
 from ._gather import gather, gather_nd, index_add, set_slice
 from ._images import ps_roi_pool, resize_bilinear, resize_nearest
 from ._norms import clip_by_norm, normalize
 from ._segments import segment_max, segment_mean, segment_min, segment_prod, segment_sum
 from ._solves import cholesky_solve, lstsq, solve_triangular, solve_tridiagonal
+from ._sparse_products import sparse_matmul
 from ._special import polygamma, zeta
 
 __all__ = [

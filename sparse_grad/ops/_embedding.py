@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowtensor import COOTensor
 from rowtensor._bag import planned_bag
 from rowtensor._lookup import planned_lookup
 from sparse_grad.autodiff._authoring import (
@@ -27,7 +26,7 @@ from sparse_grad.autodiff._authoring import (
     select,
 )
 
-from ._shape import as_operand
+from ._support import widen
 
 
 def embedding_lookup(
@@ -115,7 +114,8 @@ def _counted(plan: Any, weights: Any) -> Any:
 
 def _inverse_totals(plan: Any, weights: Any) -> Any:
     """Return, for each id, one over the total weight of its bag, or 0 where that total is 0."""
-    totals = assemble([Scatter(plan.bags, _counted(plan, weights), True)], (plan.n_bags,), weights.dtype)
+    counted = widen(_counted(plan, weights))
+    totals = assemble([Scatter(plan.bags, counted, True)], (plan.n_bags,), counted.dtype)
     is_zero = plain(totals) == 0
     return select(~is_zero / (totals + is_zero), plan.bags)
 
@@ -135,7 +135,7 @@ def _row_gradients(plan: Any, mode: str, weights: Any, g: Any) -> Any:
 
 
 def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, g: Any) -> Any:
-    slopes = embedding_lookup(table, plan.indices)
+    slopes = widen(embedding_lookup(table, plan.indices))
     if mode == "mean":
         slopes = slopes - select(out, plan.bags)
     gradients = (conj(slopes) * select(g, plan.bags)).sum(axis=tuple(range(1, g.ndim)))
@@ -144,33 +144,3 @@ def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, 
     if plan.positions is not None:
         gradients = assemble([Scatter(plan.positions, gradients)], (weights.size,), gradients.dtype)
     return gradients.reshape(weights.shape)
-
-
-def sparse_matmul(a: Any, table: Any) -> Any:
-    """Return ``a @ table`` for a constant SciPy sparse matrix or COOTensor `a`.
-
-    The gradient of `table` is a RowTensor over the columns that `a` uses. The result has the precision of
-    a floating `table`, whatever that of `a`.
-    """
-    table = as_operand(table)
-    shape, columns, offsets, weights = _compressed_rows(a)
-    if not table.ndim or shape[1] != len(table):
-        raise ValueError(f"a of shape {shape} needs a table of {shape[1]} rows, got shape {table.shape}")
-    if weights.dtype.kind == "c":  # a bag's weights are real
-        real, imag = (embedding_bag(table, columns, offsets, weights=w) for w in (weights.real, weights.imag))
-        return real + 1j * imag
-    return embedding_bag(table, columns, offsets, weights=weights)
-
-
-def _compressed_rows(a: Any) -> tuple[tuple[int, ...], np.ndarray, np.ndarray, np.ndarray]:
-    """Return the shape of `a`, and its columns, row offsets and values in CSR form."""
-    if not isinstance(a, COOTensor) and not hasattr(a, "tocsr"):
-        raise TypeError(f"a must be a SciPy sparse matrix or a COOTensor, got {type(a).__name__}")
-    if a.ndim != 2:
-        raise ValueError(f"a must have two axes, got shape {a.shape}")
-    if isinstance(a, COOTensor):
-        a = a.coalesce()
-        rows, columns = a.indices.T
-        return a.shape, columns, np.searchsorted(rows, np.arange(a.shape[0] + 1)), a.values
-    a = a.tocsr()
-    return a.shape, a.indices[: a.nnz], a.indptr, a.data[: a.nnz]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparse_grad.autodiff._authoring import conj, implements, rule_for
+from sparse_grad.autodiff._authoring import cast, conj, implements, rule_for
 
 from ._shape import as_operand
 
@@ -49,13 +49,18 @@ def _matmul(out: Any, a: Any, b: Any) -> Any:
     return lambda g: _to_left(g, conj(b), a_ndim), lambda g: _to_right(g, conj(a), b_ndim)
 
 
+def inner_product(a: Any, b: Any) -> Any:
+    """Return ``a @ b`` in the dtype of `np.dot`, which unlike `np.matmul` keeps bfloat16."""
+    return cast(_matmul(a, b), a.dtype) if a.dtype == b.dtype else _matmul(a, b)
+
+
 @implements(np.dot)
 def _dot(a: Any, b: Any) -> Any:
     a, b = as_operand(a), as_operand(b)
     if a.ndim == 0 or b.ndim == 0:
         return a * b
     if a.ndim == 1 or b.ndim <= 2:
-        return _matmul(a, b)
+        return inner_product(a, b)
     columns = (*b.shape[:-2], b.shape[-1])
     matrix = np.moveaxis(b, -2, 0).reshape(b.shape[-2], math.prod(columns))
-    return _matmul(a, matrix).reshape(*a.shape[:-1], *columns)
+    return inner_product(a, matrix).reshape(*a.shape[:-1], *columns)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from rowtensor._dtypes import accumulator
+from rowtensor._dtypes import accumulator, bfloat16
 from sparse_grad.autodiff._authoring import cast, implements, is_sparse, make_sparse, plain, primitive
 
 from ._sums import spread
@@ -26,8 +26,14 @@ def _p_norm(out: Any, x: Any, axis: Any, keepdims: bool, p: float) -> Any:
     return pullback
 
 
+def _promoted(x: Any) -> Any:
+    """NumPy's norms don't know bfloat16 as a floating type, and compute it in float64."""
+    return cast(x, np.dtype(np.float64)) if x.dtype == bfloat16 else x
+
+
 @implements(np.linalg.vector_norm)
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x = _promoted(x)
     if isinstance(ord, str):
         raise ValueError(f"ord={ord!r} is not a norm of vectors")
     if ord == 0 or x.size == 0:
@@ -51,7 +57,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         return _vector_norm(x, axis=axes, keepdims=keepdims)
     if ord not in (1, -1, np.inf, -np.inf):
         raise TypeError(f"numpy.linalg.norm does not support the matrix norm ord={ord!r} with traced values")
-    sums = np.abs(x).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
+    sums = np.abs(_promoted(x)).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
     return sums.max(axes, keepdims=keepdims) if ord > 0 else sums.min(axes, keepdims=keepdims)
 
 
@@ -61,6 +67,8 @@ def normalize(x: Any, axis: int | tuple[int, ...] | None = -1, eps: float = 1e-1
         raise ValueError(f"eps must not be negative, got {eps}")
     x = as_inexact(x, "x")
     wide = widen(x)
+    if not x.ndim and axis in (0, -1):  # as in NumPy's reductions
+        axis = None
     return narrow(wide / np.clip(_vector_norm(wide, axis=axis, keepdims=True), float(eps), None), x.dtype)
 
 

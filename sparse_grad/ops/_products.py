@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from rowtensor._dtypes import bfloat16
 from sparse_grad.autodiff._authoring import conj, implements
 
+from ._matmul import inner_product
 from ._shape import as_operand
+from ._support import widen
 
 
 @implements(np.outer)
@@ -29,7 +32,8 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a = np.moveaxis(a, of_a, tuple(range(-len(summed), 0)))
     b = np.moveaxis(b, of_b, tuple(range(len(summed))))
     rows, columns, inner = a.shape[: a.ndim - len(summed)], b.shape[len(summed) :], math.prod(summed)
-    return (a.reshape(math.prod(rows), inner) @ b.reshape(inner, math.prod(columns))).reshape(rows + columns)
+    product = inner_product(a.reshape(math.prod(rows), inner), b.reshape(inner, math.prod(columns)))
+    return product.reshape(rows + columns)
 
 
 @implements(np.inner)
@@ -40,7 +44,7 @@ def _inner(a: Any, b: Any) -> Any:
 
 @implements(np.vdot)
 def _vdot(a: Any, b: Any) -> Any:
-    return conj(as_operand(a).reshape(-1)) @ as_operand(b).reshape(-1)
+    return inner_product(conj(as_operand(a).reshape(-1)), as_operand(b).reshape(-1))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -48,6 +52,7 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     x1, x2 = np.moveaxis(as_operand(x1), axis, -1), np.moveaxis(as_operand(x2), axis, -1)
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vectors must have one length, got {x1.shape[-1]} and {x2.shape[-1]}")
+    x1, x2 = (widen(x) if x.dtype == bfloat16 else x for x in (x1, x2))  # NumPy has no bfloat16 loop
     return np.einsum("...i,...i->...", conj(x1), x2)
 
 

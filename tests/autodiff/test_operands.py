@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import rowtensor as rt
@@ -32,10 +33,14 @@ X = np.array([1.0, 2.0, 3.0])
         (lambda x: np.multiply(X, 2, out=x), "out="),
         (lambda x: np.add(x, 1, where=X > 1), "where="),
         (lambda x: x.sum(initial=1), "initial=1"),
-        (lambda x: np.sum(x, 0, None, np.zeros(())), "positional"),
+        (lambda x: np.sum(x, 0, None, np.zeros(())), "out="),
+        (lambda x: np.sum(x, 0, None, None, False, 1), "initial=1"),
+        (lambda x: x.astype(float, "F"), "positional"),
+        (lambda x: x * np.ma.array(X, mask=X > 1), "masked array"),
+        (lambda x: operator.imod(x, 2.0), "in place"),
         (lambda x: np.add.at(np.zeros(3), [0, 1, 2], x), "numpy.add.at"),
         (lambda x: np.copyto(np.zeros(3), x), "numpy.copyto has no gradient rule"),
-        (lambda x: rt.COOTensor.from_dense(np.eye(3)) @ x, "sparse_matmul"),
+        (lambda x: rt.RowTensor.from_dense(np.eye(3)) @ x, "or a COOTensor"),
         (np.histogram, "numpy.histogram has no gradient rule"),
         (np.spacing, "numpy.spacing has no gradient rule"),
     ],
@@ -72,6 +77,48 @@ def test_traced_values_can_be_inspected():
 def test_data_frame_columns_are_constants():
     column = pytest.importorskip("pandas").Series(X)
     assert_array_equal(sg.grad(lambda x: (column * x + x * column).sum())(X), 2 * X)
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x: np.sum(x, 0, None, None, True)[0], [1, 1, 1]),
+        (lambda x: x.max(0, None, True)[0], [0, 0, 1]),
+        (lambda x: np.var(x, None, None, None, 1), [-1, 0, 1]),
+        (lambda x: np.add(x, x, dtype=None, where=True).sum(out=None, where=True), [2, 2, 2]),
+        (lambda x: np.average(x, returned=False) * 3, [1, 1, 1]),
+        (lambda x: divmod(x, 2)[1].sum(), [1, 1, 1]),
+    ],
+)
+def test_arguments_may_be_positional_or_spell_out_their_defaults(f, expected):
+    assert_array_equal(sg.grad(f)(X), expected)
+
+
+def test_another_kind_of_array_gets_its_turn():
+    class Other:
+        def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+            return ufunc.__name__
+
+        def __array_function__(self, function, types, args, kwargs):
+            return function.__name__
+
+    def f(x):
+        return x * Other(), np.dot(x, Other())
+
+    assert sg.vjp(f, X)[0] == f(sg.Parameter(X)) == ("multiply", "dot")
+
+
+def test_a_parameter_defers_to_scipy_as_its_array_does():
+    matrix = scipy.sparse.csr_array(np.arange(9.0).reshape(3, 3))
+    assert_array_equal(sg.Parameter(X) @ matrix, X @ matrix)
+    assert_array_equal(matrix @ sg.Parameter(X), matrix @ X)
+
+
+def test_a_tied_parameter_may_be_named_beside_its_module():
+    layer = sg.nn.Embedding(3, 2, seed=0)
+    for wrt in ([layer, layer.weight], [layer.weight, layer]):
+        (gradient,) = sg.grad(lambda: layer([1]).sum(), wrt=wrt)()
+        assert_array_equal(gradient.indices, [1])
 
 
 def test_a_leaked_value_is_a_constant():

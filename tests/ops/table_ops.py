@@ -1,5 +1,7 @@
 """The op table: calls of the functions in `sg.ops`, `sg.losses` and `sg`, each with its oracle."""
 
+import operator
+
 import numpy as np
 from scipy import special
 
@@ -9,6 +11,8 @@ from sparse_grad import losses, ops
 from tests.ops import references as ref
 from tests.ops.rows import Input, array, between, invertible, positive, real, real_row, row
 from tests.ops.table import MASK
+
+SPARSE = rt.COOTensor([[0, 1], [1, 3], [0, 3]], np.float32([1, 2, 3]), (2, 4))
 
 IDS = np.array([2, 0, 2, 1])
 ROIS = np.array(
@@ -50,9 +54,16 @@ SPARSE = [
         real_row(getattr(sg, name), array(5, 2), np.array([1, 0, -1, 1, 1])).equals(getattr(rt, name))
         for name in ("segment_sum", "segment_mean", "segment_prod", "segment_max", "segment_min")
     ),
-    real_row(
-        sg.sparse_matmul, rt.COOTensor([[0, 1], [1, 3], [0, 3]], np.float32([1, 2, 3]), (2, 4)), array(4, 2)
-    ).equals(lambda a, table: a.to_dense() @ table),
+    real_row(sg.sparse_matmul, SPARSE, array(4, 2)).equals(lambda a, table: a.to_dense() @ table),
+    *(
+        row(operator.matmul, *operands).equals(lambda a, b: rt.to_dense(a) @ rt.to_dense(b))
+        for operands in [
+            (SPARSE, array(4, 2)),
+            (SPARSE, array(4)),
+            (array(3, 2), SPARSE),
+            (array(2), SPARSE.to_scipy().tocsr()),
+        ]
+    ),
 ]
 
 ACTIVATIONS = [

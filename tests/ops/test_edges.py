@@ -128,7 +128,16 @@ def test_third_order(function):
 )
 def test_half_precision_sums_in_float32(function, expected, dtype):
     out, _ = sg.vjp(function, np.ones((4096, 2), dtype))
-    assert (out.dtype, out.tolist()) == (dtype, [expected] * 2)
+    assert out.tolist() == [expected] * 2
+
+
+def test_einsum_keeps_bfloat16():
+    out, _ = sg.vjp(lambda x: np.einsum("ij,kj", x, x), np.ones((2, 3), bfloat16))
+    assert out.dtype == bfloat16
+
+
+def test_a_number_normalizes_to_its_sign():
+    assert sg.value_and_grad(ops.normalize)(-2.0) == (-1, 0)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])

@@ -5,6 +5,7 @@ import pytest
 
 import sparse_grad as sg
 from rowtensor import to_dense
+from rowtensor._dtypes import bfloat16
 from sparse_grad.autodiff._authoring import registered
 from tests.ops import table, table_ops
 from tests.ops.plain_table import PLAIN_ROWS
@@ -123,6 +124,24 @@ def test_single_precision_stays_single(rows, dtype):
         _, exact = with_gradients(function, [x.astype(np.promote_types(x.dtype, float)) for x in inputs])
         for found, expected in zip(gradients, exact, strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3, err_msg=str(row))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.dtype(np.float16), bfloat16], ids=str)
+def test_tracing_does_not_change_the_dtype_of_a_half_precision_result(dtype):
+    rng = np.random.default_rng(5)
+    for row in ROWS:
+        inputs, function, _ = row.draw(rng, np.float32)
+        inputs = [x.astype(dtype) for x in inputs]
+        if row.function is np.einsum and dtype == bfloat16:  # NumPy's own depends on `optimize`
+            continue
+        try:
+            expected = results(function(*inputs))
+        except TypeError:  # NumPy's linear algebra, for one, takes no half precision
+            continue
+        out, gradients = with_gradients(function, inputs)
+        assert [x.dtype for x in out] == [x.dtype for x in expected], row
+        assert all(gradient.dtype == dtype for gradient in gradients), row
 
 
 @pytest.mark.parametrize("row", PLAIN_ROWS, ids=lambda row: row.name)
