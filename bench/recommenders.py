@@ -80,6 +80,24 @@ def export_insteval(path: Path) -> None:
             frame[["s", "d", "y"]].to_csv(path, header=["user", "item", "rating"], index=False)
 
 
+def most_popular(path: Path) -> dict[str, float]:
+    """The ranking metrics of giving every user the most popular items that they have not met."""
+    import scipy.sparse
+
+    from sparse_grad import recsys
+
+    table = recsys.read_table(path)
+    users, items = (table.iloc[:, position].factorize()[0] for position in (0, 1))
+    held, shape = np.arange(len(table)) % 5 == 4, (users.max() + 1, items.max() + 1)
+    scored = held & np.isin(users, users[~held]) & np.isin(items, items[~held])
+    seen, relevant = (
+        scipy.sparse.csr_array((np.ones(rows.sum()), (users[rows], items[rows])), shape)
+        for rows in (~held, scored)
+    )
+    best, _ = recsys.top_k(np.ones((shape[0], 1)), seen.sum(axis=0)[:, None], 10, seen)
+    return {"ndcg@10": recsys.ndcg_at_k(relevant, best), "recall@10": recsys.recall_at_k(relevant, best)}
+
+
 def print_row(name: str, model: str, runs: list[dict[str, float]]) -> None:
     """Each metric's mean and range over the seeds, and the median time."""
     values = {metric: [each[metric] for each in runs] for metric in _METRICS if runs and metric in runs[0]}
@@ -87,7 +105,8 @@ def print_row(name: str, model: str, runs: list[dict[str, float]]) -> None:
         f"{key} {statistics.mean(seen):.4f} ({min(seen):.4f} to {max(seen):.4f})"
         for key, seen in values.items()
     ]
-    seconds = f"{statistics.median(each['train_seconds'] for each in runs):.2f}" if runs else ""
+    times = [each["train_seconds"] for each in runs if "train_seconds" in each]
+    seconds = f"{statistics.median(times):.2f}" if times else ""
     print(f"| {name} | {model} | {', '.join(cells) or 'missing'} | {seconds} |", flush=True)
 
 
@@ -99,7 +118,7 @@ def quality(data: Path, scratch: Path, seeds: range, surprise: str | None) -> No
         data / "criteo",
     )
     export_insteval(insteval)
-    print("| data | model | mean (range) over seeds | train_seconds, median |\n| --- | --- | --- | --- |")
+    print("\n| data | model | mean (range) over seeds | train_seconds, median |\n| --- | --- | --- | --- |")
     ratings = {
         "ml-latest-small": movielens,
         "movietweetings": data / "movietweetings/ratings.dat",
@@ -114,9 +133,11 @@ def quality(data: Path, scratch: Path, seeds: range, surprise: str | None) -> No
         print_row(name, "mf", ours)
         print_row(name, "Surprise SVD, tuned", theirs)
 
-    cases: list[tuple[str, Path, str, list[Any]]] = [
-        (name, path, "bpr", []) for name, path in ratings.items()
-    ]
+    for name, path in ratings.items():
+        print_row(name, "bpr", [train(path, "bpr", "--seed", seed) for seed in seeds if path.exists()])
+        print_row(name, "most popular", [most_popular(path)] if path.exists() else [])
+
+    cases: list[tuple[str, Path, str, list[Any]]] = []
     for model in ("fm", "dlrm"):
         cases.append(("Criteo", criteo / "encoded_c009.csv", model, ["--test", criteo / "encoded_c010.csv"]))
         cases.append(("Criteo, raw", criteo / "train.tiny.csv", model, []))
@@ -149,7 +170,7 @@ def generate_ratings(path: Path, rows: int) -> None:
 
 def scaling(scratch: Path, sizes: list[int]) -> None:
     """Print what it takes to read generated ratings, train `mf` for an epoch and score every fifth row."""
-    print("\n| rows | file, MB | whole command, s | train_seconds | peak memory, MB |" + "\n|" + " --- |" * 5)
+    print("| rows | file, MB | whole command, s | train_seconds | peak memory, MB |" + "\n|" + " --- |" * 5)
     path = scratch / "generated.csv"
     for rows in sizes:
         generate_ratings(path, rows)
@@ -177,11 +198,12 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        # First, while this process is small: a child's peak memory counts from its parent's.
+        if arguments.only != "quality":
+            scaling(Path(scratch), arguments.rows)
         if arguments.only != "scaling":
             surprise = arguments.surprise_python if has_surprise(arguments.surprise_python) else None
             quality(arguments.data, Path(scratch), range(arguments.seeds), surprise)
-        if arguments.only != "quality":
-            scaling(Path(scratch), arguments.rows)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def _number_pattern(mark: str) -> str:
 
 def decimal_mark(text: pa.Array) -> str | None:
     """The decimal mark, if some numbers in `text` can be read with one mark only and none with the other."""
-    text = text.filter(matches(text, r".*[.,].*"))
+    text = text.filter(pa.array(matches(text, r".*[.,].*")))
     point, comma = (matches(text, _number_pattern(mark)) for mark in ".,")
     only_point, only_comma = (point & ~comma).any(), (comma & ~point).any()
     return None if only_point == only_comma else "." if only_point else ","
@@ -40,6 +40,10 @@ def decimal_mark(text: pa.Array) -> str | None:
 
 def as_text(values: pd.Index) -> pa.Array:
     """Distinct values as strings. Whole floats are written as integers."""
+    if values.dtype.kind == "f":
+        numbers = values.to_numpy(np.float64, na_value=np.nan)
+        if (np.abs(numbers) < 2**63).all() and not (numbers % 1).any():
+            values = pd.Index(numbers.astype(np.int64))
     if values.dtype.kind in "iu" or values.inferred_type == "string":
         try:
             text = pc.cast(pa.array(values), pa.large_string())
@@ -62,7 +66,7 @@ class Column:
             codes, values = pd.factorize(series)
         except (TypeError, pa.ArrowException):
             raise ValueError(f"column {shown(self.name)} holds lists or records, not single values") from None
-        self.codes = codes.astype(np.int32 if len(values) < 2**31 else np.int64)
+        self.codes: np.ndarray = codes.astype(np.int32 if len(values) < 2**31 else np.int64)
         if isinstance(values.dtype, pd.CategoricalDtype):
             values = values.astype(values.dtype.categories.dtype)
         self.values: pd.Index = values.infer_objects() if values.inferred_type == "integer" else values
@@ -96,7 +100,7 @@ class Column:
             return np.where(self.is_missing, np.nan, matches(text, "(?i)true"))
         mark = self._decimal or "."
         valid = matches(text, _number_pattern(mark))
-        digits = pc.replace_substring_regex(text.filter(valid), f"[^-+0-9eE{mark}]|^\\+", "")
+        digits = pc.replace_substring_regex(text.filter(pa.array(valid)), f"[^-+0-9eE{mark}]|^\\+", "")
         numbers = np.full(len(text), np.nan)
         numbers[valid] = pc.cast(pc.replace_substring(digits, mark, "."), pa.float64())
         return numbers
@@ -156,7 +160,7 @@ class Column:
         if stands_out.any():
             notify(self._about(stands_out, "is unlike the other ids, but is taken as one"))
         if self.values.dtype.kind == "f":
-            exact = 2.0 ** (np.finfo(f"f{self.values.dtype.itemsize}").nmant + 1)
+            exact = 2.0 ** (np.finfo(self.values.to_numpy().dtype).nmant + 1)
             self.refuse(
                 np.abs(self.parsed) >= exact, "is too large for a float; give ids as integers or text"
             )

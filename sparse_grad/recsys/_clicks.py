@@ -31,6 +31,7 @@ from ._roles import (
     notify_of_positions,
     required,
     roles_again,
+    usual,
 )
 from ._training import Task
 from ._vectors import squared_norm
@@ -146,9 +147,14 @@ class ClickModel(Model):
         roles = find_roles(frame, {"label": self.label}) if needs_target else {}
         notify_of_positions(frame, roles, {"label": self.label})
         kinds = dict.fromkeys(roles.values(), "label")
+        if not needs_target:  # the labels come as y, and a copy of them among the columns would leak
+            copies = [named(frame, self.label)] if self.label is not None else usual(frame, "label")
+            kinds = {name: "label" for name in copies if name and column(frame, name).is_binary}
         for kind in ("categorical", "numeric", "ignore"):
             names = getattr(self, kind)
-            for name in (required(frame, name, kind) for name in ([names] if np.isscalar(names) else names)):
+            for name in (
+                required(frame, name, kind) for name in ([names] if isinstance(names, str | int) else names)
+            ):
                 if kinds.setdefault(name, kind) != kind:
                     raise complain(frame, f"column {shown(name)} is given as both {kinds[name]} and {kind}")
         self._given_numeric = {name for name, kind in kinds.items() if kind == "numeric"}

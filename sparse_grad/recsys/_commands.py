@@ -160,6 +160,8 @@ def _train(arguments: Namespace) -> Report:
     started = time.perf_counter()
     model._fit(training, progress=True, distributed=True)
     seconds += time.perf_counter() - started
+    if isinstance(model, ClickModel) and (codes := model._encoder.numeric_categories):
+        _say(f"also as categories, since their numbers act like codes: {listed(codes, 50)}")
     result = {"model": model._kind, "rows": count_rows(data), "train_rows": count_rows(training)}
     result |= {"test_rows": count_rows(test), "epochs": model.epochs_, "train_seconds": round(seconds, 3)}
     metrics = _metrics(model, test)

@@ -18,12 +18,17 @@ _BLOCK_BYTES = 1 << 24  # also the longest row
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
-def parse_rows(text: bytes, layout: Layout, source: str) -> tuple[list[pa.ChunkedArray], np.ndarray]:
-    """The columns, trimmed and without blank rows, and the line number of each row."""
+def without_heading(text: bytes, layout: Layout) -> bytes:
+    """The text with the lines above the first row emptied, so that the others keep their numbers."""
     start = 0
     for _ in range(layout.skipped):
         start = text.index(b"\n", start) + 1
-    text, mark = b"\n" * layout.skipped + text[start:] if start else text, layout.separator
+    return b"\n" * layout.skipped + memoryview(text)[start:] if start else text
+
+
+def parse_rows(text: bytes, layout: Layout, source: str) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+    """The columns of a text `without_heading`, trimmed and without blank rows, and each row's line."""
+    mark = layout.separator
     if len(mark.encode()) > 1:
         if (position := text.find(STAND_IN.encode())) >= 0:
             raise ValueError(f"{source}, line {line_at(text, position)}: a control character")
@@ -35,7 +40,7 @@ def parse_rows(text: bytes, layout: Layout, source: str) -> tuple[list[pa.Chunke
     for number, row in misfits:
         if row.text.strip(mark + ' \t"'):
             raise ValueError(
-                f"{source}, line {lines[number - 1]}: {row.actual_columns} field(s) where the other rows have "
+                f"{source}, line {lines[number - 1]}: {row.actual_columns} field(s) where other rows have "
                 f"{row.expected_columns}: {shown(row.text.replace(mark, layout.separator))}. Quote a field "
                 f"that holds {layout.separator!r}, or give {option('separator')}"
             )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ._cells import Column, matches
 from ._names import names_id
@@ -23,7 +25,7 @@ def holds_amounts(column: Column) -> bool:
         return False
     is_number = column.looks_numeric
     if column.values.dtype.kind not in "biuf":
-        text = column.text.filter(present)
+        text = column.text.filter(pa.array(present))
         is_hash = not is_number[present].all() and matches(text, "[0-9a-fA-F]{6,}").all()
         if is_hash or matches(text, r"0\d+").any():
             return False
@@ -104,11 +106,13 @@ class Encoder:
         self._offsets = np.cumsum([0] + [field.size for _, field in fields])
         self.n_rows, self.n_fields = int(self._offsets[-1]), len(fields)
         self.n_amounts = sum(isinstance(field, _Amounts) for _, field in fields)
+        uses = Counter(name for name, _ in fields)
+        self.numeric_categories = sorted(name for name, count in uses.items() if count > 1)
 
     @classmethod
     def of(
         cls,
-        columns: Mapping[str, Ids | np.ndarray],
+        columns: Mapping[str, Any],
         labels: np.ndarray,
         certain: set[str],
         bins: int,
@@ -124,7 +128,7 @@ class Encoder:
                 name not in certain and _are_codes(values, kinds[0].rows(values), labels)
             ):
                 kinds.append(_Categories(Vocabulary.of(_as_ids(values), min_count)))
-            fields += [(zlib.crc32(field.rows(values).astype("<i4")), name, field) for field in kinds]
+            fields += [(zlib.crc32(field.rows(values).astype("<i4").data), name, field) for field in kinds]
         # Ordered by content, so that neither the order nor the names of the columns affect the model.
         return cls([(name, field) for _, name, field in sorted(fields, key=lambda entry: entry[0])])
 

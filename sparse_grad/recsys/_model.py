@@ -8,9 +8,9 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -86,13 +86,16 @@ class Model(ABC):
     _metrics: ClassVar[tuple[str, ...]]
     _kinds: ClassVar[dict[str, type[Model]]] = {}
 
+    if TYPE_CHECKING:  # set by fit, and not a setting
+        network_: Any = field(init=False)
+
     def __init_subclass__(cls) -> None:
         if "_kind" in vars(cls):
             Model._kinds[cls._kind] = cls
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The settings, by name. `deep` is for scikit-learn, and changes nothing."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
 
     def set_params(self: M, **settings: Any) -> M:
         """Change settings for the next `fit`, and return the model."""
@@ -214,13 +217,13 @@ class Model(ABC):
     def _check_settings(self) -> None:
         """Check the settings, and keep a copy that `set_params` can't put at odds with the weights."""
         settings = copy.deepcopy(self.get_params())
-        for field in fields(self):
-            name, value = field.name, settings[field.name]
-            if field.type == "int" or (field.type == "int | None" and value is not None):
+        for setting in fields(self):
+            name, value = setting.name, settings[setting.name]
+            if setting.type == "int" or (setting.type == "int | None" and value is not None):
                 lowest = 0 if name == "seed" else 1
                 if not isinstance(value, Integral) or value < lowest:
                     raise ValueError(f"{name} must be a whole number of at least {lowest}, got {value!r}")
-            elif field.type == "float" and not (isinstance(value, Real) and 0 <= value < math.inf):
+            elif setting.type == "float" and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
                 raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
         if not 0 < self.validation_fraction < 1:
             raise ValueError(f"validation_fraction must be between 0 and 1, got {self.validation_fraction!r}")

@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from ._cells import decimal_mark
 from ._decoding import as_utf8, decompressed
-from ._delimited import parse_rows
+from ._delimited import parse_rows, without_heading
 from ._layout import find_layout
 from ._notices import shown
 
@@ -48,6 +48,7 @@ def read_table(
 
     data = as_utf8(data, source, encoding)
     layout = find_layout(data, source, separator, header)
+    data = without_heading(data, layout)
     columns, lines = parse_rows(data, layout, source)
     del data
     names = [name or str(position) for position, name in enumerate(layout.names, 1)]

@@ -18,7 +18,9 @@ _BLOCK_ITEMS = 1 << 16  # so that a block has enough queries for a fast matrix p
 
 def pairs_matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> scipy.sparse.csr_array:
     """A boolean matrix with sorted indices that holds each pair once."""
-    return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=shape)
+    matrix = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=shape)
+    matrix.sum_duplicates()  # SciPy 1.13.0 leaves this undone
+    return matrix
 
 
 def as_item_sets(sets: ItemSets, n_rows: int, n_items: int | None, name: str) -> scipy.sparse.csr_array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
 def train_epochs(
     task: Task, epochs: int, batch_size: int, seed: int, *, title: str | None, distributed: bool
-) -> Iterator[float]:
+) -> Generator[float, None, None]:
     """Yield each epoch's mean loss. With a `title`, a terminal shows a progress bar.
 
     Distributed ranks shuffle alike and take a slice of each batch, so the batches are those of one process.

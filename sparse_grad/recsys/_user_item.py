@@ -64,9 +64,11 @@ class UserItemModel(Model):
         return self._as_table(("user", "item"), given, found, scores)
 
     def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
-        """The `n` items nearest to an item, as rows of `item`, `similar` and `score`, the cosine.
+        """The `n` items nearest to an item, as rows of `item`, `similar` and `score`.
 
-        `item` is one id or a list of them. An unknown item gets the most popular ones, with a score of 0.
+        The score is the cosine of the vectors, times m / (m + 5) for a similar item with m users: the
+        direction of a rare item's vector is mostly chance. `item` is one id or a list of them. An unknown
+        item gets the most popular ones, with a score of 0.
         """
         given, items = self._query("item", item, n)
         n, known, vectors = (
@@ -76,9 +78,10 @@ class UserItemModel(Model):
         )
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
         itself = pairs_matrix(np.flatnonzero(known), items[known], (len(items), len(self._items)))
-        found, scores = top_k(vectors[items], vectors[:-1], n, itself)
+        users = self._popularity()[:-1].astype(np.float32)
+        found, scores = top_k(vectors[items], vectors[:-1] * (users / (users + 5))[:, None], n, itself)
         if not known.all():
-            found[~known] = np.argsort(-self._popularity()[:-1], kind="stable")[:n]
+            found[~known] = np.argsort(-users, kind="stable")[:n]
         return self._as_table(("item", "similar"), given, found, scores)
 
     @abstractmethod

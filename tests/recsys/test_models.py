@@ -126,6 +126,7 @@ def test_targets_may_come_as_y(kind):
     features, y = data.iloc[:, :-1], data.iloc[:, -1].to_numpy()
     expected = kind(epochs=1).fit(data).evaluate(data)
     assert kind(epochs=1).fit(features, y).evaluate(features, y) == expected
+    assert kind(epochs=1).fit(data, y).evaluate(data) == expected
     with pytest.raises(ValueError, match="y must have one value"):
         kind().fit(features, y[1:])
 

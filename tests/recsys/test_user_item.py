@@ -57,11 +57,13 @@ def test_recommendations_are_the_best_predictions_among_unmet_items(kind):
     assert model.recommend([]).empty
 
 
-def test_similar_items_by_cosine(kind):
+def test_similar_items_by_cosine_shrunk_for_rare_ones(kind):
     model = kind(epochs=2).fit(SMALL)
     vectors = model.network_.items.weight.data[:-1]
     cosines = vectors @ vectors[4] / np.linalg.norm(vectors, axis=1) / np.linalg.norm(vectors[4])
-    order = np.argsort(-cosines)[1:4]
+    users = SMALL["item"].value_counts()[model.items_].to_numpy()
+    cosines = np.where(np.arange(len(users)) == 4, -1, cosines * users / (users + 5))
+    order = np.argsort(-cosines)[:3]
     similar = model.similar_items(model.items_[4], 3)
     np.testing.assert_array_equal(similar["similar"], model.items_[order])
     np.testing.assert_allclose(similar["score"], cosines[order], rtol=1e-5)
