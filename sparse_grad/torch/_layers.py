@@ -14,9 +14,12 @@ from rowtensor._checks import checked_ids
 from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_tensor, check_cpu
 from ._functions import SparseEmbedding, SparseEmbeddingBag
 from ._gradients import gradient_target
+from ._internals import is_in_func_transform
 
 BAG_FREQUENCY_FAULT = "PyTorch's CPU kernel for bags scales each row by the frequency of another row"
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+# A stock bag takes these too, as it promotes its ids and offsets to a common type.
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 # Up to this many numbers, an autograd function written in Python costs more than our kernels save.
 _SMALL_OUTPUT = 2**15
 with torch.inference_mode(False):
@@ -152,7 +155,7 @@ def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
         weight.dtype in KERNEL_DTYPES
         and weight.dim() == 2
         and not (input.is_nested or torch.jit.is_tracing() or torch.compiler.is_exporting())
-        and not torch._C._are_functorch_transforms_active()
+        and not is_in_func_transform()
     )
 
 
@@ -202,7 +205,9 @@ def _bag(
 def _integers(tensor: Tensor, name: str) -> np.ndarray:
     check_cpu(tensor, name)
     if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
-        raise TypeError(f"{name} must be of dtype torch.int64 or torch.int32, got {tensor.dtype}")
+        if tensor.dtype not in _NARROW_INTEGERS:
+            raise TypeError(f"{name} must be of dtype torch.int64 or torch.int32, got {tensor.dtype}")
+        tensor = tensor.long()
     return tensor.numpy()
 
 

@@ -271,6 +271,13 @@ def test_functional_transforms():
     assert_close(gradients["weight"].to_dense(), torch.autograd.grad(stock(IDS).sum(), stock.weight)[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_bags_take_narrow_ids_or_offsets(dtype):
+    ids, offsets = IDS.flatten(), tensor([0, 2])
+    assert_agree(*pair("EmbeddingBag"), ids.to(dtype), offsets)
+    assert_agree(*pair("EmbeddingBag"), ids, offsets.to(dtype))
+
+
 def test_jagged_bags():
     ids = torch.nested.nested_tensor([tensor([1, 2]), tensor([2])], layout=torch.jagged)
     assert_agree(*pair("EmbeddingBag"), ids)

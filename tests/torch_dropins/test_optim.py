@@ -209,6 +209,15 @@ def test_lazy_moves_only_the_listed_rows(name):
     assert_close(table, expected)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "SparseAdam"])
+def test_groups_taken_from_a_stock_optimizer_train_as_it_does(name):
+    ours, stock = pair(name, {})
+    ours.param_groups = getattr(torch.optim, name)(ours.param_groups[0]["params"], lr=0.1).param_groups
+    run(ours, range(4))
+    run(stock, range(4))
+    assert_close(weights(ours), weights(stock))
+
+
 def test_row_wise_adagrad_follows_its_formula():
     optimizer = sgt.optim.RowWiseAdagrad(parameters(), lr=0.1, eps=0.01, initial_accumulator_value=0.2)
     expected = [weight.clone() for weight in weights(optimizer)]

@@ -133,7 +133,7 @@ class KernelOptimizer(LeanOptimizer):
                     key: self._new_buffer(parameter) if state.get(key) is None else state[key]
                     for key in rule.state
                 }
-                lazy = group.get("lazy", True)
+                lazy = group.get("lazy", False)
                 updates.append(self._prepare(rule, parameter, gradient, [*buffers.values()], lazy, name))
                 outcomes.append((parameter, buffers, step))
 

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import Optimizer
 
-_is_profiling = torch.autograd._profiler_enabled
+from .._internals import global_post_hooks, global_pre_hooks, may_be_profiling
 
 
 class LeanOptimizer(Optimizer):
@@ -20,20 +19,23 @@ class LeanOptimizer(Optimizer):
 
         @functools.wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            is_watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or _is_profiling()
-            )
+            try:
+                is_watched = (
+                    self._optimizer_step_pre_hooks
+                    or self._optimizer_step_post_hooks
+                    or global_pre_hooks
+                    or global_post_hooks
+                    or may_be_profiling()
+                )
+            except AttributeError:  # A release of PyTorch that keeps its hooks elsewhere.
+                is_watched = True
             return (watched if is_watched else func)(self, *args, **kwargs)
 
         return step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of all parameters, or zero them if `set_to_none` is false."""
-        if not set_to_none or _is_profiling():
+        if not set_to_none or may_be_profiling():
             super().zero_grad(set_to_none)
             return
         for group in self.param_groups:
