@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from rowtensor import __version__
+
 _EXAMPLES = """examples:
   sparse-grad demo
   sparse-grad train ratings.csv --out films.model
@@ -70,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
 
     def command(name: str, summary: str, examples: str, details: str = "") -> argparse.ArgumentParser:
@@ -137,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:
+    except (ValueError, OverflowError, OSError, ModuleNotFoundError, MemoryError) as error:
         print(f"sparse-grad: error: {_explain(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -38,6 +38,7 @@ from ._vectors import squared_norm
 
 _LABELS = "\0labels"  # a key of a Dataset that is no column's name
 _BLOCK_ROWS = 4096
+_COLUMN_KINDS = ("categorical", "numeric", "ignore")
 
 
 class ClickNetwork(sg.nn.Module):
@@ -79,6 +80,7 @@ class ClickModel(Model):
     numeric: Sequence[ColumnName] = ()
     ignore: Sequence[ColumnName] = ()
 
+    _roles = ("label",)
     _watched = ("logloss", 1)
     _metrics = ("auc", "logloss")
 
@@ -137,6 +139,14 @@ class ClickModel(Model):
 
         return score
 
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        for kind in _COLUMN_KINDS:  # one name, None or any collection becomes a list, which can be saved
+            names = self._fitted_settings[kind]
+            if not isinstance(names, list):
+                names = sorted(names, key=str) if pd.api.types.is_list_like(names) else [names]
+            self._fitted_settings[kind] = [name for name in names if name is not None]
+
     def _prepare(self, data: Any, y: ArrayLike | None) -> Dataset:
         prepared = super()._prepare(data, y)
         if (labels := prepared[_LABELS]).min() == labels.max():
@@ -150,11 +160,8 @@ class ClickModel(Model):
         if not needs_target:  # the labels come as y, and a copy of them among the columns would leak
             copies = [named(frame, self.label)] if self.label is not None else usual(frame, "label")
             kinds = {name: "label" for name in copies if name and column(frame, name).is_binary}
-        for kind in ("categorical", "numeric", "ignore"):
-            names = getattr(self, kind)
-            for name in (
-                required(frame, name, kind) for name in ([names] if isinstance(names, str | int) else names)
-            ):
+        for kind in _COLUMN_KINDS:
+            for name in (required(frame, name, kind) for name in self._fitted_settings[kind]):
                 if kinds.setdefault(name, kind) != kind:
                     raise complain(frame, f"column {shown(name)} is given as both {kinds[name]} and {kind}")
         self._given_numeric = {name for name, kind in kinds.items() if kind == "numeric"}
@@ -180,16 +187,17 @@ class ClickModel(Model):
     def _dataset(self, frame: pd.DataFrame, y: ArrayLike | None, given: Mapping[str, ColumnName]) -> Dataset:
         wanted = {"label": given.get("label")} if y is None else {}
         label = roles_again(frame, wanted, self.columns_, self._trained_on).get("label")
-        return {_LABELS: target_column(frame, y, label).labels(), **self._read_features(frame)}
+        return {_LABELS: target_column(frame, y, label).labels(), **self._read_features(frame, label)}
 
-    def _read_features(self, frame: pd.DataFrame) -> Dataset:
+    def _read_features(self, frame: pd.DataFrame, label: str | None = None) -> Dataset:
         names, trained_on = names_of(frame), self._trained_on
         if is_unnamed(names) or is_unnamed(trained_on):
-            if len(names) < len(trained_on):
+            if label is not None or len(names) < len(trained_on):
+                names = [name for name in names if name != label]
                 trained_on = [name for name in trained_on if name != self.columns_.get("label")]
             if len(names) != len(trained_on):
                 raise complain(
-                    frame, f"{len(names)} columns, but the model was trained on {len(self._trained_on)}"
+                    frame, f"{frame.shape[1]} columns, but the model was trained on {len(self._trained_on)}"
                 )
             found: dict[str, str | None] = dict(zip(trained_on, names, strict=True))
         else:

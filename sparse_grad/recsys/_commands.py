@@ -27,6 +27,7 @@ from ._notices import DataWarning, listed, notify
 from ._plot import check_plot_path, plot_history
 from ._reader import read_table
 from ._roles import guess_roles, is_unnamed, names_of, usual
+from ._training import DivergedError
 from ._user_item import UserItemModel
 
 Report = tuple[dict[str, Any], str]
@@ -44,7 +45,12 @@ def run(arguments: Namespace) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("default", DataWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"note: {message}")  # type: ignore[misc]
-        result, text = command(arguments)
+        try:
+            result, text = command(arguments)
+        except DivergedError:
+            if dist.rank() == 0:
+                raise
+            raise SystemExit(2) from None
     if dist.rank() == 0:
         # Ids that the terminal's encoding lacks are escaped, not an error after all the work.
         encoding = sys.stdout.encoding or "utf-8"
@@ -121,6 +127,9 @@ def _new_model(frame: pd.DataFrame, arguments: Namespace) -> Model:
 
 def _check_outputs(arguments: Namespace) -> None:
     """Fail before the training, not after it."""
+    for flag, name in _given(arguments, ("test", "out", "plot")).items():
+        if not name:  # as an unset shell variable gives
+            raise ValueError(f"--{flag} is empty")
     taken = {os.path.realpath(path) for path in _given(arguments, ("file", "test")).values()}
     for flag, name in _given(arguments, ("out", "plot")).items():
         path = Path(os.path.realpath(name))

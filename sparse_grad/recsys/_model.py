@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 import sparse_grad as sg
 
 from ._cells import Column
-from ._notices import notify
+from ._notices import listed, notify
 from ._roles import ColumnName, column, names_of
 from ._training import Task, agreed, has_stalled, train_epochs
 
@@ -82,6 +82,7 @@ class Model(ABC):
     seed: int = 0
 
     _kind: ClassVar[str]
+    _roles: ClassVar[tuple[str, ...]]
     _watched: ClassVar[tuple[str, int]]  # the metric that stops training, and its sign as a loss
     _metrics: ClassVar[tuple[str, ...]]
     _kinds: ClassVar[dict[str, type[Model]]] = {}
@@ -122,7 +123,11 @@ class Model(ABC):
     ) -> dict[str, float]:
         """The model's metrics on `data`. `columns` maps roles to columns, if their names have changed."""
         self._check_fitted()
-        return self._scorer(self._dataset(self._frame(data), y, columns or {}), validating=False)()
+        if foreign := [role for role in columns or {} if role not in self._roles]:
+            raise ValueError(f"{self._kind} has no {foreign[0]!r} column, only {listed(self._roles)}")
+        if not len(frame := self._frame(data)):
+            raise ValueError("data has no rows")
+        return self._scorer(self._dataset(frame, y, columns or {}), validating=False)()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, the ids and the settings to one checkpoint file, atomically."""
@@ -202,7 +207,7 @@ class Model(ABC):
             return epochs
 
         (metric, sign), watched = self._watched, []
-        title = "finding the best number of epochs" if progress else None
+        title = "early stopping" if progress else None
         run = train_epochs(
             task, self.max_epochs, self.batch_size, self.seed, title=title, distributed=distributed
         )
@@ -236,10 +241,13 @@ class Model(ABC):
     def _frame(self, data: Any) -> pd.DataFrame:
         if isinstance(data, Mapping):
             return pd.DataFrame(dict(data))
+        if isinstance(data, np.ndarray) and data.ndim == 2:
+            return pd.DataFrame(data, columns=range(1, data.shape[1] + 1))
         if not isinstance(data, pd.DataFrame) and hasattr(data, "__arrow_c_stream__"):  # Polars, Arrow, ...
             return pa.table(data).to_pandas(types_mapper=pd.ArrowDtype)
         if not isinstance(data, pd.DataFrame):
-            raise TypeError(f"data must be a data frame, got {type(data).__name__}; read_table reads a file")
+            kind = type(data).__name__
+            raise TypeError(f"data must be a data frame or a 2-D array, got {kind}; read_table reads a file")
         if len(set(names := names_of(data))) < len(names):
             raise ValueError(f"several columns are called {max(names, key=names.count)!r}")
         return data

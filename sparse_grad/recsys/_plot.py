@@ -13,7 +13,7 @@ def check_plot_path(path: str) -> None:
     require("matplotlib", "recsys")
     from matplotlib.backend_bases import FigureCanvasBase
 
-    formats = sorted(FigureCanvasBase.get_supported_filetypes())
+    formats = sorted(FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"})  # that needs TeX
     if Path(path).suffix[1:].lower() not in formats:
         raise ValueError(f"--plot {path} must end in one of .{', .'.join(formats)}")
 
@@ -31,7 +31,7 @@ def plot_history(model: Model, path: str) -> None:
         axes.set(
             xlabel="epoch", title="training loss, with penalties" if name == "loss" else f"validation {name}"
         )
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         if name == model._watched[0]:
             axes.axvline(model.epochs_, color="grey", linestyle="--", label=f"best: epoch {model.epochs_}")

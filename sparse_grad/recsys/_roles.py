@@ -78,7 +78,7 @@ def find_roles(frame: pd.DataFrame, wanted: Mapping[str, ColumnName | None]) -> 
     missing = [role for role in wanted if role not in found]
     if missing and is_unnamed(names_of(frame)):
         guessed = guess_roles(frame, "label" in wanted)
-        agrees = all(guessed.get(role) == name for role, name in found.items())
+        agrees = {guessed.get(role) for role in found} == set(found.values())
         if not agrees or any(role not in guessed for role in missing):
             flags = " and ".join(option(role) for role in missing)
             raise complain(
@@ -177,14 +177,22 @@ def roles_again(
     trained: Mapping[str, str],
     trained_on: list[str],
 ) -> dict[str, str]:
-    """As `find_roles`, but preferring the columns that had the roles among those `trained_on`."""
-    names, known = names_of(frame), dict(wanted)
+    """As `find_roles`, but preferring the columns that had the roles among those `trained_on`.
+
+    Columns without names are taken to be in the order of training, perhaps less a target that isn't wanted.
+    """
+    names, known, order = names_of(frame), dict(wanted), trained_on
+    if len(names) < len(order):
+        order = [name for name in order if name not in (trained[role] for role in trained.keys() - wanted)]
     for role in wanted.keys() & trained.keys():
         if known[role] is None and not is_unnamed(names):
             known[role] = named(frame, trained[role], by_position=False)
-        elif known[role] is None and names == trained_on:
-            known[role] = trained[role]
-    return find_roles(frame, known)
+        elif known[role] is None and len(names) == len(order):
+            known[role] = names[order.index(trained[role])]
+    found = find_roles(frame, known)
+    if not is_unnamed(trained_on) or len(names) != len(order):
+        notify_of_positions(frame, found, wanted)
+    return found
 
 
 def notify_of_positions(frame: pd.DataFrame, found: Mapping[str, str], given: Mapping[str, object]) -> None:

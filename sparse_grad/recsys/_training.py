@@ -14,6 +14,11 @@ from sparse_grad import distributed as dist
 from ._notices import option
 
 _MIN_STEPS = 16  # a small data set still needs some updates in each epoch
+_BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"  # with tqdm's counts, 80 columns leave no room for it
+
+
+class DivergedError(ValueError):
+    """The gradient is no longer finite. All ranks raise this in the same step."""
 
 
 class Task(NamedTuple):
@@ -37,7 +42,7 @@ def train_epochs(
     shuffler, sampler = np.random.default_rng(seed), np.random.default_rng([seed, 1 + rank])
     steps = min(max(-(-task.n_rows // batch_size), _MIN_STEPS), task.n_rows)
     hidden = True if title is None or rank else None  # None: tqdm asks whether it writes to a terminal
-    with tqdm(desc=title, total=epochs * steps, unit="step", leave=False, disable=hidden) as bar:
+    with tqdm(desc=title, total=epochs * steps, bar_format=_BAR, leave=False, disable=hidden) as bar:
         for epoch in range(1, epochs + 1):
             total = 0.0
             for rows in np.array_split(shuffler.permutation(task.n_rows), steps):
@@ -45,7 +50,7 @@ def train_epochs(
                 with np.errstate(over="ignore", invalid="ignore"):
                     result = step(*task.batch(mine, sampler))
                 if result.skipped:
-                    raise ValueError(f"training diverged in epoch {epoch}; try a lower {option('lr')}")
+                    raise DivergedError(f"training diverged in epoch {epoch}; try a lower {option('lr')}")
                 total += float(result.loss)
                 bar.update()
             bar.set_postfix(epoch=epoch, loss=total / steps, refresh=False)

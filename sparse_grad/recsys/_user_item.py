@@ -33,7 +33,6 @@ class UserItemModel(Model):
     user: ColumnName | None = None
     item: ColumnName | None = None
 
-    _roles: ClassVar[tuple[str, ...]]
     _fallback: ClassVar[str]
 
     @property

@@ -114,3 +114,19 @@ def test_a_file_gives_the_model_of_its_frame(options, tmp_path):
     table = read_table(tmp_path / "clicks")
     expected = FactorizationMachine(epochs=1).fit(data).predict(data)
     np.testing.assert_array_equal(FactorizationMachine(epochs=1).fit(table).predict(table), expected)
+
+
+@pytest.mark.parametrize("names", ["price", {"price"}, np.array(["price"])])
+def test_columns_are_named_by_any_collection(names, tmp_path):
+    model = FactorizationMachine(epochs=1, ignore=names, numeric=None).fit(samples.clicks(200)[0])
+    model.save(tmp_path / "model")
+    assert list(FactorizationMachine.load(tmp_path / "model").features_) == ["site", "ad_id"]
+
+
+def test_evaluate_refuses_a_role_that_the_model_lacks_and_no_rows():
+    frame = samples.clicks(200)[0]
+    model = FactorizationMachine(epochs=1).fit(frame)
+    with pytest.raises(ValueError, match="fm has no 'rating' column"):
+        model.evaluate(frame, columns={"rating": "click"})
+    with pytest.raises(ValueError, match="no rows"):
+        model.evaluate(frame[:0])
