@@ -2,7 +2,7 @@
 # the settings `c` that rowtensor/_rules.py has worked out for this step.
 from libc.stdint cimport int64_t, uint64_t
 from simd cimport (
-    FLOAT32, VECTOR_BYTES, dot, fill, floats, if_less, lane_count, load, power, real, root, store,
+    FLOAT32, VECTOR_BYTES, dot, fill, floats, if_less, lane_count, load, power, prefetch, real, root, store,
     vector,
 )
 
@@ -25,10 +25,8 @@ cpdef enum Formula:
 
 cdef enum:
     MAX_STATES = 3
-    MAX_SETTINGS = 8
-    # Every formula's settings end with these two.
-    SIGN = MAX_SETTINGS - 2
-    DECAY = MAX_SETTINGS - 1
+    MAX_SETTINGS = 7
+    DECAY = MAX_SETTINGS - 1  # every formula's last setting
 
 
 cdef inline void sgd(vector* w, vector g, vector* _state, const vector* c) noexcept nogil:
@@ -157,8 +155,34 @@ cdef struct Span:
     char* weights
     const char* gradient
     char* state[MAX_STATES]
+    bint negates, decays  # what to do to the gradient first
+
+
+cdef struct Block:
+    # Spans at some rows of a table and its state. Their gradients follow one another.
+    Span origin  # at row 0 and the first gradient
+    int64_t weights_stride
+    int64_t state_strides[MAX_STATES]
+    const int64_t* rows
+    const int64_t* upcoming  # as many rows to prefetch
+    int64_t count
     char* spare
-    bint adjusts  # the gradient is negated, or weight decay is added to it
+
+
+cdef inline Span span_at(const Block* block, int states, int64_t row) noexcept nogil:
+    cdef Span span = block.origin
+    cdef int i
+    span.weights += row * block.weights_stride
+    for i in range(states):
+        span.state[i] += row * block.state_strides[i]
+    return span
+
+
+cdef inline void prefetch_at(const Span* span, int states, int64_t at) noexcept nogil:
+    cdef int i
+    prefetch(span.weights + at)
+    for i in range(states):
+        prefetch(span.state[i] + at)
 
 
 cdef inline void on_vector(
@@ -172,8 +196,10 @@ cdef inline void on_vector(
     load(&g, span.gradient + at, lanes, FLOAT32)
     for i in range(states):
         load(&state[i], span.state[i] + at, lanes, FLOAT32)
-    if span.adjusts:
-        g = c[SIGN] * g + c[DECAY] * w
+    if span.negates:
+        g = -g
+    if span.decays:
+        g = g + c[DECAY] * w
     formula(&w, g, state, c)
     store(span.weights + at, w, lanes)
     for i in range(states):
@@ -181,17 +207,30 @@ cdef inline void on_vector(
 
 
 cdef inline void on_span(
-    void (*formula)(vector*, vector, vector*, const vector*) noexcept nogil, int states, const Span* shared,
-    const vector* c,
+    void (*formula)(vector*, vector, vector*, const vector*) noexcept nogil, int states, Span span,
+    Span upcoming, const vector* c,
 ) noexcept nogil:
-    cdef Span span = shared[0]  # a copy, which the stores cannot alias
     cdef int lanes = lane_count(c[0])
     cdef int64_t v, whole = <uint64_t>span.length // lanes
     cdef int rest = <uint64_t>span.length % lanes
+    prefetch_at(&upcoming, states, span.length * (VECTOR_BYTES // lanes) - 1)
     for v in range(whole):
+        prefetch_at(&upcoming, states, v * VECTOR_BYTES)
         on_vector(formula, states, &span, c, v * VECTOR_BYTES, lanes)
     if rest:
+        prefetch_at(&upcoming, states, whole * VECTOR_BYTES)
         on_vector(formula, states, &span, c, whole * VECTOR_BYTES, rest)
+
+
+cdef inline void on_block(
+    void (*formula)(vector*, vector, vector*, const vector*) noexcept nogil, int states, Block block,
+    const vector* c,
+) noexcept nogil:
+    cdef int64_t i
+    for i in range(block.count):
+        upcoming = span_at(&block, states, block.upcoming[i])
+        on_span(formula, states, span_at(&block, states, block.rows[i]), upcoming, c)
+        block.origin.gradient += block.origin.length * (VECTOR_BYTES // lane_count(c[0]))
 
 
 cdef inline void gradient_into_state(vector* _w, vector g, vector* state, const vector* _c) noexcept nogil:
@@ -203,51 +242,55 @@ cdef inline real add_mean_square(real* total, real* values, int64_t count) noexc
     return total[0]
 
 
-cdef inline void row_wise_adagrad(const Span* row, const vector* c) noexcept nogil:
-    """SGD at the row's own rate. The span is one row, and its state one number."""
-    cdef Span span = row[0]
+cdef inline void row_wise_adagrad(Block block, const vector* c) noexcept nogil:
+    """SGD at each row's own rate. A span is one row, and its state one number."""
     cdef vector total, rate
-    if span.adjusts:
-        span.state[0] = span.spare
-        on_span(gradient_into_state[vector], 1, &span, c)
-        span.gradient, span.adjusts = span.spare, False
-    if vector is floats:
-        fill(&total, add_mean_square(<float*>row.state[0], <float*>span.gradient, span.length))
-    else:
-        fill(&total, add_mean_square(<double*>row.state[0], <double*>span.gradient, span.length))
+    cdef int64_t i
     lr, eps = c[0], c[1]
-    rate = lr / (root(total) + eps)
-    on_span(sgd[vector], 0, &span, &rate)
+    for i in range(block.count):
+        span = span_at(&block, 1, block.rows[i])
+        sum_of_row = span.state[0]
+        if span.negates or span.decays:
+            span.state[0] = block.spare
+            on_span(gradient_into_state[vector], 1, span, span, c)
+            span.gradient, span.negates, span.decays = block.spare, False, False
+        if vector is floats:
+            fill(&total, add_mean_square(<float*>sum_of_row, <float*>span.gradient, span.length))
+        else:
+            fill(&total, add_mean_square(<double*>sum_of_row, <double*>span.gradient, span.length))
+        rate = lr / (root(total) + eps)
+        on_span(sgd[vector], 0, span, span_at(&block, 0, block.upcoming[i]), &rate)
+        block.origin.gradient += span.length * (VECTOR_BYTES // lane_count(lr))
 
 
-cdef void apply_formula(Formula formula, const Span* span, const vector* c) noexcept nogil:
+cdef void apply_formula(Formula formula, const Block* block, const vector* c) noexcept nogil:
     if formula == SGD:
-        on_span(sgd[vector], 0, span, c)
+        on_block(sgd[vector], 0, block[0], c)
     elif formula == MOMENTUM:
-        on_span(momentum[vector], 1, span, c)
+        on_block(momentum[vector], 1, block[0], c)
     elif formula == NESTEROV:
-        on_span(nesterov[vector], 1, span, c)
+        on_block(nesterov[vector], 1, block[0], c)
     elif formula == ADAGRAD:
-        on_span(adagrad[vector], 1, span, c)
+        on_block(adagrad[vector], 1, block[0], c)
     elif formula == ROW_WISE_ADAGRAD:
-        row_wise_adagrad(span, c)
+        row_wise_adagrad(block[0], c)
     elif formula == ADAM:
-        on_span(adam[vector], 2, span, c)
+        on_block(adam[vector], 2, block[0], c)
     elif formula == AMSGRAD:
-        on_span(amsgrad[vector], 3, span, c)
+        on_block(amsgrad[vector], 3, block[0], c)
     elif formula == RMSPROP:
-        on_span(rmsprop[vector], 1, span, c)
+        on_block(rmsprop[vector], 1, block[0], c)
     elif formula == RMSPROP_MOMENTUM:
-        on_span(rmsprop_momentum[vector], 2, span, c)
+        on_block(rmsprop_momentum[vector], 2, block[0], c)
     elif formula == CENTERED_RMSPROP:
-        on_span(centered_rmsprop[vector], 2, span, c)
+        on_block(centered_rmsprop[vector], 2, block[0], c)
     elif formula == CENTERED_RMSPROP_MOMENTUM:
-        on_span(centered_rmsprop_momentum[vector], 3, span, c)
+        on_block(centered_rmsprop_momentum[vector], 3, block[0], c)
     elif formula == ADADELTA:
-        on_span(adadelta[vector], 2, span, c)
+        on_block(adadelta[vector], 2, block[0], c)
     elif formula == FTRL:
-        on_span(ftrl[vector], 2, span, c)
+        on_block(ftrl[vector], 2, block[0], c)
     elif formula == FTRL_ANY_POWER:
-        on_span(ftrl_any_power[vector], 2, span, c)
+        on_block(ftrl_any_power[vector], 2, block[0], c)
     elif formula == PROXIMAL_ADAGRAD:
-        on_span(proximal_adagrad[vector], 1, span, c)
+        on_block(proximal_adagrad[vector], 1, block[0], c)

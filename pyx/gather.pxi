@@ -2,7 +2,7 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
-from simd cimport FLOAT64, dot
+from simd cimport FLOAT64, dot, finish_streaming, stream_bytes
 
 
 cdef struct GatherJob:
@@ -10,28 +10,58 @@ cdef struct GatherJob:
     Rows table
     const int64_t* rows
     char* out
+    bint streams
 
 
-cdef inline void gather_range(GatherJob job, int64_t start, int64_t stop, int64_t size) noexcept nogil:
-    cdef int64_t i, row
-    for i in range(start - AHEAD, stop):
-        if i + AHEAD < stop:
-            prefetch_bytes(row_at(&job.table, job.rows[i + AHEAD]), size)
-        if i < start:
-            continue
-        row = job.rows[i]
-        if row < 0:
-            memset(job.out + i * size, 0, size)
-        elif job.table.packed:
-            copy_bytes(job.out + i * size, row_at(&job.table, row), size)
-        else:
-            move_scattered(&job.table, row, job.out + i * size, False)
+cdef inline void gather_range(
+    const GatherJob* job, int64_t start, int64_t stop, int64_t size, bint streams
+) noexcept nogil:
+    cdef Rows table = job.table
+    cdef const int64_t* rows = job.rows
+    cdef char* out = job.out + start * size
+    cdef int64_t i, block = rows_per_block(&table), last = job.split.items - 1
+    while start < stop:
+        prefetch_heads(&table, rows, start + 2 * block, min(start + 3 * block, last))
+        for i in range(start, min(start + block, stop)):
+            if size > 8:  # a smaller row is one line
+                prefetch_tail(row_at(&table, rows[min(i + block, last)]), size)
+            if rows[i] < 0:
+                memset(out, 0, size)
+            elif streams:
+                stream_bytes(out, row_at(&table, rows[i]), size)
+            else:
+                copy_bytes(out, row_at(&table, rows[i]), size)
+            out += size
+        start += block
+    if streams:
+        finish_streaming()
+
+
+cdef void gather_packed(const GatherJob* job, int64_t start, int64_t stop) noexcept nogil:
+    cdef int64_t size = job.table.row_bytes
+    if size == 4:  # with a constant size, the shortest rows copy without a loop
+        gather_range(job, start, stop, 4, False)
+    elif size == 8:
+        gather_range(job, start, stop, 8, False)
+    elif job.streams:
+        gather_range(job, start, stop, size, True)
+    elif size == LINE:
+        gather_range(job, start, stop, LINE, False)
+    else:
+        gather_range(job, start, stop, size, False)
 
 
 cdef void gather_task(void* context, int64_t task, int _slot) noexcept nogil:
     cdef GatherJob* job = <GatherJob*>context
+    cdef int64_t i, size = job.table.row_bytes
     start, stop = task_range(&job.split, task)
-    gather_range(job[0], start, stop, job.table.row_bytes)
+    if job.table.packed:
+        gather_packed(job, start, stop)
+        return
+    memset(job.out + start * size, 0, (stop - start) * size)
+    for i in range(start, stop):
+        if job.rows[i] >= 0:
+            move_scattered(&job.table, job.rows[i], job.out + i * size, False)
 
 
 def gather(cnp.ndarray table not None, cnp.ndarray rows not None, cnp.dtype native_dtype):
@@ -40,6 +70,7 @@ def gather(cnp.ndarray table not None, cnp.ndarray rows not None, cnp.dtype nati
     out = new_rows(rows.shape[0], table, native_dtype)
     job.table, job.rows, job.out = rows_of(table), indices_of(rows), out.data
     job.split = split_rows(rows.shape[0], job.table.width)
+    job.streams = worth_streaming(out, job.table.row_bytes)
     run(gather_task, &job, &job.split)
     return out
 

@@ -31,18 +31,36 @@ cdef struct ResolveJob:
     int64_t* kept  # by task; negative if the task refused an id
 
 
+cdef inline bint resolve_plain(
+    const ResolveJob* job, const raw_id* ids, int64_t start, int64_t stop
+) noexcept nogil:
+    """The usual case, in loops that vectorise. Returns whether every id was a row of its table."""
+    cdef const int64_t* starts = job.field_starts
+    cdef int64_t* rows = job.rows
+    cdef int64_t i, raw, count, size = job.row_count, outside = 0
+    cdef int64_t field = start % job.field_count if starts else 0
+    if not starts:
+        for i in range(start, stop):
+            raw = rows[i] = ids[i]
+            outside |= raw | (size - 1 - raw)
+        return outside >= 0
+    while start < stop:
+        count = min(job.field_count - field, stop - start)
+        for i in range(count):
+            raw = ids[start + i]
+            rows[start + i] = starts[field + i] + raw
+            outside |= raw | (starts[field + i + 1] - starts[field + i] - 1 - raw)
+        start, field = start + count, 0
+    return outside >= 0
+
+
 cdef inline int64_t resolve_range(
     ResolveJob job, const raw_id* ids, int64_t start, int64_t stop
 ) noexcept nogil:
     cdef int64_t i, raw, row, owner, base = 0, size = job.row_count, field = 0, last_owner = 0
     cdef int64_t kept = 0, refused = 0
-    if not (job.padded or job.field_starts or job.first_row):
-        for i in range(start, stop):  # the usual case, as a loop that vectorises
-            row = job.rows[i] = ids[i]
-            kept += <uint64_t>row < <uint64_t>size
-        if kept == stop - start:
-            return kept
-        kept = 0
+    if not (job.padded or job.owners or job.first_row) and resolve_plain(&job, <raw_id*>ids, start, stop):
+        return stop - start
     for i in range(start, stop):
         if job.field_starts:
             owner = job.owners[i] if job.owners else i

@@ -45,7 +45,7 @@ static struct {
 /* Entry points of an OpenMP runtime that another library has loaded. */
 static struct {
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
-    int (*thread_number)(void), (*team_size)(void);
+    int (*thread_number)(void);
 } openmp;
 
 /* A thread starts on its own share, which keeps its data in its cache from pass to pass, then helps the others. */
@@ -73,8 +73,17 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+/* Not sched_yield: on a busy core, that would give away a whole time slice. */
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 static void await_job(unsigned seen, int spin) {
-    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; spin && nanoseconds() < end; sched_yield())
+    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; spin && nanoseconds() < end; relax())
         if (pool.generation != seen) return;
     pthread_mutex_lock(&pool.sleep);
     pool.sleeping++;
@@ -121,8 +130,8 @@ static void run_on_workers(void) {
     }
     take_tasks(0);
     pool.open = 0;
-    for (unsigned spins = 0; pool.inside; spins++)
-        if (spins > 20000) sched_yield();
+    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; pool.inside; relax())
+        if (nanoseconds() > end) sched_yield(); /* a worker may be waiting for this core */
 }
 
 static void openmp_member(void *unused) { help(openmp.thread_number()); }
@@ -142,8 +151,8 @@ static void run_tasks(task_fn run, void *context, int64_t tasks, int threads) {
         atomic_store_explicit(&job.shares[i].next, tasks * i / threads, memory_order_relaxed);
         job.shares[i].end = tasks * (i + 1) / threads;
     }
-    /* The team keeps its size, because resizing it restarts its threads. */
-    if (openmp.parallel && openmp.team_size() >= threads)
+    /* The team keeps the size that its owner chose: resizing it would restart its threads. */
+    if (openmp.parallel)
         openmp.parallel(openmp_member, NULL, 0, 0);
     else
         run_on_workers();
@@ -168,8 +177,7 @@ static int find_openmp(void) {
     void *runtime = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD);
     if (!runtime) runtime = RTLD_DEFAULT;
     openmp.thread_number = dlsym(runtime, "omp_get_thread_num");
-    openmp.team_size = dlsym(runtime, "omp_get_max_threads");
-    if (openmp.thread_number && openmp.team_size) openmp.parallel = dlsym(runtime, "GOMP_parallel");
+    if (openmp.thread_number) openmp.parallel = dlsym(runtime, "GOMP_parallel");
     return openmp.parallel != NULL;
 }
 

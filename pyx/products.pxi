@@ -1,22 +1,7 @@
-# The product of a group's members, and its gradient. Running products are float64.
-from libc.float cimport DBL_MIN
-from libc.math cimport INFINITY, NAN, copysign, fabs, frexp, isfinite, isinf, isnan, ldexp
+# Segment products that leave the range of their type on the way, or meet an infinity or a NaN.
+cimport numpy as cnp
+from libc.math cimport INFINITY, NAN, copysign, fabs, frexp, isfinite, ldexp
 from libc.stdint cimport int64_t
-from simd cimport real
-
-
-cdef void multiply_members(const Reduction* job, int64_t group, Buffers* buffers, real* out) noexcept nogil:
-    cdef double* products = buffers.totals
-    cdef int64_t entry, j, width = job.data.width
-    cdef const real* values
-    for j in range(width):
-        products[j] = 1
-    for entry in range(job.runs.starts[group], job.runs.starts[group + 1]):
-        values = <real*>fetch_member(job, entry, buffers)
-        for j in range(width):
-            products[j] *= values[j]
-    for j in range(width):
-        out[j] = <real>products[j]
 
 
 cdef struct Factors:
@@ -25,81 +10,91 @@ cdef struct Factors:
     int64_t exponent, zeros, infinities, nans
 
 
+cdef inline bint is_moderate(double x) noexcept nogil:
+    # Two such numbers have a product and a quotient in the normal range.
+    return 1e-150 < fabs(x) < 1e150
+
+
 cdef inline void count_factor(Factors* product, double x, int times) noexcept nogil:
     """Multiply by `x` if `times` is 1, and undo that if it is -1."""
     cdef int exponent
-    if isnan(x):
-        product.nans += times
-    elif x == 0 or isinf(x):
+    if not is_moderate(x):
+        product.nans += times * (x != x)
         product.zeros += times * (x == 0)
-        product.infinities += times * (x != 0)
-        product.fraction *= copysign(1, x)
-    else:
+        product.infinities += times * (fabs(x) == INFINITY)
+        if x == 0 or not isfinite(x):
+            x = copysign(1, x)
         x = frexp(x, &exponent)
         product.exponent += times * exponent
-        product.fraction = frexp(product.fraction * x if times > 0 else product.fraction / x, &exponent)
+    product.fraction = product.fraction * x if times > 0 else product.fraction / x
+    if not is_moderate(product.fraction):
+        product.fraction = frexp(product.fraction, &exponent)
         product.exponent += exponent
 
 
-cdef inline double product_without(Factors product, double x, double dout) noexcept nogil:
-    count_factor(&product, x, -1)
-    count_factor(&product, dout, 1)
+cdef inline double value_of(Factors product) noexcept nogil:
     if product.nans or (product.zeros and product.infinities):
         return NAN
-    if product.zeros or product.infinities:
-        return copysign(0 if product.zeros else INFINITY, product.fraction)
-    return ldexp(product.fraction, <int>max(-4000, min(product.exponent, 4000)))
+    if product.infinities or (product.exponent > 2000 and not product.zeros):
+        return copysign(INFINITY, product.fraction)
+    if product.zeros or product.exponent < -2000:
+        return copysign(0, product.fraction)
+    return ldexp(product.fraction, <int>product.exponent) if product.exponent else product.fraction
 
 
-cdef void careful_product_gradient(
-    const Reduction* job, int64_t group, Buffers* buffers, const real* dout
-) noexcept nogil:
-    cdef Factors* products = <Factors*>buffers.totals
-    cdef int64_t entry, j, width = job.data.width
-    cdef const real* values
-    cdef real* gradient
-    for j in range(width):
-        products[j] = Factors(1, 0, 0, 0, 0)
-    for entry in range(job.runs.starts[group], job.runs.starts[group + 1]):
-        values = <real*>read_member(job, entry, buffers)
-        for j in range(width):
-            count_factor(&products[j], values[j], 1)
-    for entry in range(job.runs.starts[group], job.runs.starts[group + 1]):
-        values, gradient = <real*>read_member(job, entry, buffers), <real*>open_gradient(job, entry, buffers)
-        for j in range(width):
-            gradient[j] = <real>product_without(products[j], values[j], dout[j])
-        close_gradient(job, entry, buffers)
+cdef enum:
+    COLUMNS_AT_ONCE = 8  # a cache line
 
 
-cdef void product_gradient(
-    const Reduction* job, int64_t group, Buffers* buffers, const real* dout
-) noexcept nogil:
-    """Divide the product of the nonzero members by each, unless that product left the normal range."""
-    cdef int64_t entry, j, width = job.data.width, unsafe = 0
-    cdef double* products = buffers.totals
-    cdef double* zeros = products + width
-    cdef double* smallest = zeros + width
-    cdef double x, others
-    cdef const real* values
-    cdef real* gradient
-    for j in range(width):
-        products[j], zeros[j], smallest[j] = 1, 0, 1
-    for entry in range(job.runs.starts[group], job.runs.starts[group + 1]):
-        values = <real*>fetch_member(job, entry, buffers)
-        for j in range(width):
-            x = values[j]
-            zeros[j] += 1.0 if x == 0 else 0.0
-            products[j] *= 1.0 if x == 0 else x
-            smallest[j] = min(fabs(products[j]), smallest[j])
-    for j in range(width):
-        unsafe += (smallest[j] < DBL_MIN) | (not isfinite(products[j]))
-    if unsafe:
-        careful_product_gradient(job, group, buffers, dout)
-        return
-    for entry in range(job.runs.starts[group], job.runs.starts[group + 1]):
-        values, gradient = <real*>read_member(job, entry, buffers), <real*>open_gradient(job, entry, buffers)
-        for j in range(width):
-            x = values[j]
-            others = products[j] / (1.0 if x == 0 else x)
-            gradient[j] = <real>(dout[j] * (others if zeros[j] == (1.0 if x == 0 else 0.0) else 0.0))
-        close_gradient(job, entry, buffers)
+cdef struct ProductJob:
+    Split split  # of the blocks of columns of all segments
+    int64_t width, blocks
+    const int64_t* starts
+    const int64_t* members
+    const double* data
+    const double* dout  # NULL in the forward pass
+    double* out
+
+
+cdef void product_task(void* context, int64_t task, int _slot) noexcept nogil:
+    cdef ProductJob job = (<ProductJob*>context)[0]
+    cdef Factors products[COLUMNS_AT_ONCE]
+    cdef Factors others
+    cdef int64_t block, segment, first, columns, entry, at, j
+    start, stop = task_range(&job.split, task)
+    for block in range(start, stop):
+        segment, first = block // job.blocks, block % job.blocks * COLUMNS_AT_ONCE
+        columns = min(job.width - first, <int64_t>COLUMNS_AT_ONCE)
+        for j in range(columns):
+            products[j] = Factors(1, 0, 0, 0, 0)
+        for entry in range(job.starts[segment], job.starts[segment + 1]):
+            at = job.members[entry] * job.width + first
+            for j in range(columns):
+                count_factor(&products[j], job.data[at + j], 1)
+        at = segment * job.width + first
+        for j in range(columns):
+            if job.dout:
+                count_factor(&products[j], job.dout[at + j], 1)
+            else:
+                job.out[at + j] = value_of(products[j])
+        if not job.dout:
+            continue
+        for entry in range(job.starts[segment], job.starts[segment + 1]):
+            at = job.members[entry] * job.width + first
+            for j in range(columns):
+                others = products[j]
+                count_factor(&others, job.data[at + j], -1)
+                job.out[at + j] = value_of(others)
+
+
+def careful_products(Groups groups not None, cnp.ndarray data not None, cnp.ndarray dout):
+    """Each group's product or, given `dout`, the gradient of `data`. All are contiguous float64."""
+    cdef ProductJob job
+    out = new_rows(groups.runs.count if dout is None else data.shape[0], data, DOUBLE)
+    job.width, job.starts, job.members = rows_of(data).width, groups.runs.starts, groups.runs.members
+    job.data, job.dout, job.out = doubles_of(data), doubles_of(dout), doubles_of(out)
+    job.blocks = (job.width + COLUMNS_AT_ONCE - 1) // COLUMNS_AT_ONCE
+    mean_length = groups.runs.entries // max(groups.runs.count, 1)
+    job.split = split_rows(groups.runs.count * job.blocks, 8 * COLUMNS_AT_ONCE * mean_length)
+    run(product_task, &job, &job.split)
+    return out

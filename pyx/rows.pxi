@@ -1,7 +1,7 @@
 # An array seen as rows, in any layout, and its conversion to and from the type that kernels compute in:
 # float64 for float64, and float32 for the rest.
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from simd cimport (
     BFLOAT16, FLOAT16, FLOAT32, FLOAT64, OTHER, VECTOR_BYTES, Kind, copy_few, floats, lane_count, load,
@@ -15,6 +15,8 @@ cdef int BFLOAT16_NUMBER = np.dtype(ml_dtypes.bfloat16).num
 
 cdef enum:
     AHEAD = 16  # rows between a prefetch and its use
+    BLOCK_BYTES = 2048
+    MOST_BLOCK_ROWS = 32
 
 
 cdef struct Rows:
@@ -75,16 +77,43 @@ cdef inline int64_t computed_bytes(const Rows* rows) noexcept nogil:
     return rows.width * (8 if rows.kind == FLOAT64 else 4)
 
 
+cdef inline void prefetch_tail(const char* start, int64_t size) noexcept nogil:
+    """Fetch all lines but the first. Their number depends on the size alone, so the loop predicts well."""
+    cdef int64_t at = LINE
+    size = min(size, 16 * LINE)  # further on, the hardware has caught up
+    while at < size:
+        prefetch(start + at)
+        at += LINE
+    prefetch(start + size - 1)
+
+
 cdef inline void prefetch_bytes(const char* start, int64_t size) noexcept nogil:
-    cdef uintptr_t line = <uintptr_t>start & ~<uintptr_t>(LINE - 1)
-    cdef uintptr_t end = <uintptr_t>start + min(size, 16 * LINE)  # further on, the hardware has caught up
-    while line < end:
-        prefetch(<const void*>line)
-        line += LINE
+    prefetch(start)
+    if size > 8:
+        prefetch_tail(start, size)
+
+
+cdef inline int64_t rows_per_block(const Rows* rows) noexcept nogil:
+    """How many scattered rows to take at once, while the next as many are fetched."""
+    return min(max(BLOCK_BYTES // max(rows.row_bytes, 1), 1), MOST_BLOCK_ROWS)
+
+
+cdef inline void prefetch_heads(
+    const Rows* rows, const int64_t* numbers, int64_t start, int64_t stop
+) noexcept nogil:
+    """Fetch the first line of several rows. In one burst, their TLB misses are served side by side."""
+    cdef int64_t i
+    for i in range(start, stop):
+        prefetch(row_at(rows, numbers[i]))
 
 
 cdef inline void prefetch_row(const Rows* rows, int64_t row) noexcept nogil:
     prefetch_bytes(row_at(rows, row), rows.row_bytes)
+
+
+cdef bint worth_streaming(cnp.ndarray out, int64_t row_bytes) noexcept:
+    """Whether to write a new array past the cache. Beyond this size it would not stay there anyway."""
+    return cnp.PyArray_NBYTES(out) >= 1 << 23 and row_bytes % 16 == 0 and <int64_t>out.data % LINE == 0
 
 
 cdef inline void copy_bytes(char* target, const char* source, int64_t size) noexcept nogil:

@@ -20,7 +20,7 @@
 #define VECTOR_BYTES 16
 #endif
 
-#if VECTOR_BYTES > 16
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -58,6 +58,25 @@ INLINE void copy_few(char *to, const char *from, int bytes) {
 #define COPY_IF(size) if (bytes & size) { memcpy(to, from, size); to += size; from += size; }
     COPY_IF(32) COPY_IF(16) COPY_IF(8) COPY_IF(4) COPY_IF(2) COPY_IF(1)
 }
+
+/* Copy a row of a multiple of 16 bytes into a line-aligned array, past the cache: its lines are not read first. */
+#ifdef __SSE2__
+INLINE void stream_bytes(char *to, const char *from, int64_t bytes) {
+#if VECTOR_BYTES > 16
+    if (bytes % 32 == 0) {
+        for (int64_t at = 0; at < bytes; at += 32)
+            _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
+        return;
+    }
+#endif
+    for (int64_t at = 0; at < bytes; at += 16)
+        _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+}
+INLINE void finish_streaming(void) { _mm_sfence(); }
+#else
+INLINE void stream_bytes(char *to, const char *from, int64_t bytes) { memcpy(to, from, bytes); }
+INLINE void finish_streaming(void) {}
+#endif
 
 INLINE words load_words(const void *p, int count) {
     words x;
@@ -122,12 +141,18 @@ INLINE floats root_floats(floats x) { EACH_LANE(x) x[i] = sqrtf(x[i]); return x;
 INLINE doubles root_doubles(doubles x) { EACH_LANE(x) x[i] = sqrt(x[i]); return x; }
 #endif
 
-#define DEFINE_OPERATIONS(vector, real)                                                                     \
+#define DEFINE_OPERATIONS(vector, real, bits)                                                                     \
     INLINE void fill_##vector(vector *x, double value) { *x = (real)value - (vector){0}; }                  \
     INLINE vector power_##vector(vector x, vector y) { EACH_LANE(x) x[i] = pow(x[i], y[i]); return x; }     \
     INLINE vector if_less_##vector(vector a, vector b, vector then, vector otherwise) {                     \
         words less = (words)(a < b);                                                                        \
         return (vector)((less & (words)then) | (~less & (words)otherwise));                                 \
+    }                                                                                                       \
+    /* A choice between scalars by masks: compilers make branches of `?:`, and then don't vectorise. */   \
+    INLINE real either_##real(int first, real a, real b) {                                                  \
+        union { real number; bits word; } x = {a}, y = {b};                                                 \
+        x.word = (x.word & -(bits)first) | (y.word & ((bits)first - 1));                                    \
+        return x.number;                                                                                    \
     }                                                                                                       \
     /* One running sum for each element of a cache line, then halves folded onto each other. */            \
     INLINE real dot_##vector(const real *a, const real *b, int64_t count) {                                 \
@@ -149,8 +174,8 @@ INLINE doubles root_doubles(doubles x) { EACH_LANE(x) x[i] = sqrt(x[i]); return 
             for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];                                     \
         return lanes[0];                                                                                    \
     }
-DEFINE_OPERATIONS(floats, float)
-DEFINE_OPERATIONS(doubles, double)
+DEFINE_OPERATIONS(floats, float, uint32_t)
+DEFINE_OPERATIONS(doubles, double, uint64_t)
 
 #define FOR_TYPE_OF(x, name) _Generic((x), floats: name##_floats, doubles: name##_doubles)
 #define simd_load(x, p, count, kind) FOR_TYPE_OF(*(x), load)(x, p, count, kind)
@@ -159,6 +184,7 @@ DEFINE_OPERATIONS(doubles, double)
 #define simd_root(x) FOR_TYPE_OF(x, root)(x)
 #define simd_power(x, y) FOR_TYPE_OF(x, power)(x, y)
 #define simd_if_less(a, b, then, otherwise) FOR_TYPE_OF(a, if_less)(a, b, then, otherwise)
+#define simd_either(first, a, b) _Generic((a), float: either_float, double: either_double)(first, a, b)
 #define simd_dot(a, b, count) _Generic(*(a), float: dot_floats, double: dot_doubles)(a, b, count)
 
 #endif

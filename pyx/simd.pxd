@@ -28,6 +28,8 @@ ctypedef fused real:
 
 cdef extern from "simd.h" nogil:
     void copy_few(char* target, const char* source, int size)
+    void stream_bytes(char* target, const char* source, int64_t size)
+    void finish_streaming()
     void store_f16(void* target, floats x, int count)
     uint16_t nearest_bf16(float x)
     uint16_t stochastic_bf16(float x, uint32_t noise)
@@ -42,6 +44,7 @@ cdef extern from "simd.h" nogil:
     double simd_root(...)
     double simd_power(...)
     double simd_if_less(...)
+    double simd_either(...)
     double simd_dot(...)
 
 
@@ -71,6 +74,10 @@ cdef inline vector power(vector x, vector exponent) noexcept nogil:
 
 cdef inline vector if_less(vector a, vector b, vector then, vector otherwise) noexcept nogil:
     return <vector>simd_if_less(a, b, then, otherwise)
+
+
+cdef inline real either(bint first, real a, real b) noexcept nogil:
+    return <real>simd_either(first, a, b)
 
 
 cdef inline real dot(const real* a, const real* b, int64_t count) noexcept nogil:

@@ -10,6 +10,7 @@ from simd cimport (
 cdef enum:
     TILE = 8      # vectors that are summed in registers at once
     CHUNK = 1024  # a longer group is summed in chunks of this length, which any thread may take
+    MOST_BATCH_ENTRIES = 256  # a batch's rows must stay in cache from one tile to the next
     RUN_ELEMENTS = 1024  # of a contiguous array, taken at once
 
 
@@ -20,9 +21,17 @@ cdef struct Sums:
     char* chunks  # the sum of the chunk that starts at entry e is number e // CHUNK
 
 
+cdef struct Batch:
+    # Run i has the entries from `starts[i]` to `starts[i + 1]`. Its sum goes to `out + i * stride`.
+    const int64_t* starts
+    int64_t count
+    char* out
+    int64_t stride
+
+
 cdef inline void sum_tile(
-    const Sums* sums, int64_t start, int64_t stop, int64_t column, char* out, vector scale,
-    Kind kind, bint weighted, int vectors, int last_lanes,
+    const Sums* sums, Batch batch, int64_t column, vector scale, Kind kind, bint weighted, int vectors,
+    int last_lanes,
 ) noexcept nogil:
     """Sum some columns of the members. The constants `kind`, `weighted` and `vectors` unroll it."""
     cdef vector totals[TILE]
@@ -30,81 +39,91 @@ cdef inline void sum_tile(
     cdef int v, lanes = lane_count(scale)
     cdef int itemsize = 8 if kind == FLOAT64 else 4 if kind == FLOAT32 else 2
     cdef int tile_bytes = ((vectors - 1) * lanes + last_lanes) * itemsize
-    cdef int64_t entry, stride = sums.source.stride, last_entry = sums.runs.entries - 1
+    cdef int64_t run, entry, stride = sums.source.stride, last_entry = sums.runs.entries - 1
+    cdef int64_t ahead = AHEAD if vectors * VECTOR_BYTES > 2 * LINE else 2 * AHEAD
     cdef const int64_t* members = sums.runs.members
+    cdef const double* weights = sums.runs.weights
     cdef const char* base = sums.source.data + column * itemsize
+    cdef char* out = batch.out + column // lanes * VECTOR_BYTES
     cdef const char* row
-    for v in range(vectors):
-        fill(&totals[v], 0)
-    for entry in range(start, stop):
-        row = base + members[min(entry + AHEAD, last_entry)] * stride
-        for v in range((vectors * lanes * itemsize + LINE - 1) // LINE):
-            prefetch(row + v * LINE)
-        prefetch(row + tile_bytes - 1)
-        row = base + members[entry] * stride
-        if weighted:
-            fill(&weight, sums.runs.weights[entry])
+    for run in range(batch.count):
         for v in range(vectors):
-            load(&x, row + v * lanes * itemsize, last_lanes if v == vectors - 1 else lanes, kind)
+            fill(&totals[v], 0)
+        for entry in range(batch.starts[run], batch.starts[run + 1]):
+            row = base + members[min(entry + ahead, last_entry)] * stride
+            for v in range((vectors * lanes * itemsize + LINE - 1) // LINE):
+                prefetch(row + v * LINE)
+            prefetch(row + tile_bytes - 1)
+            row = base + members[entry] * stride
             if weighted:
-                x = x * weight
-            totals[v] = totals[v] + x
-    for v in range(vectors):
-        x = totals[v] * scale
-        store(out + v * VECTOR_BYTES, x, last_lanes if v == vectors - 1 else lanes)
+                fill(&weight, weights[entry])
+            for v in range(vectors):
+                load(&x, row + v * lanes * itemsize, last_lanes if v == vectors - 1 else lanes, kind)
+                if weighted:
+                    x = x * weight
+                totals[v] = totals[v] + x
+        for v in range(vectors):
+            x = totals[v] * scale
+            store(out + v * VECTOR_BYTES, x, last_lanes if v == vectors - 1 else lanes)
+        out += batch.stride
 
 
 cdef inline void sum_columns(
-    const Sums* sums, int64_t start, int64_t stop, char* out, vector scale, Kind kind, bint weighted
+    const Sums* sums, Batch batch, vector scale, Kind kind, bint weighted
 ) noexcept nogil:
     cdef int lanes = lane_count(scale)
     cdef int64_t column = 0, width = sums.source.width
     while width - column >= TILE * lanes:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, TILE, lanes)
+        sum_tile(sums, batch, column, scale, kind, weighted, TILE, lanes)
         column += TILE * lanes
-        out += TILE * VECTOR_BYTES
     cdef int vectors = (width - column + lanes - 1) // lanes
     cdef int last = width - column - (vectors - 1) * lanes
     if vectors == 1:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 1, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 1, last)
     elif vectors == 2:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 2, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 2, last)
     elif vectors == 3:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 3, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 3, last)
     elif vectors == 4:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 4, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 4, last)
     elif vectors == 5:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 5, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 5, last)
     elif vectors == 6:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 6, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 6, last)
     elif vectors == 7:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 7, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 7, last)
     elif vectors == 8:
-        sum_tile(sums, start, stop, column, out, scale, kind, weighted, 8, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 8, last)
 
 
-cdef inline void sum_kind(
-    const Sums* sums, int64_t start, int64_t stop, char* out, vector scale, Kind kind
-) noexcept nogil:
+cdef inline void sum_kind(const Sums* sums, Batch batch, vector scale, Kind kind) noexcept nogil:
     if sums.runs.weights:
-        sum_columns(sums, start, stop, out, scale, kind, True)
+        sum_columns(sums, batch, scale, kind, True)
     else:
-        sum_columns(sums, start, stop, out, scale, kind, False)
+        sum_columns(sums, batch, scale, kind, False)
 
 
-cdef void sum_members(const Sums* sums, int64_t start, int64_t stop, double scale, char* out) noexcept nogil:
+cdef void sum_batch(const Sums* sums, Batch batch, double scale) noexcept nogil:
     cdef floats narrow_scale
     cdef doubles wide_scale
     fill(&narrow_scale, scale)
     fill(&wide_scale, scale)
     if sums.source.kind == FLOAT32:
-        sum_kind(sums, start, stop, out, narrow_scale, FLOAT32)
+        sum_kind(sums, batch, narrow_scale, FLOAT32)
     elif sums.source.kind == FLOAT64:
-        sum_kind(sums, start, stop, out, wide_scale, FLOAT64)
+        sum_kind(sums, batch, wide_scale, FLOAT64)
     elif sums.source.kind == FLOAT16:
-        sum_kind(sums, start, stop, out, narrow_scale, FLOAT16)
+        sum_kind(sums, batch, narrow_scale, FLOAT16)
     else:
-        sum_kind(sums, start, stop, out, narrow_scale, BFLOAT16)
+        sum_kind(sums, batch, narrow_scale, BFLOAT16)
+
+
+cdef inline void sum_entries(
+    const Sums* sums, int64_t start, int64_t stop, double scale, char* out
+) noexcept nogil:
+    cdef int64_t bounds[2]
+    bounds[:] = [start, stop]
+    sum_batch(sums, Batch(&bounds[0], 1, out, 0), scale)
 
 
 cdef void chunk_task(void* context, int64_t task, int _slot) noexcept nogil:
@@ -114,12 +133,12 @@ cdef void chunk_task(void* context, int64_t task, int _slot) noexcept nogil:
     cdef int64_t group = count_at_most(sums.runs.starts, sums.runs.count, block_end) - 1
     cdef int64_t start = block_end - (block_end - sums.runs.starts[group]) % CHUNK
     if start + CHUNK <= sums.runs.starts[group + 1]:
-        sum_members(sums, start, start + CHUNK, 1, sums.chunks + task * computed_bytes(&sums.source))
+        sum_entries(sums, start, start + CHUNK, 1, sums.chunks + task * computed_bytes(&sums.source))
 
 
 cdef void sum_long_group(const Sums* sums, int64_t start, int64_t stop, real* out) noexcept nogil:
     cdef int64_t chunk, j, whole = (stop - start) // CHUNK, width = sums.source.width
-    sum_members(sums, start + whole * CHUNK, stop, 1, <char*>out)
+    sum_entries(sums, start + whole * CHUNK, stop, 1, <char*>out)
     for chunk in range(start // CHUNK, start // CHUNK + whole):
         for j in range(width):
             out[j] += (<real*>sums.chunks)[chunk * width + j]
@@ -127,15 +146,20 @@ cdef void sum_long_group(const Sums* sums, int64_t start, int64_t stop, real* ou
         out[j] *= <real>sums.scale
 
 
-cdef inline void sum_group(const Sums* sums, int64_t group, char* out) noexcept nogil:
-    """Write the group's sum in the computed type. `sum_chunks` must have run."""
-    cdef int64_t start = sums.runs.starts[group], stop = sums.runs.starts[group + 1]
-    if stop - start < CHUNK:
-        sum_members(sums, start, stop, sums.scale, out)
-    elif sums.source.kind == FLOAT64:
-        sum_long_group(sums, start, stop, <double*>out)
-    else:
-        sum_long_group(sums, start, stop, <float*>out)
+cdef void sum_some_groups(const Sums* sums, int64_t first, int64_t count, char* out) noexcept nogil:
+    """Write the groups' sums one after another, in the computed type. `sum_chunks` must have run."""
+    cdef const int64_t* starts = sums.runs.starts + first
+    cdef int64_t i, stride = computed_bytes(&sums.source)
+    if starts[count] - starts[0] <= MOST_BATCH_ENTRIES:
+        sum_batch(sums, Batch(starts, count, out, stride), sums.scale)
+        return
+    for i in range(count):
+        if starts[i + 1] - starts[i] < CHUNK:
+            sum_entries(sums, starts[i], starts[i + 1], sums.scale, out + i * stride)
+        elif sums.source.kind == FLOAT64:
+            sum_long_group(sums, starts[i], starts[i + 1], <double*>(out + i * stride))
+        else:
+            sum_long_group(sums, starts[i], starts[i + 1], <float*>(out + i * stride))
 
 
 cdef cnp.ndarray prepare_sums(Sums* sums, Groups groups, cnp.ndarray source, double scale):
@@ -157,6 +181,7 @@ cdef struct SumJob:
     Scratch scratch
     Sums sums
     Rows out
+    int64_t block
     bint scatters
     const double* divisors
     double* squares  # one sum for each task
@@ -173,19 +198,26 @@ cdef void divide_row(real* row, int64_t width, double divisor) noexcept nogil:
 
 cdef void sum_task(void* context, int64_t task, int slot) noexcept nogil:
     cdef SumJob* job = <SumJob*>context
-    cdef char* buffer = buffer_of(&job.scratch, slot, 0)
+    cdef bint in_place = job.out.direct and job.out.contiguous and not job.scatters
+    cdef int64_t group, row, count, size = computed_bytes(&job.out)
     cdef char* total
-    cdef int64_t group, row
     first, end = task_groups(&job.sums.runs, &job.split, task)
-    for group in range(first, end):
-        row = job.sums.runs.rows[group] if job.scatters else group
-        total = place_for(&job.out, row, buffer)
-        sum_group(&job.sums, group, total)
-        if job.divisors and job.out.kind == FLOAT64:
-            divide_row(<double*>total, job.out.width, job.divisors[group])
-        elif job.divisors:
-            divide_row(<float*>total, job.out.width, job.divisors[group])
-        write_rows(&job.out, row, 1, buffer, NULL)
+    while first < end:
+        count = min(job.block, end - first)
+        total = row_at(&job.out, first) if in_place else buffer_of(&job.scratch, slot, 0)
+        sum_some_groups(&job.sums, first, count, total)
+        for group in range(first, first + count):
+            if job.divisors and job.out.kind == FLOAT64:
+                divide_row(<double*>total, job.out.width, job.divisors[group])
+            elif job.divisors:
+                divide_row(<float*>total, job.out.width, job.divisors[group])
+            if not in_place:
+                row = job.sums.runs.rows[group] if job.scatters else group
+                place = place_for(&job.out, row, buffer_of(&job.scratch, slot, 1))
+                copy_bytes(place, total, size)
+                write_rows(&job.out, row, 1, place, NULL)
+            total += size
+        first += count
 
 
 def sum_groups(
@@ -200,7 +232,8 @@ def sum_groups(
     _chunks = prepare_sums(&job.sums, groups, source, scale)
     job.out, job.scatters, job.divisors = rows_of(out), scatters, doubles_of(divisors)
     job.split = split_groups(&groups.runs, job.out.width)
-    _memory = reserve(&job.scratch, job.split.threads, 1, job.out.width)
+    job.block = rows_per_block(&job.out)
+    _memory = reserve(&job.scratch, job.split.threads, 2, job.block * job.out.width)
     sum_chunks(&job.sums)
     run(sum_task, &job, &job.split)
 
@@ -209,11 +242,14 @@ cdef void group_squares_task(void* context, int64_t task, int slot) noexcept nog
     cdef SumJob* job = <SumJob*>context
     cdef char* total = buffer_of(&job.scratch, slot, 0)
     cdef double squares = 0
-    cdef int64_t group
+    cdef Rows* source = &job.sums.source
+    cdef int64_t count
     first, end = task_groups(&job.sums.runs, &job.split, task)
-    for group in range(first, end):
-        sum_group(&job.sums, group, total)
-        squares += dot_rows(total, total, job.sums.source.width, job.sums.source.kind == FLOAT64)
+    while first < end:
+        count = min(job.block, end - first)
+        sum_some_groups(&job.sums, first, count, total)
+        squares += dot_rows(total, total, count * source.width, source.kind == FLOAT64)
+        first += count
     job.squares[task] = squares
 
 
@@ -247,7 +283,8 @@ def sum_of_squares(Groups groups, cnp.ndarray source not None, double scale):
     else:
         _chunks = prepare_sums(&job.sums, groups, source, scale)
         job.split = split_groups(&groups.runs, job.sums.source.width)
-        _memory = reserve(&job.scratch, job.split.threads, 1, job.sums.source.width)
+        job.block = rows_per_block(&job.sums.source)
+        _memory = reserve(&job.scratch, job.split.threads, 1, job.block * job.sums.source.width)
         sum_chunks(&job.sums)
     squares = new_vector(job.split.tasks, DOUBLE)
     job.squares = doubles_of(squares)

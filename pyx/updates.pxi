@@ -19,9 +19,9 @@ cdef struct UpdateJob:
     Rows table
     Rows state[MAX_STATES]
     Sums sums     # a dense gradient is its `source` alone
-    int64_t run   # how many adjacent rows the formula may take at once
+    int64_t run   # how many rows the formula takes at once
     bint direct   # the formula can work in place on all the arrays
-    bint rounds_stochastically
+    bint maximizes, rounds_stochastically
     uint64_t rounding_key
 
 
@@ -29,79 +29,81 @@ cdef struct Updater:
     # What one task needs, on its own stack.
     const UpdateJob* job
     int slot
-    Span span
+    Block block
     floats narrow_settings[MAX_SETTINGS]
     doubles wide_settings[MAX_SETTINGS]
 
 
+cdef int64_t ROW_ZERO = 0
+
+
 cdef inline void start_task(Updater* updater, const UpdateJob* job, int slot) noexcept nogil:
+    cdef Block* block = &updater.block
     cdef int i
     updater.job, updater.slot = job, slot
-    updater.span.spare = buffer_of(&job.scratch, slot, SPARE_BUFFER)
-    updater.span.adjusts = job.settings[SIGN] != 1 or job.settings[DECAY] != 0
     for i in range(MAX_SETTINGS):
         fill(&updater.narrow_settings[i], job.settings[i])
         fill(&updater.wide_settings[i], job.settings[i])
+    block.origin.negates, block.origin.decays = job.maximizes, job.settings[DECAY] != 0
+    block.origin.length = job.table.width
+    block.origin.weights, block.weights_stride = job.table.data, job.table.stride
+    for i in range(job.states):
+        block.origin.state[i], block.state_strides[i] = job.state[i].data, job.state[i].stride
+    block.rows, block.upcoming, block.count = &ROW_ZERO, &ROW_ZERO, 1
+    block.spare = buffer_of(&job.scratch, slot, SPARE_BUFFER)
 
 
-cdef inline void apply_to_span(Updater* updater) noexcept nogil:
+cdef inline void apply_to_block(Updater* updater) noexcept nogil:
     if updater.job.table.kind == FLOAT64:
-        apply_formula(updater.job.formula, &updater.span, &updater.wide_settings[0])
+        apply_formula(updater.job.formula, &updater.block, &updater.wide_settings[0])
     else:
-        apply_formula(updater.job.formula, &updater.span, &updater.narrow_settings[0])
+        apply_formula(updater.job.formula, &updater.block, &updater.narrow_settings[0])
 
 
-cdef void update_through_buffers(Updater* updater, int64_t row, int64_t count) noexcept nogil:
+cdef void update_rows(Updater* updater, int64_t row, int64_t count, const char* gradient) noexcept nogil:
+    """Update adjacent rows, through buffers where an array's type or layout needs that."""
     cdef const UpdateJob* job = updater.job
-    cdef Span* span = &updater.span
+    cdef Span* span = &updater.block.origin
     cdef int i
+    span.length, span.gradient = count * job.table.width, gradient
     span.weights = read_rows(&job.table, row, count, buffer_of(&job.scratch, updater.slot, WEIGHT_BUFFER))
     for i in range(job.states):
         buffer = buffer_of(&job.scratch, updater.slot, STATE_BUFFER + i)
         span.state[i] = read_rows(&job.state[i], row, count, buffer)
-    apply_to_span(updater)
+    apply_to_block(updater)
     write_rows(&job.table, row, count, span.weights, &job.rounding_key if job.rounds_stochastically else NULL)
     for i in range(job.states):
         write_rows(&job.state[i], row, count, span.state[i], NULL)
 
 
-cdef inline void update_rows(
-    Updater* updater, int64_t row, int64_t count, const char* gradient
-) noexcept nogil:
-    cdef const UpdateJob* job = updater.job
-    cdef int i
-    updater.span.length, updater.span.gradient = count * job.table.width, gradient
-    if not job.direct:
-        update_through_buffers(updater, row, count)
-        return
-    updater.span.weights = row_at(&job.table, row)
-    for i in range(job.states):
-        updater.span.state[i] = row_at(&job.state[i], row)
-    apply_to_span(updater)
-
-
-cdef inline void prefetch_operands(const UpdateJob* job, int64_t row) noexcept nogil:
-    cdef int i
-    prefetch_row(&job.table, row)
-    for i in range(job.states):
-        prefetch_row(&job.state[i], row)
-
-
 cdef void listed_rows_task(void* context, int64_t task, int slot) noexcept nogil:
     cdef const UpdateJob* job = <UpdateJob*>context
-    cdef const Runs* runs = &job.sums.runs
-    cdef char* gradient = buffer_of(&job.scratch, slot, GRADIENT_BUFFER)
+    cdef const int64_t* rows = job.sums.runs.rows
+    cdef char* gradients = buffer_of(&job.scratch, slot, GRADIENT_BUFFER)
+    cdef int64_t i, count, upcoming, heads, total = job.sums.runs.count
+    cdef int s
     cdef Updater updater
-    cdef int64_t group
     start_task(&updater, job, slot)
-    first, end = task_groups(runs, &job.split, task)
-    for group in range(first, min(first + AHEAD, end)):
-        prefetch_operands(job, runs.rows[group])
-    for group in range(first, end):
-        if group + AHEAD < end:
-            prefetch_operands(job, runs.rows[group + AHEAD])
-        sum_group(&job.sums, group, gradient)
-        update_rows(&updater, runs.rows[group], 1, gradient)
+    first, end = task_groups(&job.sums.runs, &job.split, task)
+    while first < end:
+        count = min(job.run, end - first)
+        upcoming = min(first + job.run, total - count)
+        heads = upcoming + job.run
+        prefetch_heads(&job.table, rows, heads, min(heads + count, total))
+        for s in range(job.states):
+            prefetch_heads(&job.state[s], rows, heads, min(heads + count, total))
+        sum_some_groups(&job.sums, first, count, gradients)
+        if job.direct:
+            updater.block.rows, updater.block.upcoming = rows + first, rows + upcoming
+            updater.block.count, updater.block.origin.gradient = count, gradients
+            apply_to_block(&updater)
+        else:
+            for i in range(count):
+                prefetch_row(&job.table, rows[upcoming + i])
+                for s in range(job.states):
+                    prefetch_row(&job.state[s], rows[upcoming + i])
+                update_rows(&updater, rows[first + i], 1, gradients + i * computed_bytes(&job.table))
+        first += count
 
 
 cdef void all_rows_task(void* context, int64_t task, int slot) noexcept nogil:
@@ -118,7 +120,7 @@ cdef void all_rows_task(void* context, int64_t task, int slot) noexcept nogil:
         listed = min(runs.rows[group], stop) if group < runs.count else stop
         count = 1 if row == listed else min(listed - row, job.run)
         if row == listed:
-            sum_group(&job.sums, group, gradient)
+            sum_some_groups(&job.sums, group, 1, gradient)
             group += 1
         update_rows(&updater, row, count, gradient if row == listed else zeros)
         row += count
@@ -152,7 +154,7 @@ cdef class Update:
     cdef tuple operands
 
     def __cinit__(
-        self, Formula formula, tuple settings, double sign, double decay, cnp.ndarray table not None,
+        self, Formula formula, tuple settings, bint maximizes, double decay, cnp.ndarray table not None,
         tuple state, Groups groups, cnp.ndarray source not None, double scale, bint sweeps, rounding_key,
     ):
         cdef UpdateJob* job = &self.job
@@ -161,7 +163,7 @@ cdef class Update:
         job.formula, job.table, job.states = formula, rows_of(table), len(state)
         for i in range(len(settings)):
             job.settings[i] = settings[i]
-        job.settings[SIGN], job.settings[DECAY] = sign, decay
+        job.maximizes, job.settings[DECAY] = maximizes, decay
         job.rounds_stochastically, job.rounding_key = rounding_key is not None, rounding_key or 0
 
         cdef bint adjacent = job.table.contiguous and formula != ROW_WISE_ADAGRAD
@@ -182,16 +184,9 @@ cdef class Update:
             job.run = max(1, RUN_ELEMENTS // width) if adjacent else 1
             job.split = split_into(job.table.count, max(1, TASK_ELEMENTS // width))
         else:
-            self.task, job.run = listed_rows_task, 1
+            self.task, job.run = listed_rows_task, rows_per_block(&job.table)
             job.split = split_groups(&groups.runs, width)
         self.memory = reserve(&job.scratch, job.split.threads, STATE_BUFFER + job.states, job.run * width)
-
-    cdef bint writes_to(self, Extent extent) noexcept:
-        cdef int i
-        for i in range(self.job.states):
-            if overlap(extent_of(&self.job.state[i]), extent):
-                return True
-        return overlap(extent_of(&self.job.table), extent)
 
     cdef int detach_source(self) except -1:
         self.source = self.source.copy()
@@ -200,12 +195,11 @@ cdef class Update:
 
 
 cdef struct Extent:
-    const char* low
-    const char* high
+    int64_t low, high  # addresses
 
 
 cdef Extent extent_of(const Rows* rows) noexcept nogil:
-    cdef Extent extent = Extent(rows.data, rows.data + rows.itemsize)
+    cdef Extent extent = Extent(<int64_t>rows.data, <int64_t>rows.data + rows.itemsize)
     cdef int64_t reach
     cdef int axis
     for axis in range(rows.ndim):
@@ -215,20 +209,31 @@ cdef Extent extent_of(const Rows* rows) noexcept nogil:
     return extent
 
 
-cdef inline bint overlap(Extent a, Extent b) noexcept nogil:
-    return a.low < b.high and b.low < a.high
+cdef int detach_overlapping_gradients(list updates) except -1:
+    """Copy each gradient that views an updated array: it must be read as it was before the step."""
+    cdef cnp.ndarray memory = new_vector(len(updates) * (1 + MAX_STATES) * sizeof(Extent), BYTE)
+    cdef Extent* written = <Extent*>memory.data
+    cdef Extent read
+    cdef Update update
+    cdef int64_t i, overlaps, count = 0
+    for update in updates:
+        written[count] = extent_of(&update.job.table)
+        for i in range(update.job.states):
+            written[count + 1 + i] = extent_of(&update.job.state[i])
+        count += 1 + update.job.states
+    for update in updates:
+        read, overlaps = extent_of(&update.job.sums.source), 0
+        for i in range(count):
+            overlaps += (read.low < written[i].high) & (written[i].low < read.high)
+        if overlaps:
+            update.detach_source()
+    return 0
 
 
 def apply_updates(list updates):
     """Run the updates in order. Nothing can raise after the first write, not even Ctrl-C."""
-    cdef Update update, other
-    cdef Extent gradient
-    for update in updates:  # a gradient that views an updated array must be read as it was before the step
-        gradient = extent_of(&update.job.sums.source)
-        for other in updates:
-            if other.writes_to(gradient):
-                update.detach_source()
-                break
+    cdef Update update
+    detach_overlapping_gradients(updates)
     for update in updates:
         if update.job.table.width:
             sum_chunks(&update.job.sums)

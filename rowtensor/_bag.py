@@ -12,7 +12,7 @@ from ._checks import as_ids, as_table, as_values
 from ._dtypes import accumulator, cast, has_kernel, is_inexact, native, share_kernel
 from ._entries import Entries
 from ._groups import group_by_row, per_row, reduce_runs, sum_groups
-from ._kernels import Operation, Outside
+from ._kernels import Outside
 from ._lookup import checked_dout, resolve
 from ._memory import empty, gather, packed
 from ._row_tensor import RowTensor
@@ -193,7 +193,7 @@ class BagPlan:
             sum_groups(groups, table, out, divisors=divisors)
         elif has_kernel(dtype):
             self.winners = empty(self.out_shape, np.int64)
-            _kernels.reduce_groups(Operation.MAX, groups, table, out, self.winners)
+            _kernels.max_bags(groups, table, out, self.winners, None)
         else:
             terms = gather(table, members)
             out = reduce_runs(np.maximum, terms, self.starts)
@@ -213,10 +213,7 @@ class BagPlan:
         elif has_kernel(source.dtype):
             groups = group_by_row(self.indices, n_rows)
             sums = empty((len(groups.rows), *self.table_shape[1:]), accumulator(source.dtype))
-            in_sequence = _kernels.Groups(None, groups.starts, groups.members, None)
-            _kernels.reduce_groups(
-                Operation.SUM_WHERE_WON, in_sequence, source, sums, self.winners, self.bags
-            )
+            _kernels.max_bags(groups, source, sums, self.winners, self.bags)
             entries = Entries(groups.rows, n_rows, sums, dtype=native(source.dtype), is_coalesced=True)
         else:
             won = self.winners[self.bags] == per_row(np.arange(len(self.indices)), source.ndim)

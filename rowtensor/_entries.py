@@ -179,7 +179,7 @@ class Entries:
             # A step of gradient descent at rate -1.
             source = packed(self.source)
             step = _kernels.Update(
-                Formula.SGD, (-1.0,), 1, 0, dense, (), self.groups(), source, self.scale, False, None
+                Formula.SGD, (-1.0,), False, 0, dense, (), self.groups(), source, self.scale, False, None
             )
             _kernels.apply_updates([step])
         else:

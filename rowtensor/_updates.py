@@ -60,9 +60,18 @@ def prepare_update(
         table, source, *state = _as_long_rows(rule, [table, source, *state])
     sweeps = not lazy and rule.moves_unlisted_rows
     key = _rounding_key(rounding) if rounding is not None and table.itemsize == 2 else None
-    sign = -1 if rule.maximize else 1
     return Update(
-        rule.formula, rule.settings, sign, rule.decay, table, tuple(state), groups, source, scale, sweeps, key
+        rule.formula,
+        rule.settings,
+        rule.maximize,
+        rule.decay,
+        table,
+        tuple(state),
+        groups,
+        source,
+        scale,
+        sweeps,
+        key,
     )
 
 

@@ -12,11 +12,11 @@ class Outside(IntEnum):
     DROP_NEGATIVE = ...
     DROP = ...
 
-class Operation(IntEnum):
+class Reduction(IntEnum):
+    SUM = ...
     PROD = ...
     MAX = ...
     MIN = ...
-    SUM_WHERE_WON = ...
 
 class Formula(IntEnum):
     SGD = ...
@@ -49,7 +49,7 @@ class Update:
         self,
         formula: Formula,
         settings: tuple[float, ...],
-        sign: float,
+        maximizes: bool,
         decay: float,
         table: np.ndarray,
         state: tuple[np.ndarray, ...],
@@ -97,20 +97,20 @@ def sum_groups(
     scatters: bool,
 ) -> None: ...
 def sum_of_squares(groups: Groups | None, source: np.ndarray, scale: float) -> float: ...
-def reduce_groups(
-    operation: Operation,
-    groups: Groups,
+def reduce_segments(
+    reduction: Reduction, data: np.ndarray, ids: np.ndarray, out: np.ndarray, if_empty: float
+) -> tuple[np.ndarray, np.ndarray, bool]: ...
+def pull_back_segments(
+    reduction: Reduction,
     data: np.ndarray,
-    out: np.ndarray,
-    winners: np.ndarray | None = None,
-    bags: np.ndarray | None = None,
-) -> None: ...
-def pull_back_groups(
-    operation: Operation,
-    groups: Groups,
-    data: np.ndarray,
-    out: np.ndarray,
+    ids: np.ndarray,
+    values: np.ndarray,
+    counts: np.ndarray,
     dout: np.ndarray,
-    gradient: np.ndarray,
+    native_dtype: np.dtype,
+) -> np.ndarray: ...
+def careful_products(groups: Groups, data: np.ndarray, dout: np.ndarray | None) -> np.ndarray: ...
+def max_bags(
+    groups: Groups, source: np.ndarray, out: np.ndarray, winners: np.ndarray, bags: np.ndarray | None
 ) -> None: ...
 def apply_updates(updates: list[Update]) -> None: ...

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 import rowtensor as rt
 from rowtensor._dtypes import accumulator
-from rowtensor._segments import Segments
+from rowtensor._segments import SegmentPlan, planned_segments
 from sparse_grad.autodiff._authoring import cast, is_traced, plain, record, resolve, select
 
 
@@ -47,26 +47,23 @@ def _reduce(kind: str, data: Any, segment_ids: ArrayLike, num_segments: int | No
         raise TypeError(f"{name} does not take complex data, got dtype {np.asarray(plain(data)).dtype}")
     if not is_traced(data):
         return getattr(rt, name)(data, segment_ids, num_segments)
-    segments = Segments(segment_ids, data.shape, num_segments)
+    out, plan = planned_segments(kind, plain(data), segment_ids, num_segments)
 
     def rule(out: Any, data: Any) -> Any:
-        shape = data.shape
-        if kind in ("sum", "mean"):
-            out = data = None  # not needed, so not kept alive
+        factors = data if kind == "prod" else None  # only a product's slopes vary with the data
 
         def pullback(g: Any) -> Any:
-            varies = kind == "prod" and is_traced(data)
-            if not varies and not is_traced(g):
-                return segments.gradient(kind, plain(data), plain(out), g)
-            if varies:
-                slopes = _products_of_others(data, segments)
+            if is_traced(factors):
+                slopes = _products_of_others(factors, plan)
+            elif is_traced(g):
+                slopes = plan.gradient(np.ones(g.shape, g.dtype))
             else:
-                slopes = segments.gradient(kind, plain(data), plain(out), np.ones(g.shape, g.dtype))
-            return _rows_or_fill(g, segments.ids, 0).reshape(shape) * slopes
+                return plan.gradient(g)
+            return _rows_or_fill(g, plan.ids, 0).reshape(plan.data_shape) * slopes
 
         return pullback
 
-    return record(name, segments.reduce(kind, np.asarray(plain(data))), (data,), rule)
+    return record(name, out, (data,), rule)
 
 
 def _rows_or_fill(x: Any, rows: np.ndarray, fill: float) -> Any:
@@ -74,17 +71,17 @@ def _rows_or_fill(x: Any, rows: np.ndarray, fill: float) -> Any:
     return select(np.concatenate([x, np.full((1, *x.shape[1:]), fill, x.dtype)]), rows)
 
 
-def _products_of_others(data: Any, segments: Segments) -> Any:
+def _products_of_others(data: Any, plan: SegmentPlan) -> Any:
     """Return, for each entry, the product of the rest of its segment.
 
     It is what lies before times what lies after, each by a scan that doubles its reach. With no division,
     derivatives of every order are exact at zeros.
     """
-    ids = segments.ids
-    rows = cast(data, accumulator(data.dtype)).reshape(len(ids), *segments.row_shape)
+    ids = plan.ids
+    rows = cast(data, accumulator(data.dtype)).reshape(len(ids), *plan.out_shape[1:])
     order = np.argsort(ids, kind="stable")
     order = order[ids[order] >= 0]
-    longest = segments.counts.max(initial=0)
+    longest = plan.counts.max(initial=0)
 
     def scan(order: np.ndarray) -> Any:
         def earlier(distance: int) -> np.ndarray:

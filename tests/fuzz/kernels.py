@@ -19,7 +19,7 @@ from rowtensor import _rules
 from rowtensor._bag import planned_bag
 from rowtensor._lookup import planned_lookup
 from rowtensor._measure import measure
-from rowtensor._segments import Segments
+from rowtensor._segments import planned_segments
 from rowtensor._updates import apply_updates, prepare_update
 from tests.rowtensor import formulas, oracles
 from tests.rowtensor.rules import new_state
@@ -169,7 +169,7 @@ def segment_case(draw):
 
     def call(data, ids, dout):
         out = getattr(rt, f"segment_{kind}")(data, ids, count)
-        return out, Segments(ids, data.shape, count).gradient(kind, data, out, dout)
+        return out, planned_segments(kind, data, ids, count)[1].gradient(dout)
 
     def expect():
         return oracles.segment(kind, data, ids, count), oracles.segment_gradient(kind, data, ids, dout)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._segments import Segments
+from rowtensor._segments import planned_segments
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import FLOATS, HALVES, ID_DTYPES, LAYOUTS, assert_close, assert_same, values
 
@@ -15,10 +15,8 @@ def reduce(kind, *args):
 
 
 def gradient(kind, data, ids, num_segments=None, dout=None):
-    data = np.asarray(data)
-    segments = Segments(ids, data.shape, num_segments)
-    out = segments.reduce(kind, data)
-    return segments.gradient(kind, data, out, np.ones_like(out) if dout is None else dout)
+    out, plan = planned_segments(kind, data, ids, num_segments)
+    return plan.gradient(np.ones_like(out) if dout is None else dout)
 
 
 def check(rng, kind, data, ids, count, arrange=np.asarray):
@@ -152,9 +150,9 @@ def test_a_very_long_segment(kind):
 
 def test_the_id_buffer_may_be_refilled():
     ids = np.array([1, 0, 1])
-    segments = Segments(ids, (3,))
+    _, plan = planned_segments("sum", [1.0, 2.0, 4.0], ids)
     ids[:] = 10**9
-    assert segments.reduce("sum", np.array([1.0, 2.0, 4.0])).tolist() == [2, 5]
+    assert plan.gradient(np.array([2.0, 5.0])).tolist() == [5, 2, 5]
 
 
 @every_kind

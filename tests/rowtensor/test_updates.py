@@ -189,3 +189,9 @@ def test_bad_arguments_are_refused_by_name(change, error):
     arguments = {"table": table, "gradient": gradient, "state": [np.ones_like(table)], **change}
     with pytest.raises(error, match="users"):
         prepare_update(RULES["adagrad"], **arguments, name="users")
+
+
+def test_maximizing_leaves_an_infinite_weight_infinite():
+    table = np.array([np.inf, 1.0])
+    apply_updates([prepare_update(_rules.sgd(lr=0.5, step=1, maximize=True), table, np.ones(2), [])])
+    assert table.tolist() == [np.inf, 1.5]

@@ -9,7 +9,7 @@ import rowtensor as rt
 from rowtensor._bag import planned_bag
 from rowtensor._lookup import planned_lookup
 from rowtensor._measure import measure
-from rowtensor._segments import Segments
+from rowtensor._segments import planned_segments
 from tests.rowtensor.rules import RULES, updated
 from tests.rowtensor.samples import BFLOAT16, offsets_for
 
@@ -46,10 +46,9 @@ def _results(dtype, width):
         yield name, [out, plan.gradient(table).to_dense()]
         if factors is not None:
             yield f"weights of bag {mode}", [plan.weights_gradient(table, table)]
-    segments = Segments(ids - 1, data.shape, N_ROWS)
     for kind in ("sum", "mean", "prod", "max", "min"):
-        out = segments.reduce(kind, data)
-        yield f"segment {kind}", [out, segments.gradient(kind, data, out, table)]
+        out, plan = planned_segments(kind, data, ids - 1, N_ROWS)
+        yield f"segment {kind}", [out, plan.gradient(table)]
     for name, rule in RULES.items():
         yield name, updated(rule, table, gradient, rounding=(1, 2, 3))
     yield "sweep", updated(RULES["adam"], table, gradient, lazy=False)
