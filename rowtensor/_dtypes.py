@@ -11,7 +11,11 @@ from . import _kernels
 bfloat16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 _FLOAT32: np.dtype = np.dtype(np.float32)
 _HALVES = frozenset({np.float16, ml_dtypes.bfloat16})
-_KERNEL_TYPES = _HALVES | {np.float32, np.float64}
+# The types that have kernels, and what those compute in.
+COMPUTED_IN: dict[type, np.dtype] = {
+    **dict.fromkeys([*_HALVES, np.float32], _FLOAT32),
+    np.float64: np.dtype(np.float64),
+}
 
 
 def is_half(dtype: DTypeLike) -> bool:
@@ -19,7 +23,7 @@ def is_half(dtype: DTypeLike) -> bool:
 
 
 def has_kernel(dtype: DTypeLike) -> bool:
-    return np.dtype(dtype).type in _KERNEL_TYPES
+    return np.dtype(dtype).type in COMPUTED_IN
 
 
 def is_floating(dtype: DTypeLike) -> bool:
@@ -44,7 +48,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
 
 def share_kernel(a: np.dtype, b: np.dtype) -> bool:
     """Whether one kernel can take values of both types."""
-    return a.type in _KERNEL_TYPES and b.type in _KERNEL_TYPES and (a.itemsize == 8) == (b.itemsize == 8)
+    return a.type in COMPUTED_IN and COMPUTED_IN[a.type] is COMPUTED_IN.get(b.type)
 
 
 def finfo(dtype: DTypeLike) -> Any:

@@ -171,17 +171,19 @@ class Entries:
         sum_groups(self.groups(), self.source, dense, scale=self.scale, scatters=True)
         return dense
 
+    def addition(self, dense: np.ndarray, factor: float) -> _kernels.Update:
+        """`dense += factor * self`, ready to apply. `dense` is writable and shares our kernel."""
+        groups, source = self.groups(), packed(self.source)
+        return _kernels.Update(
+            Formula.SGD, (-factor,), False, 0, dense, (), groups, source, self.scale, False, None
+        )
+
     def add_into(self, dense: np.ndarray) -> None:
         """`dense += self`, touching only the listed rows."""
         if share_kernel(dense.dtype, self.dtype):
             if not dense.flags.writeable:
                 raise ValueError("cannot add into a read-only array")
-            # A step of gradient descent at rate -1.
-            source = packed(self.source)
-            step = _kernels.Update(
-                Formula.SGD, (-1.0,), False, 0, dense, (), self.groups(), source, self.scale, False, None
-            )
-            _kernels.apply_updates([step])
+            _kernels.apply_updates([self.addition(dense, 1.0)])
         else:
             sums = self.summed(accumulator(self.dtype))
             dense[sums.indices] += sums.source

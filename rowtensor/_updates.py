@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import _kernels
-from ._dtypes import accumulator, cast, has_kernel, is_floating
+from ._dtypes import COMPUTED_IN, cast, is_floating
 from ._memory import packed
 from ._row_tensor import RowTensor
 from ._rules import Rule
@@ -31,31 +31,32 @@ def prepare_update(
     With `lazy=False` the rows that a sparse gradient does not list get a zero gradient. `rounding` is
     (seed, parameter number, step) to round a half-precision table stochastically, or None for to nearest.
     """
-    if not has_kernel(table.dtype):
-        raise TypeError(
-            f"{name} must be float16, bfloat16, float32 or float64 to be updated, got {table.dtype}"
-        )
+    dtype = table.dtype
+    computed = COMPUTED_IN.get(dtype.type)
+    if computed is None:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64 to be updated, got {dtype}")
     if not table.flags.writeable:
         raise ValueError(f"{name} is read-only, so it cannot be updated")
     if 0 in table.strides and _repeats_elements(table):
         raise ValueError(f"{name} is a broadcast view, with strides {table.strides}; copy it to update it")
     if gradient.shape != table.shape:
         raise ValueError(f"the gradient of {name} must have shape {table.shape}, got {gradient.shape}")
-    if gradient.dtype != table.dtype and not is_floating(gradient.dtype):
+    converts = COMPUTED_IN.get(gradient.dtype.type) is not computed
+    if converts and not is_floating(gradient.dtype):
         raise TypeError(f"the gradient of {name} must be of a real float type, got {gradient.dtype}")
-    computed = accumulator(table.dtype)
-    _check_state(rule, table, state, computed, name)
+    if state or rule.state:
+        _check_state(rule, table, state, computed, name)
 
     groups, scale = None, 1.0
     if isinstance(gradient, RowTensor):
         entries = gradient._entries
-        if accumulator(entries.dtype) != computed:
+        if converts:
             widens = entries.dtype.itemsize < computed.itemsize
             entries = entries.widened(computed) if widens else entries.summed(computed)
         groups, source, scale = entries.groups(), packed(entries.source), entries.scale
     else:
         source = np.asarray(gradient)
-        if accumulator(source.dtype) != computed:
+        if converts:
             source = cast(source, computed)
         table, source, *state = _as_long_rows(rule, [table, source, *state])
     sweeps = not lazy and rule.moves_unlisted_rows
@@ -85,8 +86,8 @@ def _check_state(
 ) -> None:
     if len(state) != len(rule.state):
         raise ValueError(f"the update of {name} needs the state {rule.state}, got {len(state)} arrays")
+    shape = table.shape[:1] if rule.row_wise else table.shape
     for label, array in zip(rule.state, state, strict=True):
-        shape = table.shape[:1] if rule.row_wise else table.shape
         if array.shape != shape or array.dtype.type is not dtype.type:
             raise ValueError(
                 f"the state {label!r} of {name} must be {dtype} of shape {shape}, "

@@ -22,8 +22,6 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 # Up to this many numbers, an autograd function written in Python costs more than our kernels save.
 _SMALL_OUTPUT = 2**15
-with torch.inference_mode(False):
-    _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Embedding(nn.Embedding):
@@ -164,8 +162,8 @@ def _lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
     is_small = not torch.compiler.is_compiling() and input.numel() * layer.embedding_dim <= _SMALL_OUTPUT
     if is_plain and is_small and weight.dtype not in HALF_DTYPES:
         try:
-            # Its gradient borrows the ids and the incoming gradient; the clone and the product copy them.
-            return torch.embedding(weight, input.clone(), -1, False, True).mul(_ONE)
+            # The gradient would borrow the ids, which the caller may refill.
+            return torch.embedding(weight, input.clone(), -1, False, True)
         except (IndexError, RuntimeError):
             pass  # Our own checks say what is wrong.
     return _kernel_lookup(layer, weight, input)

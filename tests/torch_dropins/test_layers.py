@@ -163,7 +163,8 @@ def test_half_gradients_are_summed_in_float32(dtype, grad_dtype):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("ids", [[[0], [1], [2]], [[2], [0], [2]]])
-def test_a_gradient_shares_no_memory_with_ids_dout_or_other_gradients(kind, ids):
+def test_a_kernel_gradient_shares_no_memory_with_ids_dout_or_other_gradients(kind, ids, monkeypatch):
+    monkeypatch.setattr("sparse_grad.torch._layers._SMALL_OUTPUT", -1)
     (first, stock), (second, _) = pair(kind), pair(kind)
     ids = tensor(ids)
     stock(ids).sum().backward()
@@ -174,6 +175,19 @@ def test_a_gradient_shares_no_memory_with_ids_dout_or_other_gradients(kind, ids)
     first.weight.grad.div_(2)
     assert dout.eq(1).all()
     dout.zero_()
+    assert_close(first.weight.grad.to_dense(), stock.weight.grad / 2)
+    assert_close(second.weight.grad.to_dense(), stock.weight.grad)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_refilled_ids_and_clipping_spare_gradients_that_came_from_one_tensor(kind):
+    (first, stock), (second, _) = pair(kind), pair(kind)
+    ids = tensor([[0], [1], [2]])
+    stock(ids).sum().backward()
+    out = first(ids) + second(ids)
+    ids.fill_(9)
+    out.backward(torch.ones_like(out))
+    sgt.clip_grad_value_(first.weight, 0.5)
     assert_close(first.weight.grad.to_dense(), stock.weight.grad / 2)
     assert_close(second.weight.grad.to_dense(), stock.weight.grad)
 

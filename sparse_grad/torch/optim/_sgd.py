@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from rowtensor import _rules
-from rowtensor._checks import checked_ids
+from rowtensor._updates import Update, apply_updates
 
+from .._arrays import as_array
+from .._sparse import row_entries
 from ._base import Group, KernelOptimizer, Shortcut, State
 
-# Up to this many numbers in a gradient, preparing a call of our kernels costs more than they save.
+# Up to this many numbers in a dense gradient, preparing a call of our kernels costs more than they save.
 _SMALL_GRADIENT = 2**14
 _LARGEST_RATE = torch.finfo(torch.float32).max  # `add_` raises on a factor that its dtype can't hold.
 
@@ -79,14 +81,13 @@ class SGD(KernelOptimizer):
             return None
         if gradient.shape != parameter.shape:
             return None
-        if gradient.is_sparse:
-            rows, shape = gradient._indices().numpy(), parameter.shape
-            if len(rows) != 1 or rows.size * parameter.numel() > _SMALL_GRADIENT * shape[0]:
-                return None
-            checked_ids(rows[0], shape[0], f"the gradient of {name}")
-        elif gradient.layout is not torch.strided or gradient.numel() > _SMALL_GRADIENT:
-            return None
-        return partial(parameter.detach().add_, gradient, alpha=rate if group["maximize"] else -rate)
+        factor = rate if group["maximize"] else -rate
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            update = row_entries(gradient, f"the gradient of {name}").addition(as_array(parameter), factor)
+            return partial(_apply, update, parameter)
+        if gradient.layout is torch.strided and gradient.numel() <= _SMALL_GRADIENT:
+            return partial(parameter.detach().add_, gradient, alpha=factor)
+        return None
 
     def _steps_taken(self, state: State) -> int:
         # Only the first step differs from the others, and PyTorch too knows it by the missing buffer.
@@ -94,3 +95,8 @@ class SGD(KernelOptimizer):
 
     def _count_step(self, state: State, step: int) -> None:
         pass
+
+
+def _apply(update: Update, parameter: Tensor) -> None:
+    apply_updates([update])
+    torch.autograd.graph.increment_version(parameter)
