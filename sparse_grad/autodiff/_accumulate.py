@@ -81,6 +81,8 @@ class Sum:
         if type(gradient) is Scatter:
             if type(resolve(gradient.values)) is Traced:
                 self.pieces.append(gradient)
+            elif (dense := gradient.spread(self.shape)) is not None:
+                self._add_dense(dense, op)
             else:
                 gradient.add_into(self._buffer())
         elif type(gradient) in SPARSE_TYPES and gradient.shape == self.shape:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowtensor import _dtypes
+from rowtensor import _dtypes, _memory
 
 from ._operand import plain
 from ._recording import primitive, record_joint
@@ -67,13 +67,38 @@ class Scatter(NamedTuple):
         else:
             np.add.at(buffer, self.key, values)
 
+    def spread(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """Return the whole gradient if a gather makes it: the key takes much of an axis, no index twice."""
+        values = plain(self.values)
+        axis = _indexed_axis(self.key) if self.may_repeat and values.size >= _FLATTEN_FROM else None
+        if axis is None or self.key[axis].ndim != 1 or 4 * len(self.key[axis]) < shape[axis]:
+            return None
+        count = len(self.key[axis])
+        sources = np.full(shape[axis], count)  # one past the values: a slice of zeros
+        sources[self.key[axis]] = np.arange(count)
+        if np.count_nonzero(sources < count) < count or values.shape != (
+            *shape[:axis],
+            count,
+            *shape[axis + 1 :],
+        ):
+            return None
+        padded = np.concatenate(
+            [values, np.zeros((*shape[:axis], 1, *shape[axis + 1 :]), values.dtype)], axis
+        )
+        return padded.take(sources, axis, _memory.empty(shape, padded.dtype), "clip")
+
+
+def _indexed_axis(key: Any) -> int | None:
+    """Return the axis that `key` indexes with an integer array, if it leaves all others whole."""
+    if type(key) is not tuple or not key or type(key[-1]) is not np.ndarray or key[-1].dtype.kind != "i":
+        return None
+    return len(key) - 1 if all(type(item) is slice and item == slice(None) for item in key[:-1]) else None
+
 
 def _taken_axis(x: np.ndarray, key: Any) -> int | None:
     """Return the axis on which `np.take` does what ``x[key]`` does without copying `x`, if there is one."""
-    if type(key) is not tuple or not 0 < len(key) <= x.ndim or type(key[-1]) is not np.ndarray:
-        return None
-    others_whole = all(type(item) is slice and item == slice(None) for item in key[:-1])
-    return len(key) - 1 if others_whole and key[-1].dtype.kind == "i" and x.flags.c_contiguous else None
+    axis = _indexed_axis(key)
+    return axis if axis is not None and axis < x.ndim and x.flags.c_contiguous else None
 
 
 def _flat_positions(shape: tuple[int, ...], axis: int, indices: np.ndarray) -> np.ndarray:

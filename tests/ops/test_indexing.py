@@ -146,3 +146,14 @@ def test_products(product, left, right):
     a, b = (rng.standard_normal(shape) + 1j * rng.standard_normal(shape) for shape in (left, right))
     assert_allclose(sg.vjp(product, a, b)[0], product(a, b))
     sg.check_grads(product, (a, b), order=2)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("indices", [[5, -1, 0, 2], [5, -1, 0, 7], [3]], ids=["distinct", "repeated", "few"])
+def test_a_large_take_on_a_later_axis(axis, indices):
+    rng = np.random.default_rng(0)
+    x = rng.random((900, 8, 8))
+    out, pullback = sg.vjp(lambda x: np.take(x, indices, axis) + np.take(2 * x, indices, axis), x)
+    dout, expected = rng.random(out.shape), np.zeros_like(x)
+    np.add.at(expected, (slice(None),) * axis + (indices,), 3 * dout)
+    np.testing.assert_allclose(pullback(dout)[0], expected)
