@@ -1,6 +1,6 @@
 # The optimizers. Each is a formula on one vector of a row: weights `w`, gradient `g`, its `state` arrays and
 # the settings `c` that rowtensor/_rules.py has worked out for this step.
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from simd cimport (
     FLOAT32, VECTOR_BYTES, dot, fill, floats, if_less, lane_count, load, power, prefetch, real, root, store,
     vector,
@@ -185,41 +185,55 @@ cdef inline void prefetch_at(const Span* span, int states, int64_t at) noexcept 
         prefetch(span.state[i] + at)
 
 
-cdef inline void on_vector(
+cdef inline void compute_vector(
     void (*formula)(vector*, vector, vector*, const vector*) noexcept nogil, int states, const Span* span,
-    const vector* c, int64_t at, int lanes,
+    const vector* c, int64_t at, int lanes, vector* results,
 ) noexcept nogil:
-    cdef vector state[MAX_STATES]
-    cdef vector w, g
+    """The results are the weights, and then the state."""
+    cdef vector g
     cdef int i
-    load(&w, span.weights + at, lanes, FLOAT32)
+    load(results, span.weights + at, lanes, FLOAT32)
     load(&g, span.gradient + at, lanes, FLOAT32)
     for i in range(states):
-        load(&state[i], span.state[i] + at, lanes, FLOAT32)
+        load(results + 1 + i, span.state[i] + at, lanes, FLOAT32)
     if span.negates:
         g = -g
     if span.decays:
-        g = g + c[DECAY] * w
-    formula(&w, g, state, c)
-    store(span.weights + at, w, lanes)
+        g = g + c[DECAY] * results[0]
+    formula(results, g, results + 1, c)
+
+
+cdef inline void store_vector(
+    int states, const Span* span, int64_t at, int lanes, vector* results
+) noexcept nogil:
+    cdef int i
+    store(span.weights + at, results[0], lanes)
     for i in range(states):
-        store(span.state[i] + at, state[i], lanes)
+        store(span.state[i] + at, results[1 + i], lanes)
 
 
 cdef inline void on_span(
     void (*formula)(vector*, vector, vector*, const vector*) noexcept nogil, int states, Span span,
     Span upcoming, const vector* c,
 ) noexcept nogil:
+    cdef vector results[1 + MAX_STATES]
+    cdef vector last_results[1 + MAX_STATES]
     cdef int lanes = lane_count(c[0])
-    cdef int64_t v, whole = <uint64_t>span.length // lanes
-    cdef int rest = <uint64_t>span.length % lanes
-    prefetch_at(&upcoming, states, span.length * (VECTOR_BYTES // lanes) - 1)
-    for v in range(whole):
-        prefetch_at(&upcoming, states, v * VECTOR_BYTES)
-        on_vector(formula, states, &span, c, v * VECTOR_BYTES, lanes)
-    if rest:
-        prefetch_at(&upcoming, states, whole * VECTOR_BYTES)
-        on_vector(formula, states, &span, c, whole * VECTOR_BYTES, rest)
+    cdef int64_t at = 0, last = max((span.length - lanes) * (VECTOR_BYTES // lanes), 0)
+    prefetch_at(&upcoming, states, last)
+    prefetch_at(&upcoming, states, last + VECTOR_BYTES - 1)
+    if span.length < lanes:
+        compute_vector(formula, states, &span, c, 0, span.length, &results[0])
+        store_vector(states, &span, 0, span.length, &results[0])
+        return
+    # The last vector may overlap the one before it, so it is read first.
+    compute_vector(formula, states, &span, c, last, lanes, &last_results[0])
+    while at < last:
+        prefetch_at(&upcoming, states, at)
+        compute_vector(formula, states, &span, c, at, lanes, &results[0])
+        store_vector(states, &span, at, lanes, &results[0])
+        at += VECTOR_BYTES
+    store_vector(states, &span, last, lanes, &last_results[0])
 
 
 cdef inline void on_block(

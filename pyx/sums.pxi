@@ -31,14 +31,18 @@ cdef struct Batch:
 
 cdef inline void sum_tile(
     const Sums* sums, Batch batch, int64_t column, vector scale, Kind kind, bint weighted, int vectors,
-    int last_lanes,
+    int taken,
 ) noexcept nogil:
-    """Sum some columns of the members. The constants `kind`, `weighted` and `vectors` unroll it."""
+    """Sum some columns of the members. The constants `kind`, `weighted` and `vectors` unroll it.
+
+    The last vector of a row ends where the row ends, even if it then overlaps the one before. Only of a row
+    shorter than a vector are fewer lanes `taken`.
+    """
     cdef vector totals[TILE]
     cdef vector x, weight
     cdef int v, lanes = lane_count(scale)
     cdef int itemsize = 8 if kind == FLOAT64 else 4 if kind == FLOAT32 else 2
-    cdef int tile_bytes = ((vectors - 1) * lanes + last_lanes) * itemsize
+    cdef int64_t last = min(<int64_t>(vectors - 1) * lanes, sums.source.width - column - taken)
     cdef int64_t run, entry, stride = sums.source.stride, last_entry = sums.runs.entries - 1
     cdef int64_t ahead = AHEAD if vectors * VECTOR_BYTES > 2 * LINE else 2 * AHEAD
     cdef const int64_t* members = sums.runs.members
@@ -53,18 +57,18 @@ cdef inline void sum_tile(
             row = base + members[min(entry + ahead, last_entry)] * stride
             for v in range((vectors * lanes * itemsize + LINE - 1) // LINE):
                 prefetch(row + v * LINE)
-            prefetch(row + tile_bytes - 1)
+            prefetch(row + (last + lanes) * itemsize - 1)
             row = base + members[entry] * stride
             if weighted:
                 fill(&weight, weights[entry])
             for v in range(vectors):
-                load(&x, row + v * lanes * itemsize, last_lanes if v == vectors - 1 else lanes, kind)
+                load(&x, row + (last if v == vectors - 1 else v * lanes) * itemsize, taken, kind)
                 if weighted:
                     x = x * weight
                 totals[v] = totals[v] + x
         for v in range(vectors):
             x = totals[v] * scale
-            store(out + v * VECTOR_BYTES, x, last_lanes if v == vectors - 1 else lanes)
+            store(out + (last if v == vectors - 1 else v * lanes) * (VECTOR_BYTES // lanes), x, taken)
         out += batch.stride
 
 
@@ -77,23 +81,24 @@ cdef inline void sum_columns(
         sum_tile(sums, batch, column, scale, kind, weighted, TILE, lanes)
         column += TILE * lanes
     cdef int vectors = (width - column + lanes - 1) // lanes
-    cdef int last = width - column - (vectors - 1) * lanes
-    if vectors == 1:
-        sum_tile(sums, batch, column, scale, kind, weighted, 1, last)
+    if 0 < width < lanes:
+        sum_tile(sums, batch, column, scale, kind, weighted, 1, width)
+    elif vectors == 1:
+        sum_tile(sums, batch, column, scale, kind, weighted, 1, lanes)
     elif vectors == 2:
-        sum_tile(sums, batch, column, scale, kind, weighted, 2, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 2, lanes)
     elif vectors == 3:
-        sum_tile(sums, batch, column, scale, kind, weighted, 3, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 3, lanes)
     elif vectors == 4:
-        sum_tile(sums, batch, column, scale, kind, weighted, 4, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 4, lanes)
     elif vectors == 5:
-        sum_tile(sums, batch, column, scale, kind, weighted, 5, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 5, lanes)
     elif vectors == 6:
-        sum_tile(sums, batch, column, scale, kind, weighted, 6, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 6, lanes)
     elif vectors == 7:
-        sum_tile(sums, batch, column, scale, kind, weighted, 7, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 7, lanes)
     elif vectors == 8:
-        sum_tile(sums, batch, column, scale, kind, weighted, 8, last)
+        sum_tile(sums, batch, column, scale, kind, weighted, 8, lanes)
 
 
 cdef inline void sum_kind(const Sums* sums, Batch batch, vector scale, Kind kind) noexcept nogil:

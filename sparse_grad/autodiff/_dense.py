@@ -82,9 +82,9 @@ class Scatter(NamedTuple):
             *shape[axis + 1 :],
         ):
             return None
-        padded = np.concatenate(
-            [values, np.zeros((*shape[:axis], 1, *shape[axis + 1 :]), values.dtype)], axis
-        )
+        padded = _memory.empty((*shape[:axis], count + 1, *shape[axis + 1 :]), values.dtype)
+        listed, zeros = np.split(padded, [count], axis)
+        listed[...], zeros[...] = values, 0
         return padded.take(sources, axis, _memory.empty(shape, padded.dtype), "clip")
 
 

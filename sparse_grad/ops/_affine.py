@@ -7,28 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import _memory
 from sparse_grad.autodiff._authoring import cast, conj, plain, primitive, record
 
 from ._activations import rectified, relu_rule
-from ._matmul import packed
+from ._matmul import packed, product
 from ._support import narrow, widen
-
-_RECYCLE_FROM = 4096  # elements
-
-
-def _product(a: Any, b: Any) -> Any:
-    """Return the product of two matrices, in recycled memory if it is large: page faults cost a pass."""
-    shape = len(a), b.shape[1]
-    if type(a) is not np.ndarray or type(b) is not np.ndarray or math.prod(shape) < _RECYCLE_FROM:
-        return a @ b
-    out = _memory.empty(shape, np.result_type(a, b))
-    # BLAS is slow at an outer product.
-    return np.multiply(a, b, out=out) if len(b) == 1 else np.matmul(a, b, out=out)
 
 
 def _product_plus_bias(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-    out = _product(x, weight)
+    out = product(x, weight)
     if bias is not None:
         out += bias
     return out
@@ -37,8 +24,8 @@ def _product_plus_bias(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | Non
 @primitive(_product_plus_bias, "linear")
 def _affine(out: Any, x: Any, weight: Any, bias: Any) -> Any:
     return (
-        lambda g: _product(packed(g), conj(weight).T),
-        lambda g: _product(conj(x).T, packed(g)),
+        lambda g: product(packed(g), conj(weight).T),
+        lambda g: product(conj(x).T, packed(g)),
         lambda g: np.ones(len(g), g.dtype) @ packed(g),
     )
 

@@ -7,14 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from sparse_grad.autodiff._authoring import cast, conj, implements, rule_for
+from rowtensor import _memory
+from sparse_grad.autodiff._authoring import cast, conj, implements, primitive
 
-from ._shape import as_operand
+from ._shape import as_operand, worth_recycling
 
 
 def packed(g: Any) -> Any:
     """Expand a broadcast view, such as the gradient of a sum, for which NumPy would not call BLAS."""
     return g.copy() if type(g) is np.ndarray and 0 in g.strides else g
+
+
+def product(a: Any, b: Any) -> Any:
+    """Return ``a @ b``, in recycled memory for large matrices: page faults cost as much as a pass."""
+    are_plain = type(a) is np.ndarray and type(b) is np.ndarray
+    if not (are_plain and a.ndim == b.ndim >= 2 and a.shape[:-2] == b.shape[:-2]):
+        return np.matmul(a, b)
+    shape = (*a.shape[:-1], b.shape[-1])
+    if not worth_recycling(shape, a, b) or a.shape[-1] != b.shape[-2]:
+        return a @ b
+    out = _memory.empty(shape, a.dtype)
+    # BLAS is slow at an outer product.
+    return np.multiply(a, b, out=out) if a.shape[-1] == 1 else np.matmul(a, b, out=out)
 
 
 def _as_matrix(x: Any) -> Any:
@@ -27,7 +41,7 @@ def _to_left(g: Any, b: Any, a_ndim: int) -> Any:
     if a_ndim == 1:
         g = g[..., None, :]
     transposed = b.swapaxes(-1, -2)
-    return g * transposed if b.shape[-1] == 1 else packed(g) @ transposed
+    return g * transposed if b.shape[-1] == 1 else product(packed(g), transposed)
 
 
 def _to_right(g: Any, a: Any, b_ndim: int) -> Any:
@@ -38,11 +52,12 @@ def _to_right(g: Any, a: Any, b_ndim: int) -> Any:
     if b_ndim == 1:
         return g.reshape(-1) @ _as_matrix(a)
     if b_ndim == 2:
-        return _as_matrix(a).T @ _as_matrix(g)
-    return a.swapaxes(-1, -2) @ g
+        return product(_as_matrix(a).T, _as_matrix(g))
+    return product(a.swapaxes(-1, -2), g)
 
 
-@rule_for(np.matmul, np.linalg.matmul)
+@implements(np.matmul, np.linalg.matmul)
+@primitive(product, "matmul")
 def _matmul(out: Any, a: Any, b: Any) -> Any:
     a, b = as_operand(a), as_operand(b)
     a_ndim, b_ndim = a.ndim, b.ndim

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rowtensor import COOTensor, RowTensor
+from rowtensor import COOTensor, RowTensor, _memory
 from rowtensor._dtypes import is_inexact
 from sparse_grad.autodiff._authoring import (
     cast,
@@ -25,6 +26,9 @@ from sparse_grad.autodiff._authoring import (
 )
 
 from ._arithmetic import unchanged
+
+_RECYCLE_FROM = 4096  # elements
+_RECYCLED = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def as_operand(x: Any) -> Any:
@@ -139,12 +143,33 @@ def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     return _converted(x, dtype, copy) if is_inexact(dtype) else plain(x).astype(dtype)
 
 
+def worth_recycling(shape: Sequence[int], *operands: np.ndarray) -> bool:
+    """Tell whether a result of `shape` is large, and of the one float type that its operands have."""
+    dtype = operands[0].dtype
+    return (
+        math.prod(shape) >= _RECYCLE_FROM and dtype in _RECYCLED and all(x.dtype == dtype for x in operands)
+    )
+
+
+def _joined(arrays: list[Any], axis: int, dtype: Any) -> np.ndarray:
+    if (
+        dtype is None
+        and arrays
+        and all(type(a) is np.ndarray and a.ndim == arrays[0].ndim > 0 for a in arrays)
+    ):
+        shape, axis = list(arrays[0].shape), normalize_axis_index(axis, arrays[0].ndim)
+        shape[axis] = sum(a.shape[axis] for a in arrays)
+        if worth_recycling(shape, *arrays):
+            return np.concatenate(arrays, axis, out=_memory.empty(tuple(shape), arrays[0].dtype))
+    return np.concatenate(arrays, axis, dtype=dtype)
+
+
 @implements(np.concatenate)
 def _concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Any:
     arrays = [as_operand(a) for a in arrays]
     if axis is None:
         arrays, axis = [a.reshape(-1) for a in arrays], 0
-    out = np.concatenate([plain(a) for a in arrays], axis, dtype=dtype)
+    out = _joined([plain(a) for a in arrays], axis, dtype)
     before = (slice(None),) * normalize_axis_index(axis, out.ndim)
     bounds = list(itertools.accumulate((a.shape[axis] for a in arrays), initial=0))
 
