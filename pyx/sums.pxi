@@ -18,6 +18,7 @@ cdef struct Sums:
     Runs runs
     Rows source  # packed
     double scale
+    int64_t ahead  # entries between a prefetch and its use
     char* chunks  # the sum of the chunk that starts at entry e is number e // CHUNK
 
 
@@ -44,7 +45,7 @@ cdef inline void sum_tile(
     cdef int itemsize = 8 if kind == FLOAT64 else 4 if kind == FLOAT32 else 2
     cdef int64_t last = min(<int64_t>(vectors - 1) * lanes, sums.source.width - column - taken)
     cdef int64_t run, entry, stride = sums.source.stride, last_entry = sums.runs.entries - 1
-    cdef int64_t ahead = AHEAD if vectors * VECTOR_BYTES > 2 * LINE else 2 * AHEAD
+    cdef int64_t ahead = sums.ahead
     cdef const int64_t* members = sums.runs.members
     cdef const double* weights = sums.runs.weights
     cdef const char* base = sums.source.data + column * itemsize
@@ -172,6 +173,7 @@ cdef cnp.ndarray prepare_sums(Sums* sums, Groups groups, cnp.ndarray source, dou
     sums.runs, sums.source, sums.scale = groups.runs, rows_of(source), scale
     cdef cnp.ndarray chunks = new_vector(sums.runs.entries // CHUNK * computed_bytes(&sums.source), BYTE)
     sums.chunks = chunks.data
+    sums.ahead = AHEAD if sums.source.row_bytes > 2 * LINE else 2 * AHEAD
     return chunks
 
 

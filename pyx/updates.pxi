@@ -184,7 +184,8 @@ cdef class Update:
             job.run = max(1, RUN_ELEMENTS // width) if adjacent else 1
             job.split = split_into(job.table.count, max(1, TASK_ELEMENTS // width))
         else:
-            self.task, job.run = listed_rows_task, rows_per_block(&job.table)
+            self.task, job.run = listed_rows_task, min(2 * rows_per_block(&job.table), MOST_BLOCK_ROWS)
+            job.sums.ahead = job.sums.ahead * 5 // 8  # the table's prefetches use the same queue
             job.split = split_groups(&groups.runs, width)
         self.memory = reserve(&job.scratch, job.split.threads, STATE_BUFFER + job.states, job.run * width)
 
