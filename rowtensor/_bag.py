@@ -12,7 +12,6 @@ from ._checks import as_ids, as_table, as_values
 from ._dtypes import accumulator, cast, has_kernel, is_inexact, native, share_kernel
 from ._entries import Entries
 from ._groups import group_by_row, per_row, reduce_runs, sum_groups
-from ._kernels import Outside
 from ._lookup import checked_dout, resolve
 from ._memory import empty, gather, packed
 from ._row_tensor import RowTensor
@@ -73,7 +72,7 @@ def planned_bag(
                 f"each sample needs one bag for each of the {n_fields} fields, got {n_bags} bags"
             )
         bags = _kernels.bag_of_each(starts)
-    _, indices, positions = resolve(ids, len(table), Outside.REFUSE, 0, padding_idx, fields, bags)
+    _, indices, positions = resolve(ids, len(table), padding_idx, fields, bags)
     if positions is not None:
         starts = np.searchsorted(positions, starts)
         factors = None if factors is None else gather(factors, positions)

@@ -88,7 +88,7 @@ def planned_lookup(
         outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
         if first_row + len(table) > 2**63:
             raise ValueError(f"row_offset is {first_row}, so the ids of {len(table)} rows do not fit int64")
-    rows, indices, positions = resolve(ids, len(table), outside, first_row, padding_idx, fields)
+    rows, indices, positions = resolve(ids, len(table), padding_idx, fields, None, outside, first_row)
     out_shape = ids.shape + table.shape[1:]
     return gather(table, rows).reshape(out_shape), LookupPlan(
         indices, positions, ids.size, table.shape, out_shape
@@ -98,11 +98,11 @@ def planned_lookup(
 def resolve(
     ids: np.ndarray,
     n_rows: int,
-    outside: Outside,
-    first_row: int,
     padding_idx: Any,
-    fields: np.ndarray | None,
+    fields: np.ndarray | None = None,
     bags: np.ndarray | None = None,
+    outside: Outside = Outside.REFUSE,
+    first_row: int = 0,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The row of every id (-1 if it does not count), the rows that count, and their places."""
     padding = None if padding_idx is None else as_int64(padding_idx, "padding_idx")

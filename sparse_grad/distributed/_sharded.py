@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike, DTypeLike
 import rowtensor
 from rowtensor._checks import as_ids, as_int
 from rowtensor._entries import Entries
-from rowtensor._kernels import Outside
 from rowtensor._lookup import resolve as resolve_ids
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, make_sparse
@@ -73,9 +72,7 @@ class ShardedTable(Module):
             self.weight.check_fits(group, "weight")
             terms.same["the shape of the table"] = [partition.n_rows, self.weight.shape[1]]
             ids = as_ids(ids, "ids")
-            _, counted, positions = resolve_ids(
-                ids, partition.n_rows, Outside.REFUSE, 0, self.padding_idx, None
-            )
+            _, counted, positions = resolve_ids(ids, partition.n_rows, self.padding_idx)
             distinct, inverse = _unique(counted, partition.n_rows)
             owners = partition.owners(distinct)
             by_owner = np.argsort(owners.astype(np.min_scalar_type(group.size)), kind="stable")
