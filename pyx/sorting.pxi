@@ -82,7 +82,7 @@ cdef inline int bit_length(uint64_t value) noexcept nogil:
 
 
 cdef inline Digit lowest_digit(int shift, int bits, int passes) noexcept nogil:
-    return Digit(shift, (1 << (bits + passes - 1) // max(passes, 1)) - 1)
+    return Digit(shift, (1 << (bits + passes - 1) // passes) - 1 if passes else 0)
 
 
 cdef inline int passes_in_cache(int64_t count, int bits) noexcept nogil:
