@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport INT64_MAX, int64_t, uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 import numpy as np
 
@@ -102,7 +102,7 @@ cdef cnp.ndarray allocate(int ndim, cnp.npy_intp* shape, cnp.dtype dtype, bint z
     for axis in range(ndim):
         estimate *= shape[axis]
         size *= shape[axis]
-    if estimate > INT64_MAX // 2:
+    if estimate > 2.0**62:
         raise MemoryError(f"cannot allocate an array of shape {tuple([shape[i] for i in range(ndim)])}")
     if EXACT_ALLOCATIONS:
         return (np.zeros if zeroed else np.empty)([shape[i] for i in range(ndim)], dtype)

@@ -164,7 +164,10 @@ static void reset_pool(void) {
     pthread_mutex_init(&pool.in_use, NULL);
     pthread_mutex_init(&pool.sleep, NULL);
     pthread_cond_init(&pool.wake, NULL);
-    pool.workers = pool.open = pool.inside = pool.sleeping = 0;
+    pool.workers = 0;
+    pool.open = 0;
+    pool.inside = 0;
+    pool.sleeping = 0;
     openmp.parallel = NULL;
 }
 

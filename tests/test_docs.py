@@ -30,7 +30,7 @@ def run(examples, folder):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path):
     examples = examples_of(page)
     if any(re.search(r"^import .*torch", example, re.MULTILINE) for example in examples):

@@ -74,9 +74,10 @@ def test_one_rank_alone_may_ask_for_its_number_and_a_child_is_no_rank():
 
 
 def test_a_job_ends_cleanly_with_messages_unread_and_a_forked_child():
-    job = run(
-        2, "dist.send(np.ones(10**6), 1 - dist.rank()); os.wait() if os.fork() else os._exit(0); sys.exit(2)"
+    program = (
+        "dist.send(np.ones(10**6), 1 - dist.rank()); os.wait() if os.fork() else os._exit(0); sys.exit(2)"
     )
+    job = run(2, program, PYTHONWARNINGS="ignore:This process:DeprecationWarning")  # MPI has threads
     assert (job.returncode, job.stderr) == (2, "")
 
 
