@@ -92,7 +92,9 @@ def as_ids(ids: Any, name: str = "ids") -> np.ndarray:
 
 
 def _narrowed(ids: np.ndarray, name: str) -> np.ndarray:
-    beyond = np.flatnonzero((ids > _INT64_MAX) | (ids < _INT64_MIN))
+    # NumPy 2.0 can crash comparing an array with an integer outside its dtype's range.
+    below = ids < _INT64_MIN if ids.dtype.kind == "O" else False
+    beyond = np.flatnonzero((ids > _INT64_MAX) | below)
     if beyond.size:
         where = element_name(name, ids.shape, beyond[0])
         raise IndexError(f"{where} is {ids.flat[beyond[0]]}, out of range for any table: ids must fit int64")
