@@ -81,7 +81,7 @@ def map_values(function: Callable, operands: Sequence[Any], name: str) -> Any:
         return tuple(as_values(x, name) for x in (results if isinstance(results, tuple) else (results,)))
 
     with np.errstate(all="ignore"):
-        if any((image != 0).any() for image in evaluate([np.zeros(1, x.dtype) for x in sparse])):
+        if any(image.any() for image in evaluate([np.zeros(1, x.dtype) for x in sparse])):
             raise TypeError(f"{name} does not map 0 to 0 here, so its result is dense; call to_dense() first")
     if len(sparse) == 1:
         union = sparse[0].coalesce()

@@ -271,7 +271,7 @@ def test_memory_is_flat_over_many_steps():
         for _ in range(steps):
             step(ids)
 
-    run(100)
+    run(2500)  # fills the interpreter's free lists
     assert traced_memory(lambda: run(1000))[0] < 16 * 1000  # one object kept in each step would be more
 
 
