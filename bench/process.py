@@ -32,8 +32,9 @@ class EngineError(Exception):
 
 def _commands(name: str, ranks: int, address: Path) -> list[list[str]]:
     engine = ENGINES[name]
-    if not engine.python.exists():
-        raise EngineError("missing", f"it has no environment; run `python -m bench.setup {name}`")
+    # A failed install leaves an environment in which the worker could not even start.
+    if engine.venv and not any((ROOT / engine.venv).glob(f"lib/*/site-packages/{name}")):
+        raise EngineError("missing", f"it is not installed; run `python -m bench.setup {name}`")
     command = [str(engine.python), "-m", "bench.worker", name, str(address)]
     if not engine.mpi:
         return [command] * ranks

@@ -2,6 +2,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import venv
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,6 +71,13 @@ def test_the_run_goes_on_past_missing_unsupported_and_failed_engines(runner, mon
     assert [timing.status for timing in broken.values()] == ["missing", "unsupported", "failed"]
     assert "float99" in broken["ours"].reason
     assert list(runner.run(Case("steps/tiny/sgd", TINY, engines)).timed) == ["ours"]
+
+
+def test_a_peer_whose_install_failed_is_missing(runner, monkeypatch, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    monkeypatch.setitem(ENGINES, "tensorflow", replace(ENGINES["tensorflow"], venv=str(tmp_path)))
+    timings = runner.run(Case("steps/tiny/sgd", TINY, ("tensorflow",))).timings
+    assert timings["tensorflow"].status == "missing"
 
 
 def test_only_the_engine_whose_turn_it_is_can_run(runner, monkeypatch):
