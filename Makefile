@@ -20,7 +20,7 @@ test: $(VENV)/extra-test  ## The tests; those of the drop-ins are skipped withou
 test-all: $(VENV)/with-torch  ## The tests with PyTorch; a skipped drop-in test fails the run
 	$(MAKE) test ARGS="--require-torch $(ARGS)"
 
-lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test $(VENV)/extra-bench
+lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -38,11 +38,11 @@ fuzz: $(VENV)/extra-test  ## A long run of each fuzzer
 installs:  ## Install the sdist, a wheel and the git URL into clean environments
 	.ci/installs
 
-bench: $(VENV)/extra-bench $(VENV)/extra-test $(VENV)/with-torch  ## All benchmarks, beside the peers
+bench: $(VENV)/extra-test $(VENV)/with-torch  ## All benchmarks, beside the peers
 	$(BIN)/python -m bench.setup
 	$(BIN)/python -m bench $(ARGS)
 
-bench-quick: $(VENV)/extra-bench $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the harness only
+bench-quick: $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the harness only
 	$(BIN)/python -m bench --quick
 
 clean:
