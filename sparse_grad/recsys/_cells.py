@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -50,8 +51,14 @@ def as_text(values: pd.Index) -> pa.Array:
         except UnicodeError:
             raise ValueError("a string holds bytes that are not valid Unicode") from None
         return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-    whole = (int(v) if isinstance(v, float | np.floating) and v.is_integer() else v for v in values)
-    return pa.array([str(value) for value in whole], pa.large_string())
+    return pa.array([_spelled(value) for value in values], pa.large_string())
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, bytes):
+        with suppress(UnicodeError):
+            return value.decode()
+    return str(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
 
 
 class Column:
@@ -69,6 +76,8 @@ class Column:
         self.codes: np.ndarray = codes.astype(np.int32 if len(values) < 2**31 else np.int64)
         if isinstance(values.dtype, pd.CategoricalDtype):
             values = values.astype(values.dtype.categories.dtype)
+        if values.dtype.kind == "m":
+            values = pd.TimedeltaIndex(values).total_seconds()
         self.values: pd.Index = values.infer_objects() if values.inferred_type == "integer" else values
 
     @cached_property

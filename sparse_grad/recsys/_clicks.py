@@ -23,6 +23,7 @@ from ._roles import (
     column,
     complain,
     find_roles,
+    in_order_of,
     is_row_number,
     is_time,
     is_unnamed,
@@ -87,7 +88,13 @@ class ClickModel(Model):
     def predict(self, data: Any) -> np.ndarray:
         """The probability of a click for each row of a data frame."""
         self._check_fitted()
-        return self._predict(self._encoder(self._read_features(self._frame(data))))
+        return self._predict(self._encoded(self._read_features(self._frame(data))))
+
+    def _encoded(self, data: Dataset, quiet: bool = False) -> Inputs:
+        inputs = self._encoder(data)
+        if not quiet and (strange := self._encoder.strange_columns(inputs)):
+            notify(f"training saw no value of {listed(strange)} often enough; all are taken as rare ones")
+        return inputs
 
     def _predict(self, inputs: Inputs) -> np.ndarray:
         logits = np.empty(len(inputs.ids))
@@ -128,7 +135,7 @@ class ClickModel(Model):
         return []
 
     def _scorer(self, data: Dataset, validating: bool) -> Scorer:
-        inputs, labels = self._encoder(data), data[_LABELS]
+        inputs, labels = self._encoded(data, quiet=validating), data[_LABELS]
         has_both = len(labels) > 0 and labels.min() < labels.max()
         if not has_both and not validating:
             notify("AUC is undefined, since the rows to score don't have both labels")
@@ -148,6 +155,7 @@ class ClickModel(Model):
             self._fitted_settings[kind] = [name for name in names if name is not None]
 
     def _prepare(self, data: Any, y: ArrayLike | None) -> Dataset:
+        self._name_of_y = str(getattr(y, "name", None))
         prepared = super()._prepare(data, y)
         if (labels := prepared[_LABELS]).min() == labels.max():
             raise ValueError(f"every label is {labels[0]:g}; a click model needs both 0 and 1")
@@ -159,6 +167,7 @@ class ClickModel(Model):
         kinds = dict.fromkeys(roles.values(), "label")
         if not needs_target:  # the labels come as y, and a copy of them among the columns would leak
             copies = [named(frame, self.label)] if self.label is not None else usual(frame, "label")
+            copies += [name for name in names_of(frame) if name == self._name_of_y]
             kinds = {name: "label" for name in copies if name and column(frame, name).is_binary}
         for kind in _COLUMN_KINDS:
             for name in (required(frame, name, kind) for name in self._fitted_settings[kind]):
@@ -199,7 +208,7 @@ class ClickModel(Model):
                 raise complain(
                     frame, f"{frame.shape[1]} columns, but the model was trained on {len(self._trained_on)}"
                 )
-            found: dict[str, str | None] = dict(zip(trained_on, names, strict=True))
+            found: dict[str, str | None] = dict(zip(trained_on, in_order_of(trained_on, names), strict=True))
         else:
             found = {name: named(frame, name, by_position=False) for name in self.features_}
         if missing := [name for name in self.features_ if found[name] is None]:

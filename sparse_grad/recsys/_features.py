@@ -71,6 +71,21 @@ class _Amounts:
             np.union1d(edges, below), present[(len(present) - 1) * np.arange(_QUANTILES + 1) // _QUANTILES]
         )
 
+    def snapped(self, values: np.ndarray) -> np.ndarray:
+        """Undo a trip through float32, in training or since, which would put an edge on its wrong side."""
+        knots = np.union1d(self.edges, self.quantiles)
+        knots = knots[np.abs(knots) < 2**24]  # beyond that, float32 merges whole numbers
+        if not len(knots):
+            return values
+        with np.errstate(over="ignore"):
+            rounded = values.astype(np.float32)
+        near = knots[np.searchsorted(knots.astype(np.float32), rounded).clip(max=len(knots) - 1)]
+        moved = np.flatnonzero(((near == rounded) | (near.astype(np.float32) == values)) & (near != values))
+        moved = moved[~np.isin(values[moved], knots)]
+        values = values.copy()
+        values[moved] = near[moved]
+        return values
+
     def rows(self, values: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(values), self.size - 1, np.searchsorted(self.edges, values))
 
@@ -138,10 +153,20 @@ class Encoder:
         ranks = np.empty((n_rows, self.n_amounts), np.float32)
         unfilled = iter(ranks.T)
         for position, (name, field) in enumerate(self._fields):
-            ids[:, position] = field.rows(columns[name]) + self._offsets[position]
+            values = columns[name]
             if isinstance(field, _Amounts):
-                next(unfilled)[:] = field.ranks(columns[name])
+                values = field.snapped(values)
+                next(unfilled)[:] = field.ranks(values)
+            ids[:, position] = field.rows(values) + self._offsets[position]
         return Inputs(ids, ranks)
+
+    def strange_columns(self, inputs: Inputs) -> list[str]:
+        """The columns of categories that hold values, but none that has a row of its own."""
+        return [
+            name
+            for (name, field), ids, end in zip(self._fields, inputs.ids.T, self._offsets[1:], strict=True)
+            if isinstance(field, _Categories) and len(field.vocabulary) and ids.min(initial=end) == end - 2
+        ]
 
     def state(self) -> list[dict[str, Any]]:
         """The fields, for a checkpoint."""

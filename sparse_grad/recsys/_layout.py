@@ -64,6 +64,7 @@ def find_layout(text: bytes, source: str, separator: str | None, header: bool | 
     if found is None:
         return Layout(separator, [""] * width, False, _lines_of_title(rows, width, source) or int(bool(hint)))
 
+    _check_above_header([row for row in rows if len(row.filled) == width > 1], found, source)
     names = found.cells
     below = [row for row in rows if row.line > found.line and len(row.cells) == width]
     lacks_one = len(names) == width - 1 and any(row.cells[-1] for row in below)
@@ -145,6 +146,18 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
             "give --header or --no-header (header= in Python)"
         )
     return None
+
+
+def _check_above_header(full: list[_Row], header: _Row, source: str) -> None:
+    """A line above the header that fills every column may be data, which must not vanish unnoticed."""
+    for row in full:
+        if row.line < header.line:
+            place = f"{source}, line {row.line}"
+            if _recurs(row, [other for other in full if other.line > header.line]):
+                raise ValueError(
+                    f"{place}: a row of data stands above the header, which is line {header.line}"
+                )
+            notify(f"{place}: {shown(row.filled[0])} was taken for a title, not a row")
 
 
 def _recurs(row: _Row, rows: list[_Row], matters: Callable[[str], bool] = bool) -> bool:

@@ -125,7 +125,7 @@ class Model(ABC):
         self._check_fitted()
         if foreign := [role for role in columns or {} if role not in self._roles]:
             raise ValueError(f"{self._kind} has no {foreign[0]!r} column, only {listed(self._roles)}")
-        if not len(frame := self._frame(data)):
+        if not len(frame := self._frame(data, y)):
             raise ValueError("data has no rows")
         return self._scorer(self._dataset(frame, y, columns or {}), validating=False)()
 
@@ -153,7 +153,8 @@ class Model(ABC):
                 f"{path} has model format {state.get('version')!r}, not {_FORMAT_VERSION}"
             )
         try:
-            model = Model._kinds[state["kind"]](**state["settings"])
+            kind = cls if getattr(cls, "_kind", None) == state["kind"] else Model._kinds[state["kind"]]
+            model = kind(**state["settings"])
             model._check_settings()
             model.epochs_, model.history_ = state["epochs"], state["history"]
             model.columns_, model._trained_on = state["columns"], state["trained_on"]
@@ -169,7 +170,7 @@ class Model(ABC):
     def _prepare(self, data: Any, y: ArrayLike | None) -> Dataset:
         """Choose the columns, and check every row."""
         self._check_settings()
-        frame = self._frame(data)
+        frame = self._frame(data, y)
         if not len(frame):
             raise ValueError("data has no rows")
         self._trained_on = names_of(frame)
@@ -238,7 +239,7 @@ class Model(ABC):
         if not hasattr(self, "epochs_"):
             raise ValueError(f"this {type(self).__name__} is not trained yet; call fit or load first")
 
-    def _frame(self, data: Any) -> pd.DataFrame:
+    def _frame(self, data: Any, y: ArrayLike | None = None) -> pd.DataFrame:
         if isinstance(data, Mapping):
             return pd.DataFrame(dict(data))
         if isinstance(data, np.ndarray) and data.ndim == 2:

@@ -30,8 +30,10 @@ def simplified(name: str) -> str:
 
 def rank_as(role: str, name: str) -> int | None:
     """How surely `name` means `role`: 0 is the surest, None is not at all."""
-    name = simplified(re.sub(r"[(\[].*", "", name))  # "rating (1-5)"
-    stem = re.sub(r"(id|idx)$", "", name) if role in ("user", "item") else name
+    is_id = role in ("user", "item")
+    # "rating (1-5)" is the rating, but "user (age)" is not the user.
+    name = simplified(re.sub(r"(?i)(?<=id)\W*[(\[].*" if is_id else r"[(\[].*", "", name))
+    stem = re.sub(r"(id|idx)$", "", name) if is_id else name
     synonyms = _SYNONYMS[role].split()
     if stem == role:
         return 0 if stem != name else 1

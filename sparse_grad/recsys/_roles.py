@@ -171,6 +171,11 @@ def is_row_number(candidate: Column) -> bool:
     return bool((np.diff(numbers) > 0).all() or np.ptp(numbers) < 10 * len(numbers))
 
 
+def in_order_of(trained_on: list[str], names: list[str]) -> list[str]:
+    """Numbered columns go by their position, unless they are those of training, rearranged."""
+    return trained_on if set(names) == set(trained_on) else names
+
+
 def roles_again(
     frame: pd.DataFrame,
     wanted: Mapping[str, ColumnName | None],
@@ -188,7 +193,7 @@ def roles_again(
         if known[role] is None and not is_unnamed(names):
             known[role] = named(frame, trained[role], by_position=False)
         elif known[role] is None and len(names) == len(order):
-            known[role] = names[order.index(trained[role])]
+            known[role] = in_order_of(order, names)[order.index(trained[role])]
     found = find_roles(frame, known)
     if not is_unnamed(trained_on) or len(names) != len(order):
         notify_of_positions(frame, found, wanted)

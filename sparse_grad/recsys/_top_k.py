@@ -38,6 +38,9 @@ def as_item_sets(sets: ItemSets, n_rows: int, n_items: int | None, name: str) ->
     if len(items) and items.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold item numbers or be a sparse matrix, got values of {items.dtype}")
     items = items.astype(np.int64)
+    width = len(items) // max(n_rows, 1)
+    if width > 2 and (isinstance(sets, np.ndarray) or width == n_items) and np.isin(items, (0, 1)).all():
+        raise TypeError(f"{name} looks like a dense matrix of 0 and 1; pass scipy.sparse.csr_array({name})")
     n_items = int(items.max(initial=0)) + 1 if n_items is None else n_items
     if (outside := (items < 0) | (items >= n_items)).any():
         raise IndexError(f"{name} holds item {items[outside.argmax()]}, outside the {n_items} items")

@@ -139,13 +139,19 @@ class UserItemModel(Model):
         self._seen = pairs_matrix(users, items, (len(self._users) + 1, len(self._items)))
         return users, items
 
-    def _frame(self, data: Any) -> pd.DataFrame:
+    def _frame(self, data: Any, y: ArrayLike | None = None) -> pd.DataFrame:
         if not scipy.sparse.issparse(data):
-            return super()._frame(data)
+            return super()._frame(data, y)
+        if y is not None:
+            raise ValueError("y must be None with a sparse matrix, whose entries are the targets")
         matrix = scipy.sparse.csr_array(data, copy=True)
         matrix.sum_duplicates()
         if "rating" not in self._roles:
             matrix.eliminate_zeros()
+        elif data.format in ("coo", "csr", "csc") and matrix.nnz < data.nnz:
+            notify(
+                f"{data.nnz - matrix.nnz:,} entries of the matrix repeat a pair; their ratings are added up"
+            )
         return _entries(matrix)
 
     def _choose_columns(self, frame: pd.DataFrame, needs_target: bool) -> dict[str, str]:

@@ -33,7 +33,7 @@ def _keys(text: pa.Array) -> pa.Array:
     if pc.any(scientific).as_py():
         plain = [f"{float(number):.15g}" for number in text.filter(scientific).to_pylist()]
         text = pc.replace_with_mask(text, scientific, pa.array(plain, text.type))
-    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
+    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,](00?|0{4,})$", r"\1")  # 3,000 is not 3
     if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         return text
     return pa.array([unicodedata.normalize("NFC", key) for key in text.to_pylist()], pa.large_string())
