@@ -64,7 +64,7 @@ def convert(model: nn.Module) -> ConversionReport:
             report.skipped[name] = "it is already converted"
         else:
             layer.__class__ = _REPLACEMENTS[type(layer)]  # type: ignore[assignment]
-            layer.sparse = True
+            vars(layer).update(sparse=True, _was_dense=not layer.sparse)
             report.converted.append(name)
     return report
 

@@ -62,11 +62,12 @@ class Embedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         """Return the rows that `input` names, with shape `(*input.shape, embedding_dim)`."""
-        weight = self.weight
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a block with this very test)
+        weight, sparse = self.weight, self.sparse
+        if not torch.jit.is_scripting():
             if _suits_kernels(weight, input) and self.sparse:
                 return _lookup(self, weight, input)
-        sparse = self.sparse and not self.scale_grad_by_freq
+            sparse = sparse and not _is_dense_here(self)
+        sparse = sparse and not self.scale_grad_by_freq
         return F.embedding(
             input, weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, sparse
         )
@@ -115,10 +116,11 @@ class EmbeddingBag(nn.EmbeddingBag):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Reduce each bag: a row of a 2-D `input`, or the run of a 1-D `input` that starts at an offset."""
-        weight = self.weight
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a block with this very test)
+        weight, sparse = self.weight, self.sparse
+        if not torch.jit.is_scripting():
             if _suits_kernels(weight, input) and self.sparse:
                 return _bag(self, weight, input, offsets, per_sample_weights)
+            sparse = sparse and not _is_dense_here(self)
         return F.embedding_bag(
             input,
             weight,
@@ -127,7 +129,7 @@ class EmbeddingBag(nn.EmbeddingBag):
             self.norm_type,
             self.scale_grad_by_freq,
             self.mode,
-            self.sparse and self.mode != "max",
+            sparse and self.mode != "max",
             per_sample_weights,
             self.include_last_offset,
             self.padding_idx,
@@ -155,6 +157,11 @@ def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
         and not (input.is_nested or torch.jit.is_tracing() or torch.compiler.is_exporting())
         and not is_in_func_transform()
     )
+
+
+def _is_dense_here(layer: nn.Module) -> bool:
+    """Most of `torch.func` refuses sparse gradients, so a layer that was dense before `convert` stays so."""
+    return getattr(layer, "_was_dense", False) and is_in_func_transform()
 
 
 def _lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:

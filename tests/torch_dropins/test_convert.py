@@ -80,3 +80,13 @@ def test_a_weight_that_also_gets_a_dense_gradient_is_skipped(build):
 def test_only_modules_are_converted():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
         sgt.convert([nn.Embedding(4, 2)])
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_converted_model_keeps_its_jacobians(kind):
+    layer, ids = kind(4, 2), torch.tensor([[1, 3, 1]])
+    jacobian = torch.func.jacrev(lambda weight: torch.func.functional_call(layer, {"weight": weight}, ids))
+    before = jacobian(layer.weight.detach())
+    sgt.convert(layer)
+    torch.testing.assert_close(jacobian(layer.weight.detach()), before)
