@@ -48,6 +48,11 @@ def concatenate(tensors: Sequence[SparseTensor], axis: int = 0) -> SparseTensor:
     return parts[0]._concatenate(parts, axis, (*before, length, *after))
 
 
+def nan_to_num(x: np.ndarray, copy: Any = True, *args: Any, **kwargs: Any) -> np.ndarray:
+    """It always copies, since the values may be borrowed."""
+    return np.nan_to_num(x, True, *args, **kwargs)
+
+
 def _on_values(function: Callable) -> Callable:
     """The sparse form of an elementwise function whose other arguments are numbers."""
 
@@ -88,6 +93,7 @@ _SPARSE_FORMS: dict[Callable, Callable] = {
     np.transpose: lambda a, axes=None: _method("transpose")(a, axes),
     np.reshape: lambda a, shape: _method("reshape")(a, shape),
     np.sum: lambda a, axis=None, *, keepdims=False: _method("sum")(a, axis, keepdims=keepdims),
-    **{f: _on_values(f) for f in (np.clip, np.round, np.around, np.real, np.imag, np.nan_to_num)},
+    np.nan_to_num: _on_values(nan_to_num),
+    **{f: _on_values(f) for f in (np.clip, np.round, np.around, np.real, np.imag)},
     **{f: _on_dtype(f) for f in (np.result_type, np.iscomplexobj, np.isrealobj)},
 }

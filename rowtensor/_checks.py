@@ -35,7 +35,8 @@ def as_int64(value: Any, name: str, minimum: int = _INT64_MIN) -> int:
     return number
 
 
-def _as_array(x: Any, name: str) -> np.ndarray:
+def as_array(x: Any, name: str) -> np.ndarray:
+    """`np.asarray`, but it refuses to drop a mask."""
     if type(x) is np.ndarray:
         return x
     if hasattr(x, "mask") and isinstance(x, np.ndarray):
@@ -53,7 +54,7 @@ def _describe(given: Any, array: np.ndarray) -> str:
 
 def as_values(x: Any, name: str) -> np.ndarray:
     """`x` as an array of numbers, without a copy."""
-    array = _as_array(x, name)
+    array = as_array(x, name)
     if array.dtype.kind not in "fiucb" and array.dtype.type is not bfloat16.type:
         raise TypeError(f"{name} must hold numbers, got {_describe(x, array)}")
     return array
@@ -76,7 +77,7 @@ def element_name(name: str, shape: tuple[int, ...], flat_position: int) -> str:
 
 def as_ids(ids: Any, name: str = "ids") -> np.ndarray:
     """`ids` as a C-contiguous array of int32 or int64, which may be the caller's own."""
-    array = _as_array(ids, name)
+    array = as_array(ids, name)
     if array.dtype in _ID_TYPES and array.flags.c_contiguous and array.flags.aligned:
         return array
     if array.dtype.kind in "fO" and not hasattr(ids, "dtype"):

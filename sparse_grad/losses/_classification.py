@@ -15,8 +15,16 @@ from sparse_grad.ops._support import as_floating, masked, widen
 
 from ._common import Reduction, check_pair, in_dtype, reduced
 
+_TARGET_SLACK = 1e-3  # for rounding, and for finite differences at 0 and 1
 
-@primitive(lambda x, target: np.maximum(x, 0) - x * target + np.log1p(np.exp(-np.abs(x))))
+
+def _binary_losses(x: np.ndarray, target: np.ndarray) -> np.ndarray:
+    size = np.abs(x)
+    wrong = np.where(x > 0, 1 - target, target)
+    return np.where(wrong == 0, 0, size) * wrong + np.log1p(np.exp(-size))  # a logit may be infinite
+
+
+@primitive(_binary_losses)
 def _binary_cross_entropy(out: Any, x: Any, target: Any) -> Any:
     return lambda g: g * (sigmoid(x) - target), lambda g: -g * x
 
@@ -25,6 +33,9 @@ def _binary_arguments(logits: Any, target: Any) -> tuple[Any, Any]:
     logits = widen(as_floating(logits, "logits"))
     target = in_dtype(target, logits.dtype, "target")
     check_pair(logits, target, "logits and target")
+    outside = np.abs(plain(target) - 0.5) > 0.5 + _TARGET_SLACK
+    if outside.any():
+        raise ValueError(f"target must be from 0 to 1, got {np.extract(outside, plain(target))[0]}")
     return logits, target
 
 

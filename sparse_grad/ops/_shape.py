@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rowtensor import COOTensor, RowTensor, _memory
+from rowtensor._checks import as_array
 from rowtensor._dtypes import is_inexact
 from sparse_grad.autodiff._authoring import (
     cast,
@@ -34,7 +35,7 @@ _RECYCLED = (np.dtype(np.float32), np.dtype(np.float64))
 def as_operand(x: Any) -> Any:
     """Return `x` as an array, traced or not."""
     x = resolve(x)
-    return x if plain(x) is not x else np.asarray(x)
+    return x if plain(x) is not x else as_array(x, "an operand")
 
 
 def _reshape_sparse(g: Any, shape: tuple[int, ...]) -> Any:

@@ -105,3 +105,21 @@ def test_cosine_embedding_of_a_zero_vector_is_finite():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_infinite_binary_logits_give_the_limits():
+    logits, target = np.array([np.inf, -np.inf, np.inf, -np.inf]), [1, 0, 0, 1]
+    assert losses.binary_cross_entropy(logits, target, reduction="none").tolist() == [0, 0, np.inf, np.inf]
+    gradient = sg.grad(lambda x: losses.binary_cross_entropy(x, target, reduction="sum"))(logits)
+    assert gradient.tolist() == [0, 0, 1, -1]
+
+
+@pytest.mark.parametrize("loss", [losses.binary_cross_entropy, losses.focal])
+def test_labels_of_minus_one_are_refused(loss):
+    with pytest.raises(ValueError, match="target must be from 0 to 1, got -1"):
+        loss(np.zeros(2), [1, -1])
+
+
+def test_a_mask_is_not_dropped():
+    with pytest.raises(TypeError, match="masked array"):
+        losses.mse(np.zeros(2), np.ma.array([1.0, 9.0], mask=[False, True]))

@@ -92,3 +92,10 @@ def test_division_by_a_number_is_exact_where_dense_division_is(dtype):
         quotient = rt.RowTensor([1], np.array([n], dtype), (2,)) / n
         assert quotient.dtype == dtype
         assert quotient.to_dense().tolist() == [0, 1]
+
+
+def test_nan_to_num_never_writes_to_borrowed_values():
+    values = np.array([np.nan, 1.0])
+    cleaned = np.nan_to_num(rt.RowTensor([0, 1], values, (2,)), copy=False)
+    assert cleaned.to_dense().tolist() == [0, 1]
+    assert np.isnan(values[0])
