@@ -26,6 +26,7 @@ class Parameter(ArrayOperand):
 
     # For a table that fuses several fields: the first row of each, then the row count.
     _fields: np.ndarray | None = None
+    _is_shard_of_layer = False  # whether other processes hold the layer's other rows
     _updated_at = -1  # on the clock of `new_key`
 
     def __init__(self, array: ArrayLike, name: str | None = None, placement: str = "replicated") -> None:

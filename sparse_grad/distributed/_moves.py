@@ -106,18 +106,26 @@ def _root_operand(group: Group, call: Call, x: Any, root: int) -> np.ndarray | N
 def shard(x: Any, axis: int = 0, *, comm: Comm = None) -> Any:
     """Return this rank's part of an array that all ranks have, split as by `np.array_split`.
 
-    It is a slice: nothing is copied or communicated, and the gradient is zero outside it.
+    It is a slice: nothing is copied or communicated, and the gradient is zero outside it. In a dict, or a
+    tuple of arrays, each is split by itself.
     """
     group = group_of(comm)
-    x = x.tocsr() if hasattr(x, "tocsr") else _sliceable(x)  # not every SciPy format can be sliced
+    if isinstance(x, Mapping):
+        return {key: shard(item, axis, comm=comm) for key, item in x.items()}
+    if isinstance(x, tuple) and any(getattr(item, "ndim", 0) for item in x):
+        items = [shard(item, axis, comm=comm) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+    x = _sliceable(x)
     axis = normalize_axis_index(as_int(axis, "axis"), x.ndim)
     counts = even_counts(x.shape[axis], group.size)
-    return _slice(x, axis, sum(counts[: group.rank]), counts[group.rank])
+    return _slice(getattr(x, "iloc", x), axis, sum(counts[: group.rank]), counts[group.rank])
 
 
 def _sliceable(x: Any) -> Any:
+    if hasattr(x, "tocsr"):
+        return x.tocsr()  # not every SciPy format can be sliced
     x = resolve(x)
-    return x if is_traced(x) else np.asanyarray(x)
+    return x if is_traced(x) or hasattr(x, "iloc") else np.asanyarray(x)
 
 
 def _slice(x: Any, axis: int, start: int, length: int) -> Any:

@@ -72,6 +72,7 @@ class DealtParameter(Parameter):
         super().__init__(rows, placement="sharded")
         self.partition = partition
         self.rank = rank
+        self._is_shard_of_layer = partition.size > 1
 
     def check_fits(self, group: Group, name: str) -> None:
         """Raise unless these are the rows that this rank of `group` should hold."""

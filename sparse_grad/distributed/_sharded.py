@@ -1,5 +1,6 @@
 """Embedding layers whose table is divided among the ranks."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from ._rounds import incoming_counts, run
 from ._world import Comm, group_of
 
 _PADDING = -1
+_serial_numbers = itertools.count()
 
 
 class ShardedTable(Module):
@@ -51,6 +53,8 @@ class ShardedTable(Module):
                 table[held == self.padding_idx] = 0
             terms.same["(rows, dim, padding_idx)"] = [partition.n_rows, table.shape[1], self.padding_idx]
             terms.same["dtype"] = table.dtype.name
+            terms.own = next(_serial_numbers)
+        self._serial_number = terms.each[0]  # tells tables of one shape apart
         self.weight = DealtParameter(table, partition, group.rank)
         self.comm = comm
 
@@ -71,6 +75,7 @@ class ShardedTable(Module):
         with agreement(group, name) as terms:
             self.weight.check_fits(group, "weight")
             terms.same["the shape of the table"] = [partition.n_rows, self.weight.shape[1]]
+            terms.same["the table, numbered in order of creation,"] = self._serial_number
             ids = as_ids(ids, "ids")
             _, counted, positions = resolve_ids(ids, partition.n_rows, self.padding_idx)
             distinct, inverse = _unique(counted, partition.n_rows)

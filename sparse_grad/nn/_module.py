@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from rowtensor._checks import as_values
 from rowtensor._dtypes import accumulator
 from sparse_grad.autodiff import Parameter
+from sparse_grad.autodiff._state_dict import StateDict
 
 from ._random_state import pack_state, unpack_state
 
@@ -53,10 +55,11 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Return the array of each Parameter, not a copy, and the state of each NumPy Generator as bytes."""
-        return {
-            name: member.data if isinstance(member, Parameter) else pack_state(member)
-            for name, member in _stateful_members(self).items()
-        }
+        members = _stateful_members(self)
+        return StateDict(
+            {name: m.data if isinstance(m, Parameter) else pack_state(m) for name, m in members.items()},
+            ((m.data, m) for m in members.values() if isinstance(m, Parameter)),
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy `state` into the module's own arrays. If a name or a shape differs, nothing is changed."""
@@ -89,13 +92,24 @@ def _walk(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         yield name, item
         if not isinstance(item, Module):
             return
-        item = vars(item)
+        item = _attributes(item)
     # A vocabulary can be large; this passes over it without a Python loop.
     kinds = set(map(type, item.values() if isinstance(item, dict) else item))
     if any(issubclass(kind, _SEARCHED) for kind in kinds):
         for key, child in item.items() if isinstance(item, dict) else enumerate(item):
             if isinstance(child, _SEARCHED) and id(child) not in seen:
                 yield from _walk(f"{name}.{key}" if name else str(key), child, seen)
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    slots = {
+        name: getattr(module, name, None)
+        for base in reversed(type(module).__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+    return slots | vars(module)
 
 
 def _stateful_members(root: Module) -> dict[str, Any]:
@@ -121,7 +135,9 @@ def _checked(name: str, member: Any, value: Any, own_arrays: list[np.ndarray]) -
     if not is_parameter:
         return unpack_state(member, value.astype(np.uint8), label)
     if not current.flags.writeable:
-        raise ValueError(f"the Parameter {name!r} is read-only")
+        if np.array_equal(value, current, equal_nan=True):  # a frozen table needs no loading
+            return current
+        raise ValueError(f"the Parameter {name!r} is read-only, and differs from {label}")
     # It could be overwritten before it is read.
     overlaps = any(array is not current and np.may_share_memory(array, value) for array in own_arrays)
     return value.copy() if overlaps else value

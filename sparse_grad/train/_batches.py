@@ -1,11 +1,14 @@
 """Turn the arguments of a step into micro-batches, each with its weight."""
 
+import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rowtensor import COOTensor, RowTensor
 from sparse_grad.autodiff import Parameter
+from sparse_grad.nn import Module
 from sparse_grad.optim._settings import as_number
 
 _ADVICE = "split the batch yourself and call accumulate(batches, weights)"
@@ -56,12 +59,21 @@ def _has_rows(value: Any) -> bool:
     )
 
 
+def _fields_of(value: Any) -> dict[str, Any]:
+    """The fields of a dataclass that is data; otherwise none."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | Module):
+        return {}
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+
+
 def _lengths(value: Any) -> Iterator[int]:
     if isinstance(value, tuple | Mapping):
         for item in value if isinstance(value, tuple) else value.values():
             yield from _lengths(item)
     elif _has_rows(value):
         yield len(value) if isinstance(value, list | range) else value.shape[0]
+    elif fields := _fields_of(value):
+        yield from _lengths(fields)
 
 
 def _cut(value: Any, rows: slice) -> Any:
@@ -71,7 +83,17 @@ def _cut(value: Any, rows: slice) -> Any:
     if isinstance(value, Mapping):
         return {key: _cut(item, rows) for key, item in value.items()}
     if not _has_rows(value):
-        return value
+        return _cut_fields(value, rows)
     if isinstance(value, RowTensor | COOTensor):
         raise TypeError(f"a {type(value).__name__} can't be cut into micro-batches; {_ADVICE}")
     return (value.tocsr() if hasattr(value, "tocsr") else value)[rows]  # not every SciPy format can be sliced
+
+
+def _cut_fields(value: Any, rows: slice) -> Any:
+    fields = _fields_of(value)
+    if not list(_lengths(fields)):
+        return value
+    piece = copy.copy(value)  # not dataclasses.replace, which would run __post_init__ a second time
+    for name, item in fields.items():
+        object.__setattr__(piece, name, _cut(item, rows))
+    return piece

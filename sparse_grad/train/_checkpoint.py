@@ -17,7 +17,7 @@ def save(path: str | os.PathLike[str], **parts: Any) -> None:
     """
     if "grow" in parts:
         raise TypeError("a part can't be named 'grow', which is an argument of load")
-    Snapshot(parts).write(path)
+    _of_one_process(parts, "save").write(path)
 
 
 def load(path: str | os.PathLike[str], *, grow: bool = False, **parts: Any) -> None:
@@ -28,5 +28,13 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, **parts: Any) -> N
 
     A truncated, foreign or mismatched file raises CheckpointError, and leaves every part as it was.
     """
-    with Restore(path, Snapshot(parts), grow) as restore:
+    with Restore(path, _of_one_process(parts, "load"), grow) as restore:
         restore.apply()
+
+
+def _of_one_process(parts: dict[str, Any], call: str) -> Snapshot:
+    snapshot = Snapshot(parts)
+    for name, owner in snapshot.owners.items():
+        if owner._is_shard_of_layer:
+            raise ValueError(f"{name} holds only this rank's rows of a sharded table; call dist.{call}")
+    return snapshot

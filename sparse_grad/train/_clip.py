@@ -113,4 +113,6 @@ def _mapped(grads: Any, function: Callable[[Any], Any]) -> Any:
     items = [_mapped(item, function) for item in grads]
     if isinstance(grads, Gradients):
         return Gradients(items, grads.params)
-    return tuple(items) if isinstance(grads, tuple) else items
+    if isinstance(grads, tuple):
+        return type(grads)(*items) if hasattr(grads, "_fields") else tuple(items)
+    return items

@@ -49,6 +49,7 @@ class Tensor:
     shape: tuple[int, ...]
     fields: list[int] | None = None  # the rows of each field, for a table that holds several
     start: int = 0  # in a file that was read, the position of the first byte
+    state_of: str | None = None  # for optimizer state, the name of its Parameter, if that is saved too
 
     @property
     def nbytes(self) -> int:
@@ -90,6 +91,8 @@ def encode_header(values: dict[str, Any], tensors: list[Tensor]) -> bytes:
         notes[name] = {"path": tensor.path}
         if tensor.fields is not None:
             notes[name]["fields"] = tensor.fields
+        if tensor.state_of is not None:
+            notes[name]["state_of"] = tensor.state_of
         if carrier := _carrier(tensor.dtype.str):
             notes[name]["dtype"] = tensor.dtype.str
             shape.append(tensor.dtype.itemsize // _DTYPES[carrier].itemsize)
@@ -163,7 +166,9 @@ def _parse_tensor(name: str, entry: Any, note: Any, values: dict[str, Any], orig
         _require(width == dtype.itemsize > 0, "the shape and the dtype disagree")
     fields = _sizes(note["fields"]) if "fields" in note else None
     _require(fields is None or sum(fields) == shape[0], "the fields don't add up to the rows")
-    return Tensor(path, dtype, tuple(shape), fields, origin + start)
+    state_of = note.get("state_of")
+    _require(isinstance(state_of, str | None), "wrong name of a Parameter")
+    return Tensor(path, dtype, tuple(shape), fields, origin + start, state_of)
 
 
 def _sizes(numbers: Any) -> list[int]:

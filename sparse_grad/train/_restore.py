@@ -113,6 +113,12 @@ class Restore:
         for name, tensor in snapshot.tensors.items():
             if name not in tensors or tensors[name].path != tensor.path:
                 raise CheckpointError(f"it has no array {name!r}")
+            owner, saved_owner = (snapshot.owners.get(t.state_of or "") for t in (tensor, tensors[name]))
+            if owner is not None and saved_owner is not None and owner is not saved_owner:
+                raise CheckpointError(
+                    f"{name} was saved for {tensors[name].state_of}, but is for {tensor.state_of} here; "
+                    "give the optimizer its Parameters in the order that it had"
+                )
         for name, tensor in tensors.items():
             part, key = str(tensor.path[0]), tensor.path[1]
             state = snapshot.states.get(part)
@@ -206,7 +212,7 @@ def _match_rows(name: str, saved: Tensor, wanted: Tensor, grow: bool) -> list[tu
         before, after = saved.fields, wanted.fields
         complaint = f"{name} was saved with fields of {before} rows, but has {after} here"
     elif saved.shape != wanted.shape:
-        before, after = list(saved.shape[:1]), wanted.fields or list(wanted.shape[:1])
+        before, after = saved.fields or list(saved.shape[:1]), wanted.fields or list(wanted.shape[:1])
         complaint = f"{name} was saved with shape {saved.shape}, but has {wanted.shape} here"
     else:
         return None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse_grad.autodiff import Parameter
+from sparse_grad.autodiff._state_dict import StateDict
 
 from ._atomic import replacing
 from ._format import MAX_DEPTH, Path, Tensor, blocks, encode_header, is_storable, little_endian, name_of
@@ -35,6 +36,7 @@ class Snapshot:
         self.tensors: dict[str, Tensor] = {}
         self._owners_by_id = {key: p for part in parts.values() for key, p in owners_in(part).items()}
         self.values = self._split(self.states, ())
+        self._link_state_to_its_data()
         # With the widest types first, every array of the file is aligned.
         self.arrays = dict(sorted(self.arrays.items(), key=lambda item: -item[1].dtype.alignment))
 
@@ -57,6 +59,12 @@ class Snapshot:
                 if written != tensor.nbytes:
                     raise ValueError(f"{name} gave {written} bytes where {tensor.nbytes} were expected")
 
+    def _link_state_to_its_data(self) -> None:
+        names = {owner: name for name, owner in self.owners.items() if self.arrays[name] is owner.data}
+        for name, owner in self.owners.items():
+            if self.arrays[name] is not owner.data:
+                self.tensors[name] = replace(self.tensors[name], state_of=names.get(owner))
+
     def _split(self, value: Any, path: Path) -> Any:
         """`value` as JSON, with None in the place of each array."""
         if len(path) > MAX_DEPTH:
@@ -64,6 +72,8 @@ class Snapshot:
         if isinstance(value, np.ndarray | Parameter):
             self._add_array(value, path)
             return None
+        if isinstance(value, StateDict):
+            self._owners_by_id |= {id(array): owner for array, owner in value.owners}
         if isinstance(value, Mapping):
             for key in value:
                 if not isinstance(key, str):

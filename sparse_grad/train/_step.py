@@ -27,6 +27,7 @@ from ._reducer import Alone, Reducer
 from ._total import Total
 
 _ALONE = Alone()
+_FUTILE_SKIPS_TO_WARN = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +51,11 @@ class TrainStep:
 
     The order is: scale, differentiate, accumulate, reduce, unscale, check, clip, update. Sparse gradients
     stay sparse, and from accumulation on all are float32 or wider. A gradient that is not finite is never
-    applied: the step is skipped, with a RuntimeWarning unless there is a loss scale.
+    applied: the step is skipped, with a RuntimeWarning unless a loss scale may yet cure it.
 
     has_aux: `loss_fn` returns `(loss, aux)`.
-    micro_batches: cut each array or list on axis 0, also inside tuples and dicts, and weight the pieces by
-        their size. For a mean of per-example losses that equals the whole batch.
+    micro_batches: cut each array or list on axis 0, also inside tuples, dicts and dataclasses, and weight
+        the pieces by their size. For a mean of per-example losses that equals the whole batch.
     clip_norm: the largest global norm to apply.
     loss_scale: a FixedLossScale, a DynamicLossScale, or a number.
     reducer: combines the gradients of several processes; see `Reducer`.
@@ -89,7 +90,12 @@ class TrainStep:
             reducer, "reducer", "a Reducer", "example_weight", "__call__", "summarize", "abandon"
         )
         self.guard = _optional(guard, "guard", "a SpikeGuard", "rejects", "update")
-        self.steps = self.skipped_steps = 0
+        self.steps = self.skipped_steps = self._futile_skips = 0
+        if reducer is None and any(param._is_shard_of_layer for param in optimizer.params):
+            message = (
+                "the optimizer has a sharded table, so ranks need reducer=dist.GradReducer() to stay in step"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __call__(self, *batch: Any) -> StepResult:
         """Make one update from `batch`."""
@@ -167,11 +173,22 @@ class TrainStep:
             self.optimizer.step(_all_scaled(grads, clip / scale))
             self.steps += 1
         if self.loss_scale is not None:
-            self.loss_scale.update(finite)
+            self._update_scale(self.loss_scale, finite)
         if self.guard is not None:
             self.guard.update(norm)
         aux = None if not self.has_aux else auxes if lists_aux else auxes[0]
         return StepResult(float(loss), aux, float(norm), bool(skipped))
+
+    def _update_scale(self, loss_scale: FixedLossScale | DynamicLossScale, finite: bool) -> None:
+        scale = loss_scale.scale
+        loss_scale.update(finite)
+        self._futile_skips = 0 if finite or loss_scale.scale < scale else self._futile_skips + 1
+        if self._futile_skips == _FUTILE_SKIPS_TO_WARN:
+            message = (
+                f"{_FUTILE_SKIPS_TO_WARN} steps in a row were skipped because their gradient is not finite, "
+                f"and the loss scale stays at {scale}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _accumulated(
         self, pieces: list[MicroBatch], unit: float, scale: float

@@ -358,3 +358,31 @@ def check_failed_load_changes_nothing_anywhere(folder):
     with pytest.raises(sg.CheckpointError, match="not this"):
         dist.load(folder / "file", layer=layer, picky=Picky())
     assert_array_equal(layer.weight.data, 1)
+
+
+@several_ranks
+def check_calls_for_one_process_refuse_a_shard(folder):
+    layer = dist.ShardedEmbedding(ROWS, DIM, seed=0)
+    with pytest.raises(ValueError, match=r"call dist\.save"):
+        sg.save(folder / "file", layer=layer)
+    with pytest.raises(ValueError, match=r"call dist\.load"):
+        sg.load(folder / "file", layer=layer.state_dict())
+    with pytest.warns(RuntimeWarning, match="GradReducer"):
+        sg.TrainStep(layer, sg.optim.SGD(layer))
+
+
+@several_ranks
+def check_tables_of_one_shape_are_not_mixed_up():
+    tables = [dist.ShardedEmbedding(ROWS, DIM, seed=seed) for seed in (0, 1)]
+    with pytest.raises(ValueError, match="the table, numbered in order of creation"):
+        tables[RANK == LAST]([1, 2])
+
+
+def check_shard_splits_each_array_of_a_container():
+    import pandas as pd
+
+    rows = np.arange(10)
+    mine = np.array_split(rows, SIZE)[RANK]
+    pieces = dist.shard({"pair": (rows, rows / 2), "frame": pd.DataFrame({"id": rows, "name": "x"})})
+    assert_array_equal(pieces["pair"], [mine, mine / 2])
+    assert_array_equal(pieces["frame"]["id"], mine)

@@ -112,3 +112,20 @@ def test_clones_keep_ties(clone):
     other = clone(model)
     assert other.tied.weight is other.tables[0].weight is not model.tied.weight
     assert other([1]) == model([1])
+
+
+def test_slots_are_searched():
+    class Slotted(sg.nn.Module):
+        __slots__ = ("unset", "weight")
+
+        def __init__(self):
+            self.weight, self.bias = sg.Parameter(np.ones(2)), sg.Parameter(np.ones(1))
+
+    assert list(Slotted().state_dict()) == ["weight", "bias"]
+
+
+def test_a_frozen_table_takes_its_own_values_and_no_others():
+    layer = sg.nn.Embedding.from_weight(np.broadcast_to(1.0, (3, 2)))
+    layer.load_state_dict({"weight": np.ones((3, 2))})
+    with pytest.raises(ValueError, match="read-only"):
+        layer.load_state_dict({"weight": np.zeros((3, 2))})

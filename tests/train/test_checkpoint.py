@@ -391,3 +391,40 @@ for path in pathlib.Path(sys.argv[1]).glob("*.bad"):
         path.parent,
     )
     assert output.split() == ["refused"] * len(files)
+
+
+class Trainer:
+    def __init__(self, rows_per_field, seed):
+        self.model = sg.nn.EmbeddingCollection(rows_per_field, 2, seed=seed)
+        self.optimizer = sg.optim.Adagrad(self.model)
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+@pytest.mark.parametrize("part", [lambda trainer: trainer, Trainer.state_dict])
+def test_fields_grow_by_themselves_inside_other_state(path, part):
+    small, large = Trainer([2, 3], 0), Trainer([4, 3], 1)
+    small.optimizer.state[0]["sum"][:, 0] = [1, 2, 3, 4, 5]
+    sg.save(path, run=part(small))
+    sg.load(path, run=part(large), grow=True)
+    assert_array_equal(large.model.table(0)[:2], small.model.table(0))
+    assert_array_equal(large.model.table(1), small.model.table(1))
+    assert_array_equal(large.optimizer.state[0]["sum"][:, 0], [1, 2, 0, 0, 3, 4, 5])
+
+
+def test_several_fields_do_not_grow_into_a_bare_array(path):
+    sg.save(path, model=sg.nn.EmbeddingCollection([2, 3], 2))
+    with pytest.raises(sg.CheckpointError, match=r"saved with shape \(5, 2\)"):
+        sg.load(path, model={"weight": np.zeros((7, 2), np.float32)}, grow=True)
+
+
+def test_an_optimizer_with_its_parameters_in_another_order_is_refused(path):
+    model = {"users": sg.Parameter(np.zeros((3, 2))), "items": sg.Parameter(np.ones((3, 2)))}
+    sg.save(path, model=model, optimizer=sg.optim.Adam(list(model.values())))
+    with pytest.raises(sg.CheckpointError, match=r"saved for model.users, but is for model.items"):
+        sg.load(path, model=model, optimizer=sg.optim.Adam(list(model.values())[::-1]))

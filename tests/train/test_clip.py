@@ -1,3 +1,5 @@
+import collections
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -118,3 +120,8 @@ def test_none_is_no_bound():
     grads = [np.array([-4.0, 3.0]), RowTensor([0, 1], [-4.0, 3.0], (2,))]
     assert [to_dense(g).tolist() for g in sg.clip_by_value(grads, None, 1)] == [[-4, 1]] * 2
     assert [to_dense(g).tolist() for g in sg.clip_by_value(grads, -1, None)] == [[-1, 3]] * 2
+
+
+def test_a_named_tuple_keeps_its_names():
+    Pair = collections.namedtuple("Pair", "first second")
+    assert sg.clip_by_value(Pair(np.array([3.0]), None), -1, 1).first.tolist() == [1]

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import multiprocessing
 import tracemalloc
@@ -300,3 +301,29 @@ def test_a_forked_child_trains_after_its_parent_has():
         if child.pid:
             child.kill()
             child.join()
+
+
+def test_micro_batches_cut_dataclasses():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Batch:
+        ids: np.ndarray
+        name: str
+
+    step, sizes = regression(micro_batches=2), []
+    loss = step.loss_fn
+    step.loss_fn = lambda batch, targets: sizes.append(len(batch.ids)) or loss(batch.ids, targets)
+    assert_is_one_sgd_step(step, step(Batch(IDS, "first"), TARGETS))
+    assert sizes == [4, 3]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("make_scale", "quiet_steps"), [(lambda: 4, 9), (lambda: sg.DynamicLossScale(4), 11)]
+)
+def test_skips_that_the_loss_scale_cannot_cure_are_reported(make_scale, quiet_steps):
+    step = regression(loss_scale=make_scale())
+    for _ in range(quiet_steps):
+        assert step(IDS, TARGETS * np.nan).skipped
+    with pytest.warns(RuntimeWarning, match="10 steps in a row") as caught:
+        step(IDS, TARGETS * np.nan)
+    assert caught[0].filename == __file__
