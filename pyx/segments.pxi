@@ -3,17 +3,10 @@
 # The rows are cut into chunks, by their number alone, and each chunk has tallies of its own. Threads beyond
 # the number of chunks divide a chunk's segments. So a tally has one owner, who takes its rows in order.
 cimport numpy as cnp
-from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
-from simd cimport FLOAT64, either, finish_streaming, real, stream_bytes
-
-cpdef enum Reduction:
-    # What an element's tally holds: a value and, but for a sum, a count.
-    SUM
-    PROD  # the product of the nonzero factors, not finite once it has left the normal range; the zeros
-    MAX   # the extreme, where NaN beats every number; how many rows have it
-    MIN
+from libc.string cimport memset
+from simd cimport FLOAT64, finish_streaming, prefetch, real, stream_bytes
 
 cdef enum Stage:
     TALLY, FINISH, PULL_BACK
@@ -21,54 +14,6 @@ cdef enum Stage:
 cdef enum:
     PICKED_AT_ONCE = 1024
     MOST_CHUNKS = 64
-
-
-cdef inline bint beats(real x, real best, Reduction reduction) noexcept nogil:
-    return (x < best if reduction == MIN else x > best) | ((x != x) & (best == best))
-
-
-cdef inline bint ties(real x, real best) noexcept nogil:
-    return (x == best) | ((x != x) & (best != best))
-
-
-cdef inline void fold(Reduction reduction, real* value, real* count, real x, real times) noexcept nogil:
-    """Merge the tally (x, times) into another."""
-    cdef real before = value[0], least = <real>(FLT_MIN if real is float else DBL_MIN), zero = 0
-    if reduction == SUM:
-        value[0] = before + x
-    elif reduction == PROD:
-        x *= before
-        value[0] = either((-least < x) & (x < least), <real>INFINITY, x)
-        count[0] += times
-    else:
-        count[0] = either(beats(x, before, reduction), times, count[0] + either(ties(x, before), times, zero))
-        value[0] = either(beats(x, before, reduction), x, before)
-
-
-cdef inline void fold_row(
-    Reduction reduction, real* values, real* counts, const real* row, int64_t width
-) noexcept nogil:
-    cdef int64_t j
-    cdef real x, zero = 0, one = 1
-    for j in range(width):
-        x = row[j]
-        if reduction == PROD:
-            fold(reduction, values + j, counts + j, either(x == 0, one, x), either(x == 0, one, zero))
-        else:
-            fold(reduction, values + j, counts + j, x, one)
-
-
-cdef inline real result_of(Reduction reduction, real value, real count, real if_empty) noexcept nogil:
-    if reduction == PROD:
-        return either(count == 0, value, value * <real>0)
-    return value if reduction == SUM else either(count == 0, if_empty, value)
-
-
-cdef inline real gradient_of(Reduction reduction, real x, real value, real count, real dout) noexcept nogil:
-    cdef real zero = 0, one = 1
-    if reduction == PROD:
-        return dout * either(count == either(x == 0, one, zero), value / either(x == 0, one, x), zero)
-    return either(ties(x, value), dout / count, zero)
 
 
 cdef struct SegmentJob:
@@ -90,8 +35,16 @@ cdef struct SegmentJob:
     bint streams
 
 
+cdef inline void prefetch_tallies(
+    Reduction reduction, const real* values, const real* counts, int64_t at
+) noexcept nogil:
+    prefetch(values + at)
+    if reduction != SUM:
+        prefetch(counts + at)
+
+
 cdef inline void tally_rows(
-    const SegmentJob* job, Reduction reduction, int64_t width, int64_t task, real* buffer
+    const SegmentJob* job, Reduction reduction, int64_t whole, int64_t width, int64_t task, real* buffer
 ) noexcept nogil:
     cdef int64_t chunk = task // job.owners, owner = task % job.owners
     cdef int64_t low = job.segments * owner // job.owners, high = job.segments * (owner + 1) // job.owners
@@ -102,7 +55,8 @@ cdef inline void tally_rows(
     cdef real first = 0 if reduction == SUM else 1 if reduction == PROD else INFINITY
     cdef const int64_t* ids = job.ids
     cdef int64_t picked[PICKED_AT_ONCE]
-    cdef int64_t i, at, found
+    cdef Rows data = job.data
+    cdef int64_t i, j, line, at, found, soon, soon_at, per_line = LINE // sizeof(real)
     for i in range(low * width, high * width):
         values[i] = -first if reduction == MAX else first
         if reduction != SUM:
@@ -114,15 +68,21 @@ cdef inline void tally_rows(
             found += (low <= ids[i]) & (ids[i] < high)
         start += PICKED_AT_ONCE
         for i in range(found):
-            if i + AHEAD < found:
-                at = ids[picked[i + AHEAD]] * width
-                prefetch_bytes(row_at(&job.data, picked[i + AHEAD]), width * job.data.itemsize)
-                prefetch_bytes(<char*>(values + at), width * sizeof(real))
-                if reduction != SUM:
-                    prefetch_bytes(<char*>(counts + at), width * sizeof(real))
-            at = ids[picked[i]] * width
-            row = <real*>read_rows(&job.data, picked[i], 1, <char*>buffer)
-            fold_row(reduction, values + at, counts + at, row, width)
+            soon = picked[min(i + AHEAD, found - 1)]
+            at, soon_at = ids[picked[i]] * width, ids[soon] * width
+            row = <real*>read_rows(&data, picked[i], 1, <char*>buffer)
+            for line in range(whole // per_line):
+                j = line * per_line
+                prefetch(row_at(&data, soon) + j * data.itemsize)
+                prefetch_tallies(reduction, values, counts, soon_at + j)
+                fold_line(reduction, values + at + j, counts + at + j, row + j)
+            if whole < width:
+                prefetch(row_at(&data, soon) + whole * data.itemsize)
+                prefetch_tallies(reduction, values, counts, soon_at + whole)
+            if whole + 1 < width:
+                prefetch_tallies(reduction, values, counts, soon_at + width - 1)
+            for j in range(whole, width):
+                fold_element(reduction, values + at + j, counts + at + j, row[j])
 
 
 cdef inline void finish_tallies(
@@ -146,51 +106,74 @@ cdef inline void finish_tallies(
 
 
 cdef inline void pull_back_rows(
-    const SegmentJob* job, Reduction reduction, int64_t width, int64_t task, int slot, real* buffer
+    const SegmentJob* job, Reduction reduction, int64_t whole, int64_t width, int64_t task, int slot,
+    real* buffer,
 ) noexcept nogil:
-    cdef int64_t i, j, at
+    cdef int64_t i, j, line, at, soon, soon_at, per_line = LINE // sizeof(real)
     cdef const real* values = <real*>job.values
     cdef const real* counts = <real*>job.counts
-    cdef const real* row
-    cdef const real* dout
-    cdef real* gradient
+    cdef const int64_t* ids = job.ids
+    cdef Rows data = job.data, douts = job.dout, gradients = job.gradient
+    cdef bint streams_lines = job.streams and whole == width, streams_rows = job.streams and whole < width
+    row_buffer, dout_buffer = buffer_of(&job.scratch, slot, 1), buffer_of(&job.scratch, slot, 2)
     start, stop = task_range(&job.split, task)
     for i in range(start, stop):
-        at = job.ids[min(i + AHEAD, stop - 1)]
-        prefetch_bytes(<char*>(values + at * width), width * sizeof(real))
-        prefetch_bytes(<char*>(counts + at * width), width * sizeof(real))
-        prefetch_bytes(row_at(&job.dout, at), width * job.dout.itemsize)
-        gradient = buffer if job.streams else <real*>place_for(&job.gradient, i, <char*>buffer)
-        at = job.ids[i] * width
-        if job.ids[i] < 0:
-            for j in range(width):
-                gradient[j] = 0
+        if ids[i] < 0:
+            memset(row_at(&gradients, i), 0, gradients.row_bytes)
+            continue
+        soon = min(i + AHEAD, data.count - 1)
+        at, soon_at, soon_dout = ids[i] * width, ids[soon] * width, row_at(&douts, ids[soon])
+        row = <real*>read_rows(&data, i, 1, row_buffer)
+        dout = <real*>read_rows(&douts, ids[i], 1, dout_buffer)
+        gradient = buffer if streams_rows else <real*>place_for(&gradients, i, <char*>buffer)
+        prefetch(soon_dout + (width - 1) * douts.itemsize)  # a caller's rows need not start on a line
+        for line in range(whole // per_line):
+            j = line * per_line
+            prefetch(row_at(&data, soon) + j * data.itemsize)
+            prefetch(soon_dout + j * douts.itemsize)
+            prefetch_tallies(reduction, values, counts, soon_at + j)
+            gradient_of_line(
+                reduction, gradient + j, row + j, values + at + j, counts + at + j, dout + j, streams_lines
+            )
+        if whole < width:
+            prefetch_tallies(reduction, values, counts, soon_at + width - 1)
+        if whole + 1 < width:
+            prefetch(soon_dout + whole * douts.itemsize)
+            prefetch_tallies(reduction, values, counts, soon_at + whole)
+        for j in range(whole, width):
+            gradient[j] = gradient_of(reduction, row[j], values[at + j], counts[at + j], dout[j])
+        if streams_rows:
+            stream_bytes(row_at(&gradients, i), <char*>buffer, gradients.row_bytes)
         else:
-            row = <real*>read_rows(&job.data, i, 1, buffer_of(&job.scratch, slot, 1))
-            dout = <real*>read_rows(&job.dout, job.ids[i], 1, buffer_of(&job.scratch, slot, 2))
-            for j in range(width):
-                gradient[j] = gradient_of(reduction, row[j], values[at + j], counts[at + j], dout[j])
-        if job.streams:
-            stream_bytes(row_at(&job.gradient, i), <char*>buffer, job.gradient.row_bytes)
-        else:
-            write_rows(&job.gradient, i, 1, <char*>buffer, NULL)
+            write_rows(&gradients, i, 1, <char*>buffer, NULL)
     finish_streaming()
+
+
+cdef inline void run_on_rows(
+    const SegmentJob* job, Reduction reduction, int64_t whole, int64_t width, int64_t task, int slot,
+    real* buffer,
+) noexcept nogil:
+    """The first `whole` of a row's `width` elements go by cache lines, each beside its prefetches."""
+    if job.stage == TALLY:
+        tally_rows(job, reduction, whole, width, task, buffer)
+    elif reduction != SUM:
+        pull_back_rows(job, reduction, whole, width, task, slot, buffer)
 
 
 cdef inline void run_stage(
     const SegmentJob* job, Reduction reduction, int64_t task, int slot, real* buffer
 ) noexcept nogil:
-    cdef int64_t width = job.data.width
+    cdef int64_t width = job.data.width, whole = width - width % <int64_t>(LINE // sizeof(real))
     if job.stage == FINISH:
         finish_tallies(job, reduction, task, <real*>job.out)
-    elif job.stage == TALLY and width == 1:  # common enough for loops of its own
-        tally_rows(job, reduction, 1, task, buffer)
-    elif job.stage == TALLY:
-        tally_rows(job, reduction, width, task, buffer)
-    elif width == 1:
-        pull_back_rows(job, reduction, 1, task, slot, buffer)
+    elif width == 1:  # each of these cases compiles to loops of its own
+        run_on_rows(job, reduction, 0, 1, task, slot, buffer)
+    elif whole == 0:
+        run_on_rows(job, reduction, 0, width, task, slot, buffer)
+    elif whole == width:
+        run_on_rows(job, reduction, width, width, task, slot, buffer)
     else:
-        pull_back_rows(job, reduction, width, task, slot, buffer)
+        run_on_rows(job, reduction, whole, width, task, slot, buffer)
 
 
 cdef void run_specialised(const SegmentJob* job, int64_t task, int slot, real* buffer) noexcept nogil:
