@@ -9,7 +9,7 @@ from libc.string cimport memset
 from simd cimport FLOAT64, finish_streaming, prefetch, real, stream_bytes
 
 cdef enum Stage:
-    TALLY, FINISH, PULL_BACK
+    TALLY, FINISH, SHARE, PULL_BACK
 
 cdef enum:
     PICKED_AT_ONCE = 1024
@@ -32,15 +32,16 @@ cdef struct SegmentJob:
     int64_t* unsafe  # by task: how many products left the normal range
     # Backward:
     Rows dout, gradient
+    char* shares  # by segment and column: dout, with the count applied
     bint streams
 
 
 cdef inline void prefetch_tallies(
-    Reduction reduction, const real* values, const real* counts, int64_t at
+    Reduction reduction, const real* values, const real* counts_or_shares, int64_t at
 ) noexcept nogil:
     prefetch(values + at)
     if reduction != SUM:
-        prefetch(counts + at)
+        prefetch(counts_or_shares + at)
 
 
 cdef inline void tally_rows(
@@ -102,7 +103,22 @@ cdef inline void finish_tallies(
         out[i] = result_of(reduction, values[i], counts[i], if_empty)
         if reduction == PROD:
             unsafe += values[i] - values[i] != 0
+            close_product(values + i, counts + i)
     job.unsafe[task] = unsafe
+
+
+cdef inline void share_out(
+    const SegmentJob* job, Reduction reduction, int64_t width, int64_t task, real* buffer
+) noexcept nogil:
+    cdef const real* counts = <real*>job.counts
+    cdef real* shares = <real*>job.shares
+    cdef Rows douts = job.dout
+    cdef int64_t segment, j
+    start, stop = task_range(&job.split, task)
+    for segment in range(start, stop):
+        dout = <real*>read_rows(&douts, segment, 1, <char*>buffer)
+        for j in range(width):
+            shares[segment * width + j] = share_of(reduction, dout[j], counts[segment * width + j])
 
 
 cdef inline void pull_back_rows(
@@ -111,37 +127,33 @@ cdef inline void pull_back_rows(
 ) noexcept nogil:
     cdef int64_t i, j, line, at, soon, soon_at, per_line = LINE // sizeof(real)
     cdef const real* values = <real*>job.values
-    cdef const real* counts = <real*>job.counts
+    cdef const real* shares = <real*>job.shares
     cdef const int64_t* ids = job.ids
-    cdef Rows data = job.data, douts = job.dout, gradients = job.gradient
+    cdef Rows data = job.data, gradients = job.gradient
     cdef bint streams_lines = job.streams and whole == width, streams_rows = job.streams and whole < width
-    row_buffer, dout_buffer = buffer_of(&job.scratch, slot, 1), buffer_of(&job.scratch, slot, 2)
+    cdef char* row_buffer = buffer_of(&job.scratch, slot, 1)
     start, stop = task_range(&job.split, task)
     for i in range(start, stop):
         if ids[i] < 0:
             memset(row_at(&gradients, i), 0, gradients.row_bytes)
             continue
         soon = min(i + AHEAD, data.count - 1)
-        at, soon_at, soon_dout = ids[i] * width, ids[soon] * width, row_at(&douts, ids[soon])
+        at, soon_at = ids[i] * width, ids[soon] * width
         row = <real*>read_rows(&data, i, 1, row_buffer)
-        dout = <real*>read_rows(&douts, ids[i], 1, dout_buffer)
         gradient = buffer if streams_rows else <real*>place_for(&gradients, i, <char*>buffer)
-        prefetch(soon_dout + (width - 1) * douts.itemsize)  # a caller's rows need not start on a line
         for line in range(whole // per_line):
             j = line * per_line
             prefetch(row_at(&data, soon) + j * data.itemsize)
-            prefetch(soon_dout + j * douts.itemsize)
-            prefetch_tallies(reduction, values, counts, soon_at + j)
+            prefetch_tallies(reduction, values, shares, soon_at + j)
             gradient_of_line(
-                reduction, gradient + j, row + j, values + at + j, counts + at + j, dout + j, streams_lines
+                reduction, gradient + j, row + j, values + at + j, shares + at + j, streams_lines
             )
         if whole < width:
-            prefetch_tallies(reduction, values, counts, soon_at + width - 1)
+            prefetch_tallies(reduction, values, shares, soon_at + whole)
         if whole + 1 < width:
-            prefetch(soon_dout + whole * douts.itemsize)
-            prefetch_tallies(reduction, values, counts, soon_at + whole)
+            prefetch_tallies(reduction, values, shares, soon_at + width - 1)
         for j in range(whole, width):
-            gradient[j] = gradient_of(reduction, row[j], values[at + j], counts[at + j], dout[j])
+            gradient[j] = gradient_of(reduction, row[j], values[at + j], shares[at + j])
         if streams_rows:
             stream_bytes(row_at(&gradients, i), <char*>buffer, gradients.row_bytes)
         else:
@@ -156,6 +168,8 @@ cdef inline void run_on_rows(
     """The first `whole` of a row's `width` elements go by cache lines, each beside its prefetches."""
     if job.stage == TALLY:
         tally_rows(job, reduction, whole, width, task, buffer)
+    elif reduction != SUM and job.stage == SHARE:
+        share_out(job, reduction, width, task, buffer)
     elif reduction != SUM:
         pull_back_rows(job, reduction, whole, width, task, slot, buffer)
 
@@ -237,11 +251,15 @@ def pull_back_segments(
     """The gradient of a product or an extreme, from the tallies that `reduce_segments` returned."""
     cdef SegmentJob job
     gradient = new_rows(data.shape[0], data, native_dtype)
-    job.stage, job.reduction, job.data, job.ids = PULL_BACK, reduction, rows_of(data), indices_of(ids)
-    job.values, job.counts = values.data, counts.data
+    job.reduction, job.data, job.ids = reduction, rows_of(data), indices_of(ids)
+    cdef cnp.ndarray shares = new_vector(values.shape[0], values.dtype)
+    job.values, job.counts, job.shares = values.data, counts.data, shares.data
     job.dout, job.gradient = rows_of(dout), rows_of(gradient)
     job.streams = job.gradient.direct and worth_streaming(gradient, job.gradient.row_bytes)
-    job.split = split_rows(job.data.count, job.data.width)
-    _memory = reserve(&job.scratch, job.split.threads, 3, job.data.width)
+    cdef Split by_row = split_rows(job.data.count, job.data.width)
+    job.stage, job.split = SHARE, split_rows(job.dout.count, job.data.width)
+    _memory = reserve(&job.scratch, max(job.split.threads, by_row.threads), 2, job.data.width)
+    run(segment_task, &job, &job.split)
+    job.stage, job.split = PULL_BACK, by_row
     run(segment_task, &job, &job.split)
     return gradient

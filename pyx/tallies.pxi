@@ -61,7 +61,7 @@ cdef inline void fold_line(Reduction reduction, real* values, real* counts, cons
     cdef real new_counts[LINE_FLOATS]
     cdef real value, count
     cdef int64_t j
-    for j in range(LINE // sizeof(real)):
+    for j in range(LINE // <int>sizeof(real)):
         value, count = values[j], counts[j]
         fold_element(reduction, &value, &count, row[j])
         new_values[j], new_counts[j] = value, count
@@ -76,21 +76,34 @@ cdef inline real result_of(Reduction reduction, real value, real count, real if_
     return value if reduction == SUM else either(count == 0, if_empty, value)
 
 
-cdef inline real gradient_of(Reduction reduction, real x, real value, real count, real dout) noexcept nogil:
+cdef inline void close_product(real* value, real* count) noexcept nogil:
+    """Swap the sign and the zeros, so that the backward pass reads no counts.
+
+    The value turns negative for one zero and 0 for several. The count becomes the sign, which joins `dout`.
+    """
+    cdef real zero = 0, one = 1, sign = either(value[0] < 0, -one, one)
+    value[0] *= sign * either(count[0] == 0, one, either(count[0] == 1, -one, zero))
+    count[0] = sign
+
+
+cdef inline real share_of(Reduction reduction, real dout, real count) noexcept nogil:
+    return dout * count if reduction == PROD else dout / count
+
+
+cdef inline real gradient_of(Reduction reduction, real x, real value, real share) noexcept nogil:
     cdef real zero = 0, one = 1
     if reduction == PROD:
-        return dout * either(count == either(x == 0, one, zero), value / either(x == 0, one, x), zero)
-    return either(ties(x, value), dout / count, zero)
+        return share * either((value < 0) == (x == 0), value / either(x == 0, -one, x), zero)
+    return either(ties(x, value), share, zero)
 
 
 cdef inline void gradient_of_line(
-    Reduction reduction, real* gradient, const real* row, const real* values, const real* counts,
-    const real* dout, bint streams,
+    Reduction reduction, real* gradient, const real* row, const real* values, const real* shares, bint streams
 ) noexcept nogil:
     cdef real line[LINE_FLOATS]
     cdef int64_t j
-    for j in range(LINE // sizeof(real)):
-        line[j] = gradient_of(reduction, row[j], values[j], counts[j], dout[j])
+    for j in range(LINE // <int>sizeof(real)):
+        line[j] = gradient_of(reduction, row[j], values[j], shares[j])
     if streams:
         stream_bytes(<char*>gradient, <char*>line, LINE)
     else:
