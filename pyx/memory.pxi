@@ -34,6 +34,7 @@ cdef extern from *:
 
 cdef enum:
     LINE = 64
+    PAGE = 4096
     LEAST_KEPT = 1 << 16
     MOST_KEPT = 1 << 28  # for all kept blocks together
     MOST_BLOCKS = 32
@@ -106,7 +107,10 @@ cdef cnp.ndarray allocate(int ndim, cnp.npy_intp* shape, cnp.dtype dtype, bint z
         raise MemoryError(f"cannot allocate an array of shape {tuple([shape[i] for i in range(ndim)])}")
     if EXACT_ALLOCATIONS:
         return (np.zeros if zeroed else np.empty)([shape[i] for i in range(ndim)], dtype)
-    size += LINE
+    # NumPy's large arrays start just after a page boundary. A load from one would wait for the last store to
+    # an output that is a little further into its page, so ours start in the middle.
+    cdef uintptr_t period = LINE if zeroed or size < LEAST_KEPT else PAGE, start = PAGE // 2
+    size += period
     if zeroed or not LEAST_KEPT <= size <= MOST_KEPT // 2:
         base = block = new_block(size, zeroed)
     else:
@@ -115,7 +119,7 @@ cdef cnp.ndarray allocate(int ndim, cnp.npy_intp* shape, cnp.dtype dtype, bint z
         (<Lease>base).block = block
     Py_INCREF(dtype)  # NumPy takes over a reference
     array = PyArray_NewFromDescr(
-        np.ndarray, dtype, ndim, shape, NULL, block.data + -<uintptr_t>block.data % LINE,
+        np.ndarray, dtype, ndim, shape, NULL, block.data + (start - <uintptr_t>block.data) % period,
         cnp.NPY_ARRAY_CARRAY, NULL,
     )
     cnp.set_array_base(array, base)
