@@ -107,18 +107,22 @@ def shard(x: Any, axis: int = 0, *, comm: Comm = None) -> Any:
     """Return this rank's part of an array that all ranks have, split as by `np.array_split`.
 
     It is a slice: nothing is copied or communicated, and the gradient is zero outside it. In a dict, or a
-    tuple of arrays, each is split by itself.
+    tuple of arrays, each is split by itself, and scalars stay.
     """
     group = group_of(comm)
     if isinstance(x, Mapping):
-        return {key: shard(item, axis, comm=comm) for key, item in x.items()}
-    if isinstance(x, tuple) and any(getattr(item, "ndim", 0) for item in x):
-        items = [shard(item, axis, comm=comm) for item in x]
+        return {key: shard(item, axis, comm=comm) if _has_parts(item) else item for key, item in x.items()}
+    if isinstance(x, tuple) and any(map(_has_parts, x)):
+        items = [shard(item, axis, comm=comm) if _has_parts(item) else item for item in x]
         return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
     x = _sliceable(x)
     axis = normalize_axis_index(as_int(axis, "axis"), x.ndim)
     counts = even_counts(x.shape[axis], group.size)
     return _slice(getattr(x, "iloc", x), axis, sum(counts[: group.rank]), counts[group.rank])
+
+
+def _has_parts(x: Any) -> bool:
+    return isinstance(x, Mapping | tuple | list | range) or bool(getattr(x, "ndim", 0))
 
 
 def _sliceable(x: Any) -> Any:

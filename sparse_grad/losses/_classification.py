@@ -29,13 +29,16 @@ def _binary_cross_entropy(out: Any, x: Any, target: Any) -> Any:
     return lambda g: g * (sigmoid(x) - target), lambda g: -g * x
 
 
-def _binary_arguments(logits: Any, target: Any) -> tuple[Any, Any]:
+def _binary_arguments(logits: Any, target: Any, weights: Any) -> tuple[Any, Any]:
     logits = widen(as_floating(logits, "logits"))
     target = in_dtype(target, logits.dtype, "target")
     check_pair(logits, target, "logits and target")
     outside = np.abs(plain(target) - 0.5) > 0.5 + _TARGET_SLACK
-    if outside.any():
-        raise ValueError(f"target must be from 0 to 1, got {np.extract(outside, plain(target))[0]}")
+    if outside.any():  # which is fine for padding, whose weight is 0
+        strays = np.where(outside, plain(target), np.zeros_like(plain(logits)))
+        counted = strays[plain(reduced(np.sign(strays), weights, "none")) != 0]
+        if counted.size:
+            raise ValueError(f"target must be from 0 to 1, got {counted[0]}")
     return logits, target
 
 
@@ -43,7 +46,7 @@ def binary_cross_entropy(
     logits: Any, target: Any, *, weights: Any = None, reduction: Reduction = "mean"
 ) -> Any:
     """Return the cross entropy of ``sigmoid(logits)`` against labels or probabilities from 0 to 1."""
-    return reduced(_binary_cross_entropy(*_binary_arguments(logits, target)), weights, reduction)
+    return reduced(_binary_cross_entropy(*_binary_arguments(logits, target, weights)), weights, reduction)
 
 
 def focal(
@@ -52,7 +55,7 @@ def focal(
     """Return `binary_cross_entropy` times ``(1 - p) ** gamma``, p being the probability given to `target`."""
     if not gamma >= 0:
         raise ValueError(f"gamma must not be negative, got {gamma}")
-    logits, target = _binary_arguments(logits, target)
+    logits, target = _binary_arguments(logits, target, weights)
     missed = target * sigmoid(-logits) + (1 - target) * sigmoid(logits)
     missed = np.maximum(missed, np.finfo(logits.dtype).tiny)  # a power below 1 is infinitely steep at 0
     return reduced(missed ** float(gamma) * _binary_cross_entropy(logits, target), weights, reduction)

@@ -11,7 +11,7 @@ import numpy as np
 from rowtensor._checks import as_values
 from rowtensor._dtypes import accumulator
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._state_dict import StateDict
+from sparse_grad.autodiff._owners import owned
 
 from ._random_state import pack_state, unpack_state
 
@@ -55,11 +55,10 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Return the array of each Parameter, not a copy, and the state of each NumPy Generator as bytes."""
-        members = _stateful_members(self)
-        return StateDict(
-            {name: m.data if isinstance(m, Parameter) else pack_state(m) for name, m in members.items()},
-            ((m.data, m) for m in members.values() if isinstance(m, Parameter)),
-        )
+        return {
+            name: owned(member.data, member) if isinstance(member, Parameter) else pack_state(member)
+            for name, member in _stateful_members(self).items()
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy `state` into the module's own arrays. If a name or a shape differs, nothing is changed."""

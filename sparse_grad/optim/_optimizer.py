@@ -12,7 +12,7 @@ from rowtensor._dtypes import accumulator, is_floating
 from rowtensor._rules import Rule
 from rowtensor._updates import apply_updates, prepare_update
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._state_dict import StateDict
+from sparse_grad.autodiff._owners import owned
 
 from ._arguments import Params, as_gradient, as_pairs, describe, in_order, parse_groups
 from ._settings import LearningRate, ParamGroup, as_flag, as_number, check_keys, checked_settings
@@ -115,15 +115,14 @@ class Optimizer(ABC):
             }
             for group in self.param_groups
         ]
-        values = {
+        return {
             "optimizer": self._kind(),
             "steps": self.steps,
             "parameter_steps": list(self._parameter_steps),
             "seed": self._seed,
             "groups": groups,
+            **self._arrays(),
         }
-        pairs = zip(self.params, self.state, strict=True)
-        return StateDict(values | self._arrays(), ((a, p) for p, state in pairs for a in state.values()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` gave, hyperparameters too; a schedule stays. Checks before it writes."""
@@ -193,7 +192,11 @@ class Optimizer(ABC):
         return group
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {f"{i}.{slot}": array for i, state in enumerate(self.state) for slot, array in state.items()}
+        return {
+            f"{i}.{slot}": owned(array, self.params[i])
+            for i, state in enumerate(self.state)
+            for slot, array in state.items()
+        }
 
     def _saved_settings(self, saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         saved_sizes = [saved["size"] for saved in saved_groups]

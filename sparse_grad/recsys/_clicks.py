@@ -39,6 +39,7 @@ from ._vectors import squared_norm
 
 _LABELS = "\0labels"  # a key of a Dataset that is no column's name
 _BLOCK_ROWS = 4096
+_ROWS_TO_NOTICE = 20  # that fewer hold only new categories is usual
 _COLUMN_KINDS = ("categorical", "numeric", "ignore")
 
 
@@ -92,7 +93,11 @@ class ClickModel(Model):
 
     def _encoded(self, data: Dataset, quiet: bool = False) -> Inputs:
         inputs = self._encoder(data)
-        if not quiet and (strange := self._encoder.strange_columns(inputs)):
+        if (
+            not quiet
+            and len(inputs.ids) >= _ROWS_TO_NOTICE
+            and (strange := self._encoder.strange_columns(inputs))
+        ):
             notify(f"training saw no value of {listed(strange)} often enough; all are taken as rare ones")
         return inputs
 

@@ -123,9 +123,12 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
     if not full:
         return None
     candidates = []
-    for row in full[:20]:
+    for row, following in zip(full[:20], [*full[1:], None], strict=False):
         if sum(map(is_usual, row.cells)) >= 2 and not _recurs(row, full, is_usual):
             return row
+        tops_names = following is not None and sum(map(is_usual, following.cells)) >= 2
+        if row is full[0] and row.has_number and tops_names and any(" " in cell for cell in row.cells):
+            continue  # a title such as "Ratings, March 3, 2024"
         if row.has_number and len(row.cells) == width and 2 * len(row.filled) > width:
             break
         if not row.has_number and not _recurs(row, full):

@@ -14,6 +14,7 @@ _SYNONYMS = {
     "starrating reviewscore",
     "label": "labels click clicked isclick isclicked target y converted conversion",
 }
+_AMOUNTS = ("age", "count", "duration", "income", "length", "price", "tenure", "total", "weight", "year")
 _ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|num|number|names?)?|unnamed0|indexlevel0|no|nr")
 _TIME = re.compile(r"(.* )?(timestamp|tstamp|datetime|date|ts)( .*)?|(.* )?(unix|epoch).*|time|.+ed at")
 
@@ -30,10 +31,8 @@ def simplified(name: str) -> str:
 
 def rank_as(role: str, name: str) -> int | None:
     """How surely `name` means `role`: 0 is the surest, None is not at all."""
-    is_id = role in ("user", "item")
-    # "rating (1-5)" is the rating, but "user (age)" is not the user.
-    name = simplified(re.sub(r"(?i)(?<=id)\W*[(\[].*" if is_id else r"[(\[].*", "", name))
-    stem = re.sub(r"(id|idx)$", "", name) if is_id else name
+    name = simplified(re.sub(r"[(\[].*", "", name))  # "rating (1-5)"
+    stem = re.sub(r"(id|idx)$", "", name) if role in ("user", "item") else name
     synonyms = _SYNONYMS[role].split()
     if stem == role:
         return 0 if stem != name else 1
@@ -62,4 +61,6 @@ def names_id(name: str) -> bool:
     words = _words(name)
     if words and words[-1] in ("id", "code", "zip", "category"):
         return True
+    if words and words[-1] in _AMOUNTS:  # "user (age)"
+        return False
     return any(rank_as(role, name) is not None for role in ("user", "item"))

@@ -27,13 +27,20 @@ class Ids:
         return Ids(self.codes[rows], self.text, self.are_integers)
 
 
-def _keys(text: pa.Array) -> pa.Array:
+def _groups_thousands(text: pa.Array) -> bool:
+    """Whether "3,000" is three thousand, rather than 3 in a column that is written with three decimals."""
+    has_zeros = pc.match_substring_regex(text, r"\d[.,]000$")
+    return bool(pc.any(has_zeros).as_py() and not pc.all(has_zeros).as_py())
+
+
+def _keys(text: pa.Array, groups_thousands: bool = False) -> pa.Array:
     """What ids are compared by: 12, 12.0 and "12" are one id, and so are both spellings of an accent."""
     scientific = pc.match_substring_regex(text, r"^\d(\.\d+)?[eE]\+(0?\d|10)$")  # as np.savetxt writes
     if pc.any(scientific).as_py():
         plain = [f"{float(number):.15g}" for number in text.filter(scientific).to_pylist()]
         text = pc.replace_with_mask(text, scientific, pa.array(plain, text.type))
-    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,](00?|0{4,})$", r"\1")  # 3,000 is not 3
+    zeros = "00?|0{4,}" if groups_thousands or _groups_thousands(text) else "0+"
+    text = pc.replace_substring_regex(text, rf"^(-?\d+)[.,]({zeros})$", r"\1")
     if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         return text
     return pa.array([unicodedata.normalize("NFC", key) for key in text.to_pylist()], pa.large_string())
@@ -44,6 +51,7 @@ class Vocabulary:
 
     def __init__(self, text: pa.Array, are_integers: bool) -> None:
         self._text, self._keys, self._are_integers = text, _keys(text), are_integers
+        self._groups_thousands = _groups_thousands(text)
 
     @classmethod
     def of(cls, ids: Ids, min_count: int = 1) -> Vocabulary:
@@ -62,7 +70,8 @@ class Vocabulary:
 
     def rows(self, ids: Ids) -> np.ndarray:
         """The row of each id. Unknown ids share the row `len(self)`, and missing ones the next."""
-        found = np.asarray(pc.index_in(_keys(ids.text), self._keys).fill_null(len(self)))
+        keys = _keys(ids.text, self._groups_thousands)
+        found = np.asarray(pc.index_in(keys, self._keys).fill_null(len(self)))
         return np.append(found, np.int32(len(self) + 1))[ids.codes]
 
     def ids(self, rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Turn the arguments of a step into micro-batches, each with its weight."""
 
-import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
@@ -12,6 +11,7 @@ from sparse_grad.nn import Module
 from sparse_grad.optim._settings import as_number
 
 _ADVICE = "split the batch yourself and call accumulate(batches, weights)"
+_NO_SIZE = -1  # matches no dataclass
 
 
 class MicroBatch(NamedTuple):
@@ -21,7 +21,8 @@ class MicroBatch(NamedTuple):
 
 def split(batch: tuple[Any, ...], pieces: int, *, shared: bool) -> list[MicroBatch]:
     """Cut each argument on axis 0. A batch that is `shared` with other processes may be short, or empty."""
-    lengths = list(_lengths(batch))
+    size = next(_lengths(batch, _NO_SIZE), None)
+    lengths = list(_lengths(batch, size))
     if pieces == 1 and not shared and (any(lengths) or not lengths):
         return [MicroBatch(batch, 1)]  # nothing depends on its size, so it may be ragged
     if len(set(lengths)) > 1:
@@ -35,9 +36,9 @@ def split(batch: tuple[Any, ...], pieces: int, *, shared: bool) -> list[MicroBat
         raise ValueError(
             f"the batch has {rows} rows, fewer than micro_batches={pieces}; to vary their number, {_ADVICE}"
         )
-    size, longer = divmod(rows, pieces)
-    bounds = [i * size + min(i, longer) for i in range(pieces + 1)]
-    return [MicroBatch(_cut(batch, slice(start, stop)), stop - start) for start, stop in pairwise(bounds)]
+    least, longer = divmod(rows, pieces)
+    bounds = [i * least + min(i, longer) for i in range(pieces + 1)]
+    return [MicroBatch(_cut(batch, size, slice(a, b)), b - a) for a, b in pairwise(bounds)]
 
 
 def weighted(batches: Iterable[Any], weights: Iterable[float] | None) -> list[MicroBatch]:
@@ -59,41 +60,40 @@ def _has_rows(value: Any) -> bool:
     )
 
 
-def _fields_of(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass that is data; otherwise none."""
+def _fields_of(value: Any, size: int | None) -> dict[str, Any]:
+    """The fields of a dataclass of examples. One that has no field of the batch's `size` is settings."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type | Module):
         return {}
-    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    return fields if any(size in (None, length) for length in _lengths(fields, None)) else {}
 
 
-def _lengths(value: Any) -> Iterator[int]:
+def _lengths(value: Any, size: int | None) -> Iterator[int]:
     if isinstance(value, tuple | Mapping):
         for item in value if isinstance(value, tuple) else value.values():
-            yield from _lengths(item)
+            yield from _lengths(item, size)
     elif _has_rows(value):
         yield len(value) if isinstance(value, list | range) else value.shape[0]
-    elif fields := _fields_of(value):
-        yield from _lengths(fields)
+    elif fields := _fields_of(value, size):
+        yield from _lengths(fields, size)
 
 
-def _cut(value: Any, rows: slice) -> Any:
+def _cut(value: Any, size: int | None, rows: slice) -> Any:
     if isinstance(value, tuple):
-        items = [_cut(item, rows) for item in value]
+        items = [_cut(item, size, rows) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, Mapping):
-        return {key: _cut(item, rows) for key, item in value.items()}
+        return {key: _cut(item, size, rows) for key, item in value.items()}
     if not _has_rows(value):
-        return _cut_fields(value, rows)
+        fields = _fields_of(value, size)
+        return _rebuilt(value, _cut(fields, size, rows)) if fields else value
     if isinstance(value, RowTensor | COOTensor):
         raise TypeError(f"a {type(value).__name__} can't be cut into micro-batches; {_ADVICE}")
     return (value.tocsr() if hasattr(value, "tocsr") else value)[rows]  # not every SciPy format can be sliced
 
 
-def _cut_fields(value: Any, rows: slice) -> Any:
-    fields = _fields_of(value)
-    if not list(_lengths(fields)):
-        return value
-    piece = copy.copy(value)  # not dataclasses.replace, which would run __post_init__ a second time
-    for name, item in fields.items():
-        object.__setattr__(piece, name, _cut(item, rows))
-    return piece
+def _rebuilt(value: Any, fields: dict[str, Any]) -> Any:
+    is_plain = all(f.init for f in dataclasses.fields(value)) and not hasattr(value, "__post_init__")
+    if not is_plain or getattr(value, "__dict__", {}).keys() - fields.keys():
+        raise TypeError(f"a {type(value).__name__} has derived attributes, so it can't be cut; {_ADVICE}")
+    return dataclasses.replace(value, **fields)

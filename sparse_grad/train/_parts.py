@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from sparse_grad.autodiff import Parameter
-from sparse_grad.optim import Optimizer
 
 
 def is_plain(part: object) -> bool:
@@ -46,10 +45,7 @@ def set_state(part: Any, state: Mapping[str, Any]) -> None:
 
 
 def owners_in(part: Any) -> dict[int, Parameter]:
-    """The Parameter that each of the part's arrays is the data or the optimizer state of, by `id`."""
-    if isinstance(part, Optimizer):
-        pairs = zip(part.params, part.state, strict=True)
-        return {id(array): param for param, state in pairs for array in state.values()}
+    """The Parameters that a part lists, by the `id` of their data."""
     if callable(getattr(part, "parameters", None)):
         return {id(param.data): param for param in part.parameters() if isinstance(param, Parameter)}
     return {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._state_dict import StateDict
+from sparse_grad.autodiff._owners import owner_of
 
 from ._atomic import replacing
 from ._format import MAX_DEPTH, Path, Tensor, blocks, encode_header, is_storable, little_endian, name_of
@@ -60,7 +60,10 @@ class Snapshot:
                     raise ValueError(f"{name} gave {written} bytes where {tensor.nbytes} were expected")
 
     def _link_state_to_its_data(self) -> None:
-        names = {owner: name for name, owner in self.owners.items() if self.arrays[name] is owner.data}
+        names: dict[Parameter, str | None] = {}
+        for name, owner in self.owners.items():
+            if self.arrays[name] is owner.data:
+                names[owner] = None if owner in names else name  # of two names, a load may keep either
         for name, owner in self.owners.items():
             if self.arrays[name] is not owner.data:
                 self.tensors[name] = replace(self.tensors[name], state_of=names.get(owner))
@@ -72,8 +75,6 @@ class Snapshot:
         if isinstance(value, np.ndarray | Parameter):
             self._add_array(value, path)
             return None
-        if isinstance(value, StateDict):
-            self._owners_by_id |= {id(array): owner for array, owner in value.owners}
         if isinstance(value, Mapping):
             for key in value:
                 if not isinstance(key, str):
@@ -91,7 +92,7 @@ class Snapshot:
         name = name_of(path)
         array, owner = (leaf.data, leaf) if isinstance(leaf, Parameter) else (leaf, None)
         if owner is None:
-            owner = self._owners_by_id.get(id(array))
+            owner = self._owners_by_id.get(id(array), owner_of(array))
         if name in self.arrays:
             raise ValueError(f"two arrays would both be saved as {name!r}; rename one of them")
         if not is_storable(array.dtype):

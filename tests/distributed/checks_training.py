@@ -386,3 +386,6 @@ def check_shard_splits_each_array_of_a_container():
     pieces = dist.shard({"pair": (rows, rows / 2), "frame": pd.DataFrame({"id": rows, "name": "x"})})
     assert_array_equal(pieces["pair"], [mine, mine / 2])
     assert_array_equal(pieces["frame"]["id"], mine)
+    nested, listed, nothing = dist.shard(({"ids": rows, "rate": 0.1}, rows.tolist(), None))
+    assert_array_equal([nested["ids"], listed], [mine, mine])
+    assert (nested["rate"], nothing) == (0.1, None)

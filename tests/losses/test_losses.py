@@ -118,6 +118,7 @@ def test_infinite_binary_logits_give_the_limits():
 def test_labels_of_minus_one_are_refused(loss):
     with pytest.raises(ValueError, match="target must be from 0 to 1, got -1"):
         loss(np.zeros(2), [1, -1])
+    assert loss(np.zeros(2), [1, -1], weights=[2, 0]) == loss(np.zeros(1), [1])
 
 
 def test_a_mask_is_not_dropped():

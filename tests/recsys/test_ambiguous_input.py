@@ -46,6 +46,7 @@ def test_a_column_without_a_known_category_gets_a_notice(clicks):
     model = click_model(clicks, label="bought")
     with pytest.warns(recsys.DataWarning, match="no value of 'site'"):
         model.predict(clicks.assign(site=clicks["site"].str.upper()))
+    assert len(model.predict({"price": [0.5], "site": ["blog"]})) == 1
 
 
 def test_numbered_columns_may_be_rearranged(clicks):
@@ -100,3 +101,19 @@ def test_rows_above_the_header_do_not_vanish(tmp_path):
     path.write_text("Exported,today\n" + table)
     with pytest.warns(recsys.DataWarning, match="line 1: 'Exported' was taken for a title"):
         assert len(recsys.read_table(path)) == 2
+
+
+def test_a_title_may_hold_separators_and_numbers(tmp_path):
+    (tmp_path / "log.csv").write_text("Ratings, March 3, 2024\nuser,item,rating\nann,tea,4\nbob,rye,5\n")
+    with pytest.warns(recsys.DataWarning, match="taken for a title"):
+        assert recsys.read_table(tmp_path / "log.csv")["user"].tolist() == ["ann", "bob"]
+
+
+def test_a_note_in_brackets_does_not_hide_a_role():
+    table = {"user_idx (0-based)": [0, 1], "Item (SKU)": [7, 8], "Artist": ["a", "b"], "Rating": [1, 2]}
+    assert recsys.MatrixFactorization(epochs=1).fit(table).columns_["item"] == "Item (SKU)"
+
+
+def test_ids_with_three_decimals_are_their_integers():
+    model = rating_model(["3.000", "12.000"])
+    assert_array_equal(*(model.predict({"user": [user], "item": [0]}) for user in (3, "3.000")))

@@ -52,7 +52,13 @@ def test_every_width(kind):
 def test_layouts(kind, layout):
     rng = np.random.default_rng(0)
     for dtype in FLOATS:
-        for ids_shape, row_shape in [((8,), ()), ((8,), (9,)), ((8,), (16,)), ((8,), (2, 11)), ((2, 4), (3,))]:
+        for ids_shape, row_shape in [
+            ((8,), ()),
+            ((8,), (9,)),
+            ((8,), (16,)),
+            ((8,), (2, 11)),
+            ((2, 4), (3,)),
+        ]:
             data = values(rng, ids_shape + row_shape, dtype)
             check(rng, kind, data, rng.integers(-1, 3, ids_shape), 4, LAYOUTS[layout])
 

@@ -4,6 +4,7 @@ import signal
 import stat
 import sys
 import tracemalloc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -399,7 +400,7 @@ class Trainer:
         self.optimizer = sg.optim.Adagrad(self.model)
 
     def state_dict(self):
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return {"model": {**self.model.state_dict()}, "optimizer": self.optimizer.state_dict().copy()}
 
     def load_state_dict(self, state):
         self.model.load_state_dict(state["model"])
@@ -428,3 +429,17 @@ def test_an_optimizer_with_its_parameters_in_another_order_is_refused(path):
     sg.save(path, model=model, optimizer=sg.optim.Adam(list(model.values())))
     with pytest.raises(sg.CheckpointError, match=r"saved for model.users, but is for model.items"):
         sg.load(path, model=model, optimizer=sg.optim.Adam(list(model.values())[::-1]))
+
+
+def test_a_parameter_saved_under_two_names_may_load_into_two(path):
+    model, best = sg.nn.Embedding(3, 2, seed=0), sg.nn.Embedding(3, 2, seed=1)
+    sg.save(path, model=model, best=model, optimizer=sg.optim.Adam(model))
+    sg.load(path, model=model, best=best, optimizer=sg.optim.Adam(model))
+    assert_array_equal(best.weight.data, model.weight.data)
+
+
+def test_a_state_dict_keeps_no_table_alive():
+    model = sg.nn.Embedding(3, 2)
+    table = weakref.ref(model.state_dict()["weight"])
+    del model
+    assert table() is None

@@ -327,3 +327,24 @@ def test_skips_that_the_loss_scale_cannot_cure_are_reported(make_scale, quiet_st
     with pytest.warns(RuntimeWarning, match="10 steps in a row") as caught:
         step(IDS, TARGETS * np.nan)
     assert caught[0].filename == __file__
+
+
+def test_a_dataclass_of_settings_goes_to_every_micro_batch():
+    settings = dataclasses.make_dataclass("Settings", ["layers"])([64, 32])
+    step, seen = regression(micro_batches=2), []
+    loss = step.loss_fn
+    step.loss_fn = lambda given, ids, targets: seen.append(given.layers) or loss(ids, targets)
+    assert_is_one_sgd_step(step, step(settings, IDS, TARGETS))
+    assert seen == [[64, 32], [64, 32]]
+
+
+def test_a_dataclass_with_derived_attributes_is_not_cut():
+    @dataclasses.dataclass
+    class Batch:
+        ids: np.ndarray
+
+        def __post_init__(self):
+            self.size = len(self.ids)
+
+    with pytest.raises(TypeError, match=r"Batch has derived attributes.*accumulate"):
+        regression(micro_batches=2)(Batch(IDS), TARGETS)
