@@ -26,6 +26,11 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
+def tuple_like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """Return `items` as a tuple, with the field names of `original` if it has any."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
 def leaves(tree: Any) -> list[Any]:
     """Return the leaves of `tree` in order."""
     if not isinstance(tree, CONTAINERS):

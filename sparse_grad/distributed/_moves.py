@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from rowtensor import _memory
 from rowtensor._checks import as_ids, as_int
 from sparse_grad.autodiff._authoring import is_traced, resolve
+from sparse_grad.autodiff._tree import tuple_like
 
 from ._agreement import common
 from ._call import Call, as_rank, collective
@@ -113,8 +114,7 @@ def shard(x: Any, axis: int = 0, *, comm: Comm = None) -> Any:
     if isinstance(x, Mapping):
         return {key: shard(item, axis, comm=comm) if _has_parts(item) else item for key, item in x.items()}
     if isinstance(x, tuple) and any(map(_has_parts, x)):
-        items = [shard(item, axis, comm=comm) if _has_parts(item) else item for item in x]
-        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+        return tuple_like(x, [shard(item, axis, comm=comm) if _has_parts(item) else item for item in x])
     x = _sliceable(x)
     axis = normalize_axis_index(as_int(axis, "axis"), x.ndim)
     counts = even_counts(x.shape[axis], group.size)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rowtensor import COOTensor, RowTensor
 from sparse_grad.autodiff import Parameter
+from sparse_grad.autodiff._tree import tuple_like
 from sparse_grad.nn import Module
 from sparse_grad.optim._settings import as_number
 
@@ -80,8 +81,7 @@ def _lengths(value: Any, size: int | None) -> Iterator[int]:
 
 def _cut(value: Any, size: int | None, rows: slice) -> Any:
     if isinstance(value, tuple):
-        items = [_cut(item, size, rows) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return tuple_like(value, [_cut(item, size, rows) for item in value])
     if isinstance(value, Mapping):
         return {key: _cut(item, size, rows) for key, item in value.items()}
     if not _has_rows(value):

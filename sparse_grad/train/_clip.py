@@ -11,6 +11,7 @@ from rowtensor._checks import as_values
 from rowtensor._dtypes import cast, is_inexact
 from rowtensor._measure import Measure, measure
 from sparse_grad.autodiff import Gradients
+from sparse_grad.autodiff._tree import tuple_like
 from sparse_grad.optim._arguments import widened
 from sparse_grad.optim._settings import as_number
 
@@ -113,6 +114,4 @@ def _mapped(grads: Any, function: Callable[[Any], Any]) -> Any:
     items = [_mapped(item, function) for item in grads]
     if isinstance(grads, Gradients):
         return Gradients(items, grads.params)
-    if isinstance(grads, tuple):
-        return type(grads)(*items) if hasattr(grads, "_fields") else tuple(items)
-    return items
+    return tuple_like(grads, items) if isinstance(grads, tuple) else items
