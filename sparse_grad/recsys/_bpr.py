@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 import sparse_grad as sg
 
@@ -149,8 +150,8 @@ class BPR(UserItemModel):
 
         return score
 
-    def _choose_columns(self, frame: pd.DataFrame, needs_target: bool) -> dict[str, str]:
-        found = super()._choose_columns(frame, needs_target)
+    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
+        found = super()._choose_columns(frame, y)
         for name in usual(frame, "label") + usual(frame, "rating"):
             if name not in found.values() and column(frame, name).is_binary:
                 notify(f"every row counts as a positive, also those with a 0 in column {shown(name)}")

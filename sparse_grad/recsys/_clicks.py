@@ -160,19 +160,18 @@ class ClickModel(Model):
             self._fitted_settings[kind] = [name for name in names if name is not None]
 
     def _prepare(self, data: Any, y: ArrayLike | None) -> Dataset:
-        self._name_of_y = str(getattr(y, "name", None))
         prepared = super()._prepare(data, y)
         if (labels := prepared[_LABELS]).min() == labels.max():
             raise ValueError(f"every label is {labels[0]:g}; a click model needs both 0 and 1")
         return prepared
 
-    def _choose_columns(self, frame: pd.DataFrame, needs_target: bool) -> dict[str, str]:
-        roles = find_roles(frame, {"label": self.label}) if needs_target else {}
+    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
+        roles = find_roles(frame, {"label": self.label}) if y is None else {}
         notify_of_positions(frame, roles, {"label": self.label})
         kinds = dict.fromkeys(roles.values(), "label")
-        if not needs_target:  # the labels come as y, and a copy of them among the columns would leak
+        if y is not None:  # the labels come as y, and a copy of them among the columns would leak
             copies = [named(frame, self.label)] if self.label is not None else usual(frame, "label")
-            copies += [name for name in names_of(frame) if name == self._name_of_y]
+            copies += [name for name in names_of(frame) if name == str(getattr(y, "name", None))]
             kinds = {name: "label" for name in copies if name and column(frame, name).is_binary}
         for kind in _COLUMN_KINDS:
             for name in (required(frame, name, kind) for name in self._fitted_settings[kind]):

@@ -43,6 +43,10 @@ class _Row(NamedTuple):
     def has_number(self) -> bool:
         return any(_NUMBER.fullmatch(cell) for cell in self.cells)
 
+    @property
+    def has_usual_names(self) -> bool:
+        return sum(map(is_usual, self.cells)) >= 2
+
 
 def find_layout(text: bytes, source: str, separator: str | None, header: bool | None) -> Layout:
     """Work out from the first lines what `separator` and `header` leave open."""
@@ -123,12 +127,11 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
     if not full:
         return None
     candidates = []
-    for row, following in zip(full[:20], [*full[1:], None], strict=False):
-        if sum(map(is_usual, row.cells)) >= 2 and not _recurs(row, full, is_usual):
+    for row in full[:20]:
+        if row.has_usual_names and not _recurs(row, full, is_usual):
             return row
-        tops_names = following is not None and sum(map(is_usual, following.cells)) >= 2
-        if row is full[0] and row.has_number and tops_names and any(" " in cell for cell in row.cells):
-            continue  # a title such as "Ratings, March 3, 2024"
+        if row is full[0] and _opens_with_numbered_title(full):
+            continue
         if row.has_number and len(row.cells) == width and 2 * len(row.filled) > width:
             break
         if not row.has_number and not _recurs(row, full):
@@ -151,16 +154,26 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
     return None
 
 
+def _opens_with_numbered_title(full: list[_Row]) -> bool:
+    """Whether the first row is a title such as "Ratings, March 3, 2024", right above usual names."""
+    is_phrase = any(" " in cell for cell in full[0].cells)
+    return is_phrase and full[0].has_number and len(full) > 1 and full[1].has_usual_names
+
+
 def _check_above_header(full: list[_Row], header: _Row, source: str) -> None:
     """A line above the header that fills every column may be data, which must not vanish unnoticed."""
-    for row in full:
-        if row.line < header.line:
-            place = f"{source}, line {row.line}"
-            if _recurs(row, [other for other in full if other.line > header.line]):
-                raise ValueError(
-                    f"{place}: a row of data stands above the header, which is line {header.line}"
-                )
-            notify(f"{place}: {shown(row.filled[0])} was taken for a title, not a row")
+    below = [row for row in full if row.line > header.line]
+    for row in (row for row in full if row.line < header.line):
+        if _recurs(row, below):
+            raise ValueError(
+                f"{source}, line {row.line}: a row of data stands above the header, "
+                f"which is line {header.line}"
+            )
+        _notify_of_title(row, source)
+
+
+def _notify_of_title(row: _Row, source: str) -> None:
+    notify(f"{source}, line {row.line}: {shown(row.filled[0])} was taken for a title, not a row")
 
 
 def _recurs(row: _Row, rows: list[_Row], matters: Callable[[str], bool] = bool) -> bool:
@@ -186,6 +199,6 @@ def _lines_of_title(rows: list[_Row], width: int, source: str) -> int:
         is_comment = row.cells[0].startswith("#") and len(row.cells) != width
         if not is_comment and (width == 1 or len(row.filled) > 1 or row.has_number):
             break
-        notify(f"{source}, line {row.line}: {shown(row.filled[0])} was taken for a title, not a row")
+        _notify_of_title(row, source)
         skipped = row.last_line
     return skipped

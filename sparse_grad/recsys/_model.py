@@ -174,7 +174,7 @@ class Model(ABC):
         if not len(frame):
             raise ValueError("data has no rows")
         self._trained_on = names_of(frame)
-        self.columns_ = self._choose_columns(frame, needs_target=y is None)
+        self.columns_ = self._choose_columns(frame, y)
         return self._dataset(frame, y, self.columns_)
 
     def _fit(self, data: Dataset, progress: bool, distributed: bool) -> None:
@@ -254,7 +254,7 @@ class Model(ABC):
         return data
 
     @abstractmethod
-    def _choose_columns(self, frame: pd.DataFrame, needs_target: bool) -> dict[str, str]:
+    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
         """The column of each role."""
 
     @abstractmethod

@@ -154,8 +154,8 @@ class UserItemModel(Model):
             )
         return _entries(matrix)
 
-    def _choose_columns(self, frame: pd.DataFrame, needs_target: bool) -> dict[str, str]:
-        given = {role: getattr(self, role) for role in self._roles if needs_target or role != "rating"}
+    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
+        given = {role: getattr(self, role) for role in self._roles if y is None or role != "rating"}
         found = find_roles(frame, given)
         notify_of_positions(frame, found, given)
         return found
