@@ -47,7 +47,14 @@ def test_a_lookup_too_large_for_the_cache(width):
 @pytest.mark.parametrize("kind", ["sum", "prod", "max", "min"])
 @pytest.mark.parametrize(
     ("n", "width", "count"),
-    [(200_000, 1, 3), (50_000, 5, 900), (9000, 16, 700), (70_000, 32, 40), (110_000, 20, 30_000)],
+    [
+        (200_000, 1, 3),
+        (50_000, 5, 900),
+        (9000, 16, 700),
+        (70_000, 32, 40),
+        (180_000, 12, 30_000),
+        (110_000, 20, 30_000),
+    ],
 )
 def test_segments_in_many_chunks(kind, n, width, count):
     rng = np.random.default_rng(0)
