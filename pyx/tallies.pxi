@@ -19,6 +19,7 @@ cdef enum:
 
 
 cdef inline void copy_line(void* target, const void* source) noexcept nogil:
+    """In whole vectors. GCC splits the moves of `copy_bytes`, and a wider load would wait for those."""
     cdef floats x
     cdef int at
     for at in range(LINE // VECTOR_BYTES):
