@@ -1,5 +1,9 @@
-"""Builds the kernels, once for each instruction set. ROWTENSOR_SANITIZE=1 adds AddressSanitizer and UBSan."""
+"""Builds the Cython modules of pyx/ into rowtensor._kernels.
 
+ROWTENSOR_BUILD_ISA=avx2,avx512 builds only those sets. ROWTENSOR_SANITIZE=1 adds AddressSanitizer and UBSan.
+"""
+
+import gc
 import os
 import sysconfig
 from pathlib import Path
@@ -9,11 +13,37 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+PACKAGE = "rowtensor._kernels"
+GENERATED = Path("build/cython")
+
+# These are compiled for each instruction set, and every other pyx/*.pyx once. The slowest to build go first.
+VECTORISED = [
+    "segments",
+    "sums",
+    "tiles",
+    "formulas",
+    "updates",
+    "catching_up",
+    "conversion",
+    "grouping",
+    "ids",
+    "least_squares",
+    "lookups",
+    "maxima",
+    "selection",
+    "sorting",
+]
+
+# The processor features that each set is compiled with, and that are tested before it is loaded.
+AVX2 = ["avx2", "fma", "f16c", "bmi", "bmi2"]
+AVX512 = [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
+if wanted := os.environ.get("ROWTENSOR_BUILD_ISA", "").replace(",", " ").split():
+    if not set(wanted) <= set(INSTRUCTION_SETS):
+        raise SystemExit(f"ROWTENSOR_BUILD_ISA must list some of {', '.join(INSTRUCTION_SETS)}, got {wanted}")
+    INSTRUCTION_SETS = {name: features for name, features in INSTRUCTION_SETS.items() if name in wanted}
 
 COMPILE_FLAGS = [
     "-O3",
@@ -25,58 +55,97 @@ COMPILE_FLAGS = [
     "-ffp-contract=off",  # fused multiply-add would make the bits depend on the instruction set
     "-fno-math-errno",  # these two let square roots and selections vectorise; no result changes
     "-fno-trapping-math",
-]
-LINK_FLAGS = ["-pthread", "-ldl", "-lm"]
-MACROS: list[tuple[str, str | None]] = [
-    ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+    "-falign-loops=32",  # a short loop that lies across two cache lines can take half as long again
+    "-DNPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION",
     # The inner loops are specialised by inlining them with constant arguments.
-    ("CYTHON_INLINE", "inline __attribute__((always_inline))"),
+    "-DCYTHON_INLINE=inline __attribute__((always_inline))",
 ]
+if "gcc" in os.environ.get("CC", sysconfig.get_config_var("CC")):
+    COMPILE_FLAGS.append("-falign-jumps=32")  # GCC's name for the same, for a loop that is entered midway
+LINK_FLAGS = ["-pthread", "-ldl", "-lm"]
 DIRECTIVES = {
     "language_level": 3,
     "infer_types": True,
     "boundscheck": False,
     "wraparound": False,
     "cdivision": True,
+    "binding": False,  # these two leave out support code that every module would compile again
+    "auto_pickle": False,
 }
 
 if os.environ.get("ROWTENSOR_SANITIZE") == "1":
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    COMPILE_FLAGS += ["-O2", "-g1", "-fno-omit-frame-pointer", *SANITIZERS]
+    COMPILE_FLAGS += ["-O2", "-g1", "-fno-omit-frame-pointer", "-DEXACT_ALLOCATIONS", *SANITIZERS]
     LINK_FLAGS += SANITIZERS
-    MACROS.append(("EXACT_ALLOCATIONS", "1"))
 
 
-def compiled(name: str, source: str, flags: list[str]) -> Extension:
-    extension = Extension(
-        f"rowtensor._kernels.{name}",
-        [source],
-        include_dirs=["pyx", np.get_include()],
-        depends=["setup.py", *map(str, Path("pyx").glob("*.h"))],
-        define_macros=MACROS,
+def translate_to_c() -> dict[str, Extension]:
+    # Cython looks for the .pxd of a module under the path of its package.
+    interfaces = GENERATED.joinpath(*PACKAGE.split("."))
+    interfaces.parent.mkdir(parents=True, exist_ok=True)
+    if not interfaces.exists():
+        interfaces.symlink_to(os.path.relpath("pyx", interfaces.parent))
+    gc.set_threshold(200_000)  # otherwise a third of the time goes to scanning syntax trees
+    modules = cythonize(
+        [
+            Extension(f"{PACKAGE}.{source.stem}", [str(source)], include_dirs=["pyx", np.get_include()])
+            for source in sorted(Path("pyx").glob("*.pyx"))
+        ],
+        build_dir=str(GENERATED),
+        include_path=[str(GENERATED)],
+        compiler_directives=DIRECTIVES,
+        quiet=True,
+    )
+    return {module.name.rpartition(".")[2]: module for module in modules}
+
+
+def compiled(name: str, module: Extension, flags: list[str]) -> Extension:
+    # A source of its own gives each build of a module its own object file, and changes when the flags do.
+    source = GENERATED / f"{name}.c"
+    text = f'// {COMPILE_FLAGS + flags}\n#include "{os.path.relpath(module.sources[0], GENERATED)}"\n'
+    if not source.exists() or source.read_text() != text:
+        source.write_text(text)
+    return Extension(
+        f"{PACKAGE}.{name}",
+        [str(source)],
+        include_dirs=module.include_dirs,
+        depends=[*module.sources, *module.depends],
         extra_compile_args=COMPILE_FLAGS + flags,
         extra_link_args=LINK_FLAGS,
     )
-    # The module's name is in the generated C, so each needs a folder of its own.
-    return cythonize(
-        extension,
-        build_dir=f"build/c/{name}",
-        include_path=["pyx"],
-        compiler_directives=DIRECTIVES,
-        quiet=True,
-    )[0]
 
 
-class ParallelBuild(build_ext):
+def processor_test() -> str:
+    """A C expression for the dict that pyx/cpu.pyx returns."""
+    items = []
+    for name, features in INSTRUCTION_SETS.items():
+        tests = ["has_f16c()" if each == "f16c" else f'__builtin_cpu_supports("{each}")' for each in features]
+        items.append(f'"{name}", {" && ".join(tests) or 1} ? Py_True : Py_False')
+    return f'Py_BuildValue("{{{"sO" * len(items)}}}", {", ".join(items)})'
+
+
+def extensions() -> list[Extension]:
+    modules = translate_to_c()
+    return [
+        *(
+            compiled(f"for_{instruction_set}.{name}", modules[name], [f"-m{each}" for each in features])
+            for name in VECTORISED
+            for instruction_set, features in INSTRUCTION_SETS.items()
+        ),
+        compiled("cpu", modules.pop("cpu"), [f"-DTEST_BUILT_SETS()={processor_test()}"]),
+        *(compiled(name, module, []) for name, module in modules.items() if name not in VECTORISED),
+    ]
+
+
+class BuildKernels(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or os.cpu_count()
 
+    def copy_extensions_to_source(self) -> None:
+        for name in INSTRUCTION_SETS:
+            Path(*PACKAGE.split("."), f"for_{name}").mkdir(exist_ok=True)
+        super().copy_extensions_to_source()
 
-setup(
-    ext_modules=[
-        compiled("cpu", "pyx/cpu.pyx", []),
-        *(compiled(name, "pyx/kernels.pyx", flags) for name, flags in INSTRUCTION_SETS.items()),
-    ],
-    cmdclass={"build_ext": ParallelBuild},
-)
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})

@@ -2,17 +2,18 @@
 
 cdef extern from *:
     """
-    #if defined(__x86_64__)
-    #define HAS(feature) __builtin_cpu_supports(feature)
-    #else
-    #define HAS(feature) 0
+    #ifdef __x86_64__
+    #include <cpuid.h>
+    /* __builtin_cpu_supports knows this feature only in recent compilers. */
+    static int has_f16c(void) {
+        unsigned a, b, c, d;
+        return __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    }
     #endif
-    #define RUNS_AVX2 (HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2"))
-    #define RUNS_AVX512 (RUNS_AVX2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
     """
-    bint RUNS_AVX2, RUNS_AVX512
+    dict TEST_BUILT_SETS()  # setup.py defines it, from the features that it compiles each set with
 
 
-def instruction_sets():
-    """The instruction sets that this processor has, the narrowest first."""
-    return ["baseline"] + ["avx2"] * bool(RUNS_AVX2) + ["avx512"] * bool(RUNS_AVX512)
+def built_sets():
+    """For each instruction set of this build, the narrowest first: whether this processor runs it."""
+    return TEST_BUILT_SETS()

@@ -137,7 +137,7 @@ static void run_on_workers(void) {
 static void openmp_member(void *unused) { help(openmp.thread_number()); }
 
 /* Run tasks 0 to `tasks` - 1. While one caller has the pool, any other runs its tasks alone. */
-static void run_tasks(task_fn run, void *context, int64_t tasks, int threads) {
+static void run_on_pool(task_fn run, void *context, int64_t tasks, int threads) {
     if (threads > tasks) threads = (int)tasks;
     if (threads < 2 || pthread_mutex_trylock(&pool.in_use)) {
         for (int64_t task = 0; task < tasks; task++) run(context, task, 0);

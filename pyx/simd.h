@@ -8,7 +8,7 @@
 
 #include <math.h>
 
-#include "half.h"
+#include "formats.h"
 
 #if defined(__AVX512BW__)
 #define VECTOR_BYTES 64
@@ -20,11 +20,11 @@
 #define VECTOR_BYTES 16
 #endif
 
-#ifdef __SSE2__
+#if VECTOR_BYTES > 16
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h> /* far quicker to compile */
 #endif
-
-typedef enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, OTHER } Kind;
 
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef double doubles __attribute__((vector_size(VECTOR_BYTES)));
@@ -51,6 +51,13 @@ INLINE halves first_halves(const void *p, int count) { /* masks cover pairs only
 #define FIRST_OF_FOUR(p) {(p)[0], count > 1 ? (p)[1] : 0, count > 2 ? (p)[2] : 0, count > 3 ? (p)[3] : 0}
 INLINE words first_words(const void *p, int count) { return (words)FIRST_OF_FOUR((const uint32_t *)p); }
 INLINE halves first_halves(const void *p, int count) { return (halves)FIRST_OF_FOUR((const uint16_t *)p); }
+#endif
+
+/* AMD's cores serve the TLB misses of a burst of prefetches side by side. Intel's stall on it. */
+#if defined(__x86_64__)
+#define GAINS_FROM_BURSTS __builtin_cpu_is("amd")
+#else
+#define GAINS_FROM_BURSTS 0
 #endif
 
 /* Copy fewer than 64 bytes. Masked stores are slow on AMD, and so is a call to memcpy. */
@@ -94,16 +101,16 @@ INLINE void store_words(void *p, words x, int count) {
     }
 }
 
-INLINE floats widen_halves(halves x, Kind kind) {
+INLINE floats widen_halves(halves x, Format format) {
 #if VECTOR_BYTES == 64
-    if (kind == FLOAT16) return (floats)_mm512_cvtph_ps((__m256i)x);
+    if (format == FLOAT16) return (floats)_mm512_cvtph_ps((__m256i)x);
     return (floats)((words)_mm512_cvtepu16_epi32((__m256i)x) << 16);
 #elif VECTOR_BYTES == 32
-    if (kind == FLOAT16) return (floats)_mm256_cvtph_ps((__m128i)x);
+    if (format == FLOAT16) return (floats)_mm256_cvtph_ps((__m128i)x);
     return (floats)((words)_mm256_cvtepu16_epi32((__m128i)x) << 16);
 #else
     floats wide;
-    if (kind == BFLOAT16) return (floats)(__builtin_convertvector(x, words) << 16);
+    if (format == BFLOAT16) return (floats)(__builtin_convertvector(x, words) << 16);
     EACH_LANE(wide) wide[i] = widen_f16(x[i]);
     return wide;
 #endif
@@ -119,13 +126,13 @@ INLINE halves round_to_f16(floats x) {
 #endif
 }
 
-INLINE void load_floats(floats *x, const void *p, int count, Kind kind) {
+INLINE void load_floats(floats *x, const void *p, int count, Format format) {
     halves narrow;
-    if (kind == FLOAT32) { *x = (floats)load_words(p, count); return; }
+    if (format == FLOAT32) { *x = (floats)load_words(p, count); return; }
     if (count < VECTOR_BYTES / 4) narrow = first_halves(p, count); else memcpy(&narrow, p, sizeof narrow);
-    *x = widen_halves(narrow, kind);
+    *x = widen_halves(narrow, format);
 }
-INLINE void load_doubles(doubles *x, const void *p, int count, Kind kind) { *x = (doubles)load_words(p, 2 * count); }
+INLINE void load_doubles(doubles *x, const void *p, int count, Format format) { *x = (doubles)load_words(p, 2 * count); }
 
 INLINE void store_f16(void *p, floats x, int count) {
     halves narrow = round_to_f16(x);
@@ -178,9 +185,10 @@ DEFINE_OPERATIONS(floats, float, uint32_t)
 DEFINE_OPERATIONS(doubles, double, uint64_t)
 
 #define FOR_TYPE_OF(x, name) _Generic((x), floats: name##_floats, doubles: name##_doubles)
-#define simd_load(x, p, count, kind) FOR_TYPE_OF(*(x), load)(x, p, count, kind)
+#define simd_load(x, p, count, format) FOR_TYPE_OF(*(x), load)(x, p, count, format)
 #define simd_store(p, x, count) store_words(p, (words)(x), (count) * (int)(sizeof((x)[0]) / 4))
 #define simd_fill(x, value) FOR_TYPE_OF(*(x), fill)(x, value)
+#define simd_first_lane(x) (x)[0]
 #define simd_root(x) FOR_TYPE_OF(x, root)(x)
 #define simd_power(x, y) FOR_TYPE_OF(x, power)(x, y)
 #define simd_if_less(a, b, then, otherwise) FOR_TYPE_OF(a, if_less)(a, b, then, otherwise)

@@ -1,17 +1,15 @@
-# Declarations for simd.h and half.h. Cython takes a vector for a number, and C does the arithmetic by lane.
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+# Declarations for simd.h. Cython takes a vector for a number, and C does the arithmetic by lane.
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from rowtensor._kernels.formats cimport FLOAT64, Format, real
 
 
 cdef extern from "simd.h" nogil:
-    ctypedef enum Kind:
-        FLOAT32
-        FLOAT64
-        FLOAT16
-        BFLOAT16
-        OTHER
-
     enum:
         VECTOR_BYTES
+
+    const bint GAINS_FROM_BURSTS
 
     ctypedef float floats
     ctypedef double doubles
@@ -21,26 +19,19 @@ ctypedef fused vector:
     floats
     doubles
 
-ctypedef fused real:
-    float
-    double
-
 
 cdef extern from "simd.h" nogil:
     void copy_few(char* target, const char* source, int size)
     void stream_bytes(char* target, const char* source, int64_t size)
     void finish_streaming()
     void store_f16(void* target, floats x, int count)
-    uint16_t nearest_bf16(float x)
-    uint16_t stochastic_bf16(float x, uint32_t noise)
-    uint16_t stochastic_f16(float x, uint32_t noise)
-    uint32_t noise_at(uint64_t key, uint32_t counter)
     void prefetch "__builtin_prefetch"(const void* address)
 
     # Macros for either vector type. Cython cannot declare those, so the functions below give them types.
     void simd_load(...)
     void simd_store(...)
     void simd_fill(...)
+    double simd_first_lane(...)
     double simd_root(...)
     double simd_power(...)
     double simd_if_less(...)
@@ -52,8 +43,12 @@ cdef inline int lane_count(vector _x) noexcept nogil:
     return VECTOR_BYTES // (4 if vector is floats else 8)
 
 
-cdef inline void load(vector* x, const void* source, int count, Kind kind) noexcept nogil:
-    simd_load(x, source, count, kind)
+cdef inline double first_lane(vector x) noexcept nogil:
+    return simd_first_lane(x)
+
+
+cdef inline void load(vector* x, const void* source, int count, Format format) noexcept nogil:
+    simd_load(x, source, count, format)
 
 
 cdef inline void store(void* target, vector x, int count) noexcept nogil:
@@ -82,3 +77,21 @@ cdef inline real either(bint first, real a, real b) noexcept nogil:
 
 cdef inline real dot(const real* a, const real* b, int64_t count) noexcept nogil:
     return <real>simd_dot(a, b, count)
+
+
+cdef inline double dot_rows(const char* a, const char* b, int64_t count, Format stored) noexcept nogil:
+    """`a` and `b` are in the format that `stored` is computed in."""
+    if stored == FLOAT64:
+        return dot(<const double*>a, <const double*>b, count)
+    return dot(<const float*>a, <const float*>b, count)
+
+
+cdef inline void copy_bytes(char* target, const char* source, int64_t size) noexcept nogil:
+    cdef int64_t at = 0
+    if size < VECTOR_BYTES:
+        copy_few(target, source, size & (VECTOR_BYTES - 1))
+        return
+    while at < size - VECTOR_BYTES:
+        memcpy(target + at, source + at, VECTOR_BYTES)
+        at += VECTOR_BYTES
+    memcpy(target + size - VECTOR_BYTES, source + size - VECTOR_BYTES, VECTOR_BYTES)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ._checks import as_int
 from ._elementwise import common_dtype, is_sparse, map_values, no_sparse_form
-
-if TYPE_CHECKING:
-    from ._sparse import SparseTensor
+from ._sparse import SparseTensor
 
 
 def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:

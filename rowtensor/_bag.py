@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _kernels
-from ._checks import as_ids, as_table, as_values
+from ._checks import as_ids, as_values
 from ._dtypes import accumulator, cast, has_kernel, is_inexact, native, share_kernel
 from ._entries import Entries
 from ._groups import group_by_row, per_row, reduce_runs, sum_groups
+from ._kernels import gather
 from ._lookup import checked_dout, resolve
-from ._memory import empty, gather, packed
-from ._row_tensor import RowTensor
+from ._memory import empty, packed
+from ._store import RowStore, as_store
+from ._tensors import RowTensor
 
 MODES = ("sum", "mean", "max")
 _GREATEST_EXPONENT = 32  # of two, in a total of weights that is used as it is
@@ -42,7 +44,7 @@ def embedding_bag(
 
 
 def planned_bag(
-    table: ArrayLike,
+    table: ArrayLike | RowStore,
     ids: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -55,15 +57,11 @@ def planned_bag(
 
     With `fields`, the table is several tables stacked, starting at those rows, and the bags take turns.
     """
-    table, ids = as_table(table), as_ids(ids)
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
-    if mode == "max" and weights is not None:
-        raise ValueError("weights cannot be used with mode='max'")
+    store, ids = as_store(table), as_ids(ids)
+    table = store.unsettled
+    starts, factors = check_bag(ids, offsets, mode, weights)
     if mode == "max" and table.dtype.kind == "c":
         raise TypeError(f"mode='max' needs a real table, got dtype {table.dtype}")
-    starts = _checked_offsets(offsets, ids)
-    factors = None if weights is None else _checked_weights(weights, ids)
     bags = None
     if fields is not None:
         n_bags, n_fields = len(starts) - 1, len(fields) - 1
@@ -76,10 +74,22 @@ def planned_bag(
     if positions is not None:
         starts = np.searchsorted(positions, starts)
         factors = None if factors is None else gather(factors, positions)
-    plan = BagPlan(mode, table.shape, ids.shape, indices, positions, starts, factors)
+    plan = BagPlan(mode, store.shape, ids.shape, indices, positions, starts, factors)
     if bags is not None and positions is None:
         plan.bags = bags
-    return plan.pool(table), plan
+    with store.reading(indices):
+        return plan.pool(table), plan
+
+
+def check_bag(
+    ids: np.ndarray, offsets: ArrayLike | None, mode: str, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Check all that does not depend on the table, and return our own offsets and flat weights."""
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+    if mode == "max" and weights is not None:
+        raise ValueError("weights cannot be used with mode='max'")
+    return _checked_offsets(offsets, ids), None if weights is None else _checked_weights(weights, ids)
 
 
 def _checked_offsets(offsets: ArrayLike | None, ids: np.ndarray) -> np.ndarray:
@@ -219,10 +229,11 @@ class BagPlan:
             entries = Entries(self.indices, n_rows, np.where(won, source[self.bags], 0))
         return RowTensor._wrap(entries)
 
-    def weights_gradient(self, table: ArrayLike, dout: ArrayLike) -> np.ndarray:
+    def weights_gradient(self, table: ArrayLike | RowStore, dout: ArrayLike) -> np.ndarray:
         """The gradient of the weights, in float64 and in their shape."""
-        table, dout = as_table(table), checked_dout(dout, self.out_shape)
-        if table.shape != self.table_shape:
+        # The forward pass has read the same rows, so they are ready.
+        table, dout = as_store(table).unsettled, checked_dout(dout, self.out_shape)
+        if table.shape[1:] != self.table_shape[1:] or len(table) < self.table_shape[0]:  # it may have grown
             raise ValueError(f"table must have the shape {self.table_shape} that it had, got {table.shape}")
         if share_kernel(table.dtype, dout.dtype):
             dots = _kernels.row_dots(table, self.indices, dout, self.bags)

@@ -54,7 +54,7 @@ def _describe(given: Any, array: np.ndarray) -> str:
 
 def as_values(x: Any, name: str) -> np.ndarray:
     """`x` as an array of numbers, without a copy."""
-    array = as_array(x, name)
+    array = x if type(x) is np.ndarray else as_array(x, name)
     if array.dtype.kind not in "fiucb" and array.dtype.type is not bfloat16.type:
         raise TypeError(f"{name} must hold numbers, got {_describe(x, array)}")
     return array
@@ -77,8 +77,8 @@ def element_name(name: str, shape: tuple[int, ...], flat_position: int) -> str:
 
 def as_ids(ids: Any, name: str = "ids") -> np.ndarray:
     """`ids` as a C-contiguous array of int32 or int64, which may be the caller's own."""
-    array = as_array(ids, name)
-    if array.dtype in _ID_TYPES and array.flags.c_contiguous and array.flags.aligned:
+    array = ids if type(ids) is np.ndarray else as_array(ids, name)
+    if array.dtype in _ID_TYPES and (flags := array.flags).c_contiguous and flags.aligned:
         return array
     if array.dtype.kind in "fO" and not hasattr(ids, "dtype"):
         # NumPy makes floats or objects of an empty list, and of one with integers beyond int64.

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ._checks import as_values
 from ._dtypes import accumulator, bfloat16, cast, has_kernel, is_floating, is_half
-from ._entries import Entries
-
-if TYPE_CHECKING:
-    from ._sparse import SparseTensor
+from ._entries import Entries, RowsSoFar
+from ._sparse import SparseTensor
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
@@ -25,7 +23,7 @@ def no_sparse_form(what: str) -> TypeError:
 
 def is_sparse(x: object) -> bool:
     """Whether `x` is a RowTensor or a COOTensor."""
-    return isinstance(getattr(x, "_entries", None), Entries)
+    return isinstance(x, SparseTensor)
 
 
 def common_dtype(*operands: Any) -> np.dtype:
@@ -93,14 +91,19 @@ def map_values(function: Callable, operands: Sequence[Any], name: str) -> Any:
 
 
 def _common_kind(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
+    if a.shape != b.shape and a.shape[1:] == b.shape[1:] and a._lists_rows and b._lists_rows:
+        counts = a._entries.n_rows, b._entries.n_rows
+        if RowsSoFar in map(type, counts):
+            a, b = (x._like(x._entries.lengthened(RowsSoFar(max(counts)))) for x in (a, b))
     if a.shape != b.shape:
         raise ValueError(f"sparse operands must have the same shape, got {a.shape} and {b.shape}")
-    return a._common_kind(b)
+    return (a, b) if a._lists_rows == b._lists_rows else (a.to_row_tensor(), b.to_row_tensor())
 
 
 def _align(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, list[np.ndarray], np.ndarray]:
     """A tensor that lists what either lists, the values of each there, and where both are listed."""
     a, b = _common_kind(a, b)
+    a, b = a._common_keys(b)
     sums = a._entries.summed(), b._entries.summed()
     indices = np.union1d(sums[0].indices, sums[1].indices)
     arrays = []
@@ -126,7 +129,9 @@ def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
         a, b = _common_kind(a.astype(dtype), b.astype(dtype))
         if ufunc is np.subtract:
             b = -b
-        return a._like(Entries.concatenate([a._entries, b._entries]))
+        if not b._entries.count:
+            return a.copy()
+        return a._plus(b) if a._entries.count else b.copy()
     sparse, dense = (a, b) if is_sparse(a) else (b, a)
     if np.ndim(dense) > 0 or sparse.ndim == 0:
         _check_broadcast(np.asarray(dense), sparse.shape)
@@ -134,7 +139,8 @@ def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     # Zero is allowed because the built-in sum() starts from it.
     if dense != 0:
         raise TypeError(f"adding the number {dense} to a sparse value makes it dense; call to_dense() first")
-    return -b.astype(dtype) if ufunc is np.subtract and sparse is b else sparse.astype(dtype)
+    total = sparse.astype(dtype, copy=True)
+    return -total if ufunc is np.subtract and sparse is b else total
 
 
 def _add_to_array(ufunc: np.ufunc, a: Any, b: Any, *, out: np.ndarray) -> np.ndarray:
@@ -177,7 +183,7 @@ def _index(sparse: SparseTensor, shape: tuple[int, ...]) -> tuple[np.ndarray, ..
 
     The extra axis gives the result one item for each entry even where the tensor has no axes.
     """
-    first = np.zeros(len(sparse._entries.indices), np.int64)
+    first = np.zeros(sparse._entries.count, np.int64)
     return first, *(first if n == 1 else at for at, n in zip(sparse._coordinates(), shape, strict=False))
 
 

@@ -18,6 +18,13 @@ from ._memory import empty, packed, zeros
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-100, 2.0**100
 
 
+class RowsSoFar(int):
+    """The row count of a keyed table. Its gradients keep it, so they still add up once it has grown."""
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
 class Entries:
     """Entry i adds `scale * weights[i] * source[source_rows[i]]` to row `indices[i]`.
 
@@ -42,8 +49,8 @@ class Entries:
         indices: np.ndarray,
         n_rows: int,
         source: np.ndarray,
-        *,
         source_rows: np.ndarray | None = None,
+        *,
         weights: np.ndarray | None = None,
         scale: float = 1.0,
         dtype: DTypeLike | None = None,
@@ -61,8 +68,16 @@ class Entries:
         self._groups: list[_kernels.Groups | None] = [None]
 
     @property
+    def count(self) -> int:
+        return len(self.indices)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.source.shape[1:]
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return (self.n_rows, *self.source.shape[1:])
+        return (self.n_rows,) + self.row_shape  # noqa: RUF005 (this is quicker)
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +108,7 @@ class Entries:
             return self.source
         starts = np.arange(len(self.indices) + 1)
         members = starts[:-1] if self.source_rows is None else self.source_rows
-        values = empty((len(members), *self.source.shape[1:]), self.dtype)
+        values = empty((len(members), *self.row_shape), self.dtype)
         sum_groups(
             _kernels.Groups(None, starts, members, self.weights), self.source, values, scale=self.scale
         )
@@ -108,16 +123,17 @@ class Entries:
         target = out.dtype if out is not None else self.dtype if dtype is None else np.dtype(dtype)
         if self.is_coalesced and self.is_plain:
             if out is None:
-                return self if target == self.dtype else self._coalesced(cast(self.source, target))
+                return self if target == self.dtype else self.with_row_values(cast(self.source, target))
             np.copyto(out, cast(self.source, target))
-            return self._coalesced(out)
+            return self.with_row_values(out)
         groups = self.groups()
         if out is None:
-            out = empty((len(groups.rows), *self.source.shape[1:]), target)
+            out = empty((len(groups.rows), *self.row_shape), target)
         sum_groups(groups, self.source, out, scale=self.scale)
-        return self._coalesced(out)
+        return self.with_row_values(out)
 
-    def _coalesced(self, values: np.ndarray) -> Entries:
+    def with_row_values(self, values: np.ndarray) -> Entries:
+        """Coalesced entries that have `values` at `rows()`."""
         return Entries(self.rows(), self.n_rows, values, is_coalesced=True)
 
     def _version(self, source: np.ndarray, scale: float, dtype: np.dtype) -> Entries:
@@ -127,15 +143,22 @@ class Entries:
         other.source, other.scale, other.dtype = source, scale, dtype
         return other
 
+    def with_scale(self, scale: float) -> Entries:
+        return self._version(self.source, scale, self.dtype)
+
+    def shares_indices(self, other: Entries) -> bool:
+        """Whether one is a version of the other, with another scale or source."""
+        return self._groups is other._groups
+
     def scaled(self, factor: float) -> Entries:
         """These entries times a real, finite number. Floats are not copied."""
         if not is_floating(self.dtype):
             return self.with_source(self.source * factor)
         scale = self.scale * float(factor)
         if _LEAST_SCALE <= abs(scale) <= _GREATEST_SCALE:
-            return self._version(self.source, scale, self.dtype)
+            return self.with_scale(scale)
         sums = self.summed(accumulator(self.dtype))
-        return self._coalesced(cast(sums.source * np.float64(factor), self.dtype))
+        return self.with_row_values(cast(sums.source * np.float64(factor), self.dtype))
 
     def divided(self, divisor: float) -> Entries:
         """Float entries over a real number whose reciprocal is finite."""
@@ -161,6 +184,12 @@ class Entries:
         """The same values, still factored, at other int64 indices that are contiguous and ours."""
         other = self._version(self.source, self.scale, self.dtype)
         other.indices, other.n_rows, other.is_coalesced, other._groups = indices, n_rows, is_coalesced, [None]
+        return other
+
+    def lengthened(self, n_rows: int) -> Entries:
+        """The same entries in a table that has grown to `n_rows`."""
+        other = self._version(self.source, self.scale, self.dtype)
+        other.n_rows = n_rows
         return other
 
     def copy(self) -> Entries:
@@ -190,8 +219,8 @@ class Entries:
 
     @staticmethod
     def concatenate(parts: Sequence[Entries]) -> Entries:
-        """The sum of entries of one shape and dtype, still in factored form."""
-        parts = [part for part in parts if len(part.indices)] or parts[:1]
+        """The sum of entries of one shape and dtype, still in factored form. It may be one of them."""
+        parts = [part for part in parts if part.count] or parts[:1]
         first = parts[0]
         if len(parts) == 1:
             return first

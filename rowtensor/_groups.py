@@ -4,7 +4,8 @@ import numpy as np
 
 from . import _kernels
 from ._dtypes import accumulator, has_kernel, share_kernel
-from ._memory import empty, gather, packed
+from ._kernels import gather
+from ._memory import empty, packed
 
 
 def per_row(factors: np.ndarray, ndim: int) -> np.ndarray:

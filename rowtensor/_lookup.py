@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _kernels
-from ._checks import as_ids, as_int64, as_table, as_values, first_refused, out_of_range
+from ._checks import as_ids, as_int64, as_values, first_refused, out_of_range
 from ._entries import Entries
-from ._kernels import Outside
-from ._memory import gather
-from ._row_tensor import RowTensor
+from ._kernels import Outside, gather
+from ._store import RowStore, as_store
+from ._tensors import RowTensor
+
+_REFUSE, _WRAP_NEGATIVE = Outside.REFUSE, Outside.WRAP_NEGATIVE  # an enum's attributes are slow to look up
 
 
 def embedding_lookup(
@@ -33,27 +35,38 @@ def embedding_lookup(
 class LookupPlan:
     """Which rows a lookup read. It owns its arrays, so the caller may refill the ids."""
 
-    __slots__ = ("indices", "n_ids", "out_shape", "positions", "table_shape")
+    __slots__ = ("indices", "out_shape", "positions", "rows", "table_shape")
 
     def __init__(
         self,
+        rows: np.ndarray,
         indices: np.ndarray,
         positions: np.ndarray | None,
-        n_ids: int,
         table_shape: tuple[int, ...],
         out_shape: tuple[int, ...],
     ) -> None:
+        self.rows = rows  # the table row of each id, flat; -1 if it does not count
         self.indices = indices  # the table row of each id that counts
         self.positions = positions  # their flat places among the ids; None if all count
-        self.n_ids = n_ids
         self.table_shape = table_shape
         self.out_shape = out_shape
+
+    def read(self, store: RowStore) -> np.ndarray:
+        """The result of the lookup."""
+        if store.backlog is None and not store.is_mapped:  # `reading` would do nothing, and lookups are many
+            out = gather(store.unsettled, self.rows)
+        else:
+            with store.reading(self.indices):
+                out = gather(store.unsettled, self.rows)
+        return out if out.ndim == len(self.out_shape) else out.reshape(self.out_shape)
 
     def gradient(self, dout: ArrayLike) -> RowTensor:
         """The table's gradient, which borrows `dout`."""
         shape = self.table_shape
-        source = checked_dout(dout, self.out_shape).reshape(self.n_ids, *shape[1:])
-        return RowTensor._wrap(Entries(self.indices, shape[0], source, source_rows=self.positions))
+        if type(dout) is not np.ndarray or dout.dtype.kind != "f" or dout.shape != self.out_shape:
+            dout = checked_dout(dout, self.out_shape)
+        source = dout.view() if dout.ndim == len(shape) else dout.reshape(len(self.rows), *shape[1:])
+        return RowTensor._wrap(Entries(self.indices, shape[0], source, self.positions))
 
 
 def checked_dout(dout: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
@@ -64,35 +77,40 @@ def checked_dout(dout: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def planned_lookup(
-    table: ArrayLike,
+    table: ArrayLike | RowStore, ids: ArrayLike, **options: Any
+) -> tuple[np.ndarray, LookupPlan]:
+    """`embedding_lookup`, and the plan for its gradient. The options are those of `plan_lookup`."""
+    store = as_store(table)
+    plan = plan_lookup(store, ids, **options)
+    return plan.read(store), plan
+
+
+def plan_lookup(
+    store: RowStore,
     ids: ArrayLike,
-    *,
     row_offset: int | None = None,
     padding_idx: int | None = None,
     wrap: bool = False,
     fields: np.ndarray | None = None,
-) -> tuple[np.ndarray, LookupPlan]:
-    """`embedding_lookup`, and the plan for its gradient.
+) -> LookupPlan:
+    """Check the ids of a lookup and find their rows, without reading any.
 
     With `wrap`, negative ids count from the end. With `fields`, the table is several tables stacked,
     starting at those rows, and the last axis of `ids` has one id for each.
     """
-    table, ids = as_table(table), as_ids(ids)
+    table, ids = store.unsettled, as_ids(ids)
     if fields is not None and ids.shape[-1:] != (len(fields) - 1,):
         raise ValueError(
             f"ids must have one column for each of the {len(fields) - 1} fields, got shape {ids.shape}"
         )
     if row_offset is None:
-        outside, first_row = Outside.WRAP_NEGATIVE if wrap else Outside.REFUSE, 0
+        outside, first_row = _WRAP_NEGATIVE if wrap else _REFUSE, 0
     else:
         outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
         if first_row + len(table) > 2**63:
             raise ValueError(f"row_offset is {first_row}, so the ids of {len(table)} rows do not fit int64")
     rows, indices, positions = resolve(ids, len(table), padding_idx, fields, None, outside, first_row)
-    out_shape = ids.shape + table.shape[1:]
-    return gather(table, rows).reshape(out_shape), LookupPlan(
-        indices, positions, ids.size, table.shape, out_shape
-    )
+    return LookupPlan(rows, indices, positions, store.shape, ids.shape + table.shape[1:])
 
 
 def resolve(

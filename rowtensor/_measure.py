@@ -8,7 +8,7 @@ import numpy as np
 from . import _kernels
 from ._dtypes import accumulator, cast, finfo, has_kernel, is_half
 from ._memory import packed
-from ._row_tensor import RowTensor
+from ._tensors import RowTensor
 
 # Below this, squares that underflowed in float32 could matter.
 _LEAST_TRUSTED_SQUARES = 2.0**-70

@@ -24,8 +24,3 @@ def packed(array: np.ndarray) -> np.ndarray:
     copy = empty(array.shape, native(array.dtype))
     copy[...] = array
     return copy
-
-
-def gather(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`table[rows]` for checked int64 rows, with zeros where a row is negative."""
-    return _kernels.gather(table, rows, native(table.dtype))

@@ -11,9 +11,9 @@ from . import _kernels
 from ._checks import as_ids, as_int64, as_values, first_refused, out_of_range
 from ._dtypes import accumulator, cast, finfo, has_kernel, is_floating, is_inexact, native
 from ._groups import group_by_row, per_row
-from ._kernels import Outside, Reduction
+from ._kernels import Outside, Reduction, gather
 from ._lookup import checked_dout
-from ._memory import empty, gather
+from ._memory import empty
 
 _REDUCTIONS = {
     "sum": (Reduction.SUM, np.add),

@@ -1,41 +1,21 @@
-"""What RowTensor and COOTensor share: casts, operators and NumPy's dispatch protocols."""
+"""What RowTensor and COOTensor share: their entries, attributes and casts."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _array_functions, _elementwise
 from ._checks import as_int, as_values
-from ._dtypes import accumulator, cast, has_kernel, is_floating, is_half
+from ._dtypes import accumulator, cast, is_floating, is_half
 from ._entries import Entries
-
-if TYPE_CHECKING:
-    from ._coo_tensor import COOTensor
-    from ._row_tensor import RowTensor
+from ._sums import add
 
 Sparse = TypeVar("Sparse", bound="SparseTensor")
 
 MAX_LENGTH = np.iinfo(np.int64).max
-_DENSE_OPERANDS = (float, int, complex, np.generic, np.ndarray, list, tuple)
-
-
-def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[SparseTensor, Any], Any]:
-    def method(self: SparseTensor, other: Any) -> Any:
-        if not _is_operand(other):
-            return NotImplemented
-        return _elementwise.apply(ufunc, (other, self) if reflected else (self, other))
-
-    return method
-
-
-def _is_operand(x: object) -> bool:
-    return isinstance(x, _DENSE_OPERANDS) or _elementwise.is_sparse(x)
 
 
 class SparseTensor(ABC):
@@ -47,6 +27,7 @@ class SparseTensor(ABC):
     __slots__ = ("__weakref__", "_entries")
 
     _entries: Entries
+    _lists_rows: ClassVar[bool]
 
     def __new__(cls, indices: Any = None, values: Any = None, *args: Any, **kwargs: Any) -> Any:
         # A stand-in for an array, such as a traced value, makes a sparse value that keeps what it carries.
@@ -125,11 +106,11 @@ class SparseTensor(ABC):
         """Return the dense equivalent as a new array."""
 
     @abstractmethod
-    def to_coo(self) -> COOTensor:
+    def to_coo(self) -> SparseTensor:
         """Return the same value as a COOTensor."""
 
     @abstractmethod
-    def to_row_tensor(self) -> RowTensor:
+    def to_row_tensor(self) -> SparseTensor:
         """Return the same value as a RowTensor."""
 
     def to_scipy(self) -> Any:
@@ -154,9 +135,13 @@ class SparseTensor(ABC):
     def _like(self: Sparse, entries: Entries) -> Sparse:
         """A tensor of this kind and shape, from entries that are indexed as this one's are."""
 
-    @abstractmethod
-    def _common_kind(self, other: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
-        """This tensor and another of its shape, with entries that are indexed in the same way."""
+    def _common_keys(self, other: Any) -> tuple[SparseTensor, SparseTensor]:
+        """This tensor and another of its kind and shape, with entries that are indexed in the same way."""
+        return self, other
+
+    def _plus(self, other: Any) -> SparseTensor:
+        """The sum with a tensor of this kind, shape and dtype. Neither is empty."""
+        return self._like(add(self._entries, other._entries))
 
     @abstractmethod
     def _coordinates(self) -> tuple[np.ndarray, ...]:
@@ -169,68 +154,10 @@ class SparseTensor(ABC):
 
     def _with_values(self: Sparse, sums: Entries, values: np.ndarray) -> Sparse:
         """A tensor that has `values` at the indices of the coalesced `sums`."""
-        return self._like(Entries(sums.indices, sums.n_rows, values, is_coalesced=True))
+        return self._like(sums.with_row_values(values))
 
     def _matmul(self, dense: np.ndarray, *, reflected: bool) -> np.ndarray:
         raise TypeError(f"@ is not defined for a {type(self).__name__}; call to_coo() or to_dense() first")
-
-    __add__ = _operator(np.add)
-    __radd__ = _operator(np.add, reflected=True)
-    __sub__ = _operator(np.subtract)
-    __rsub__ = _operator(np.subtract, reflected=True)
-    __truediv__ = _operator(np.divide)
-    __rtruediv__ = _operator(np.divide, reflected=True)
-    __floordiv__ = _operator(np.floor_divide)
-    __mod__ = _operator(np.remainder)
-    __pow__ = _operator(np.power)
-    __matmul__ = _operator(np.matmul)
-    __rmatmul__ = _operator(np.matmul, reflected=True)
-    __lt__ = _operator(np.less)
-    __le__ = _operator(np.less_equal)
-    __gt__ = _operator(np.greater)
-    __ge__ = _operator(np.greater_equal)
-    __eq__ = _operator(np.equal)  # type: ignore[assignment]
-    __ne__ = _operator(np.not_equal)  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]
-
-    def __mul__(self, other: Any) -> Any:
-        # Clipping and loss scaling come here on every step, so a plain factor skips the dispatch.
-        if type(other) is float and math.isfinite(other) and has_kernel(self.dtype):
-            return self._like(self._entries.scaled(other))
-        return _elementwise.apply(np.multiply, (self, other)) if _is_operand(other) else NotImplemented
-
-    __rmul__ = __mul__
-
-    def __neg__(self: Sparse) -> Sparse:
-        return _elementwise.apply(np.negative, (self,))
-
-    def __pos__(self: Sparse) -> Sparse:
-        return self
-
-    def __abs__(self: Sparse) -> Sparse:
-        return _elementwise.apply(np.absolute, (self,))
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError(f"a {type(self).__name__} has no truth value; test its values or to_dense()")
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(
-            f"a {type(self).__name__} of shape {self.shape} does not turn dense by itself; call to_dense()"
-        )
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if not all(map(_is_operand, (*inputs, *options.get("out", ())))):
-            return NotImplemented
-        if method != "__call__":
-            raise _elementwise.no_sparse_form(f"{ufunc.__name__}.{method}")
-        return _elementwise.apply(ufunc, inputs, **options)
-
-    def __array_function__(
-        self, function: Callable, types: Collection[type], args: tuple, kwargs: dict[str, Any]
-    ) -> Any:
-        if not all(issubclass(kind, (SparseTensor, np.ndarray)) for kind in types):
-            return NotImplemented
-        return _array_functions.call(function, args, kwargs)
 
     def __reduce__(self) -> tuple:
         # Expanding factored entries one by one to half precision could overflow where their sum does not.

@@ -3,14 +3,16 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from . import _kernels
 from ._checks import as_int64
+from ._version import __version__
 
+_PF_FORKNOEXEC = 0x40
 _chosen_by_user = False
 
 
@@ -31,8 +33,6 @@ def get_num_threads() -> int:
 
 def show_config() -> None:
     """Print the versions, the instruction set in use and the thread count."""
-    from . import __version__
-
     print(f"rowtensor {__version__}, NumPy {np.__version__}, Python {platform.python_version()}")
     print(f"instruction set: {_kernels.INSTRUCTION_SET}")
     print(f"threads: {get_num_threads()}")
@@ -44,12 +44,21 @@ def share_cores(n_processes: int) -> None:
         _kernels.set_threads(max(1, _available_cores() // n_processes))
 
 
-def join_openmp_team() -> bool:
+def join_openmp_team(thread_limit: Callable[[], int] | None = None) -> bool:
     """Run the kernels on the OpenMP threads of another library, which would otherwise spin against ours.
 
-    Returns whether an OpenMP runtime is loaded. A forked child goes back to our own threads.
+    Each parallel kernel asks `thread_limit`, in its caller's thread, how many threads that library allows.
+    Returns whether there is a team to join. A forked child keeps to our own threads: it may have inherited
+    the record of a team without its threads, and would wait for them for ever.
     """
-    return _kernels.join_openmp_team()
+    _kernels.follow_thread_limit(thread_limit)
+    return not _is_forked() and _kernels.join_openmp_team()
+
+
+def _is_forked() -> bool:
+    """Whether Linux marks this process as a copy of another. The fork may have come before our import."""
+    after_name = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    return bool(after_name and int(after_name[6]) & _PF_FORKNOEXEC)
 
 
 def _requested_count() -> int | None:
@@ -62,21 +71,22 @@ def _available_cores() -> int:
     return min([cores, *_cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
 
 
-def _words(path: Path) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        return path.read_text().split()
-    except (OSError, UnicodeError):
-        return []
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def _cgroup_quotas(root: Path, membership: Path) -> Iterator[int]:
     """The CPU quotas, in cores, of this process's control groups and their ancestors, in either version."""
-    for group in {"", *(line.rpartition(":")[2].strip("/") for line in _words(membership))}:
+    # A line is "number:controllers:path", and the path may hold colons and spaces.
+    for group in {"", *(line.split(":", 2)[-1].strip("/") for line in _read(membership).split("\n"))}:
         for folder in (Path(group), *Path(group).parents):
             first_version = root / "cpu" / folder
-            quota = _words(root / folder / "cpu.max") or [
-                *_words(first_version / "cpu.cfs_quota_us"),
-                *_words(first_version / "cpu.cfs_period_us"),
+            quota = _read(root / folder / "cpu.max").split() or [
+                *_read(first_version / "cpu.cfs_quota_us").split(),
+                *_read(first_version / "cpu.cfs_period_us").split(),
             ]
             if len(quota) == 2 and all(word.isdecimal() and int(word) for word in quota):
                 yield math.ceil(int(quota[0]) / int(quota[1]))

@@ -17,10 +17,12 @@ import numpy as np
 import rowtensor as rt
 from rowtensor import _rules
 from rowtensor._bag import planned_bag
+from rowtensor._kernels import apply_updates
 from rowtensor._lookup import planned_lookup
 from rowtensor._measure import measure
 from rowtensor._segments import planned_segments
-from rowtensor._updates import apply_updates, prepare_update
+from rowtensor._updates import prepare_update
+from rowtensor.lowlevel import BestItems, RowLists, best_of_draws, short_addition, solve_rows
 from tests.rowtensor import formulas, oracles
 from tests.rowtensor.rules import new_state
 from tests.rowtensor.samples import (
@@ -265,7 +267,89 @@ def update_case(draw):
     return Case(call, (indices, entries), valid, expect, exact=False, updated=arrays)
 
 
-CASES = [lookup_case, bag_case, segment_case, coalesce_case, coo_case, update_case]
+def addition_case(draw):
+    shape, dtype = (draw.count(), *draw.row_shape()), draw.one_of([np.float32, np.float64])
+    indices, entries, valid = _entries(draw, shape, dtype)
+    start = values(draw.rng, shape, dtype)
+    table = LAYOUTS[draw.one_of(WRITABLE_LAYOUTS)](start) if draw.chance(0.3) else start.copy()
+    valid_shape = entries.shape == (len(indices), *shape[1:])  # the kernel sees only the size of a row
+
+    def call(indices, entries):
+        if valid_shape and (addition := short_addition(table, indices, entries, -2)):
+            addition.apply()
+        else:
+            table[...] -= 2 * rt.RowTensor(indices, entries, shape).to_dense()
+        return [table]
+
+    def expect():
+        return [start - 2 * oracles.scatter(indices, entries, shape)]
+
+    return Case(call, (indices, entries), valid, expect, updated=[table])
+
+
+def _lists(draw, mask):
+    """The offsets and columns that list `mask`, now and then with a wild number, and whether they do."""
+    lists = [np.append(0, np.cumsum(mask.sum(axis=1))), np.nonzero(mask)[1]]
+    spoiled = draw.one_of(lists)
+    valid = not (spoiled.size and draw.chance(0.2))
+    if not valid:
+        spoiled[draw.rng.integers(spoiled.size)] = draw.one_of(WILD_IDS)
+    return *lists, valid
+
+
+def solve_case(draw):
+    mask, width = draw.rng.random((draw.count() % 100, draw.count() % 100)) < 0.3, draw.one_of(WIDTHS[1:15])
+    offsets, columns, valid = _lists(draw, mask)
+    table = draw.values(draw.shape_near((mask.shape[1], width)), np.float32, limit=1)
+    solutions, targets = np.zeros((len(mask), width), np.float32), draw.rng.normal(size=mask.shape)
+    terms = {"weights": np.ones(len(columns)), "targets": targets[mask], "diagonal": np.full(width, width)}
+
+    def call(table, offsets, columns):
+        lists = RowLists(offsets, columns, mask.shape[1])
+        solve_rows(solutions, table, lists, **terms, ridges=np.ones(len(mask)), steps=60)
+        return [solutions]
+
+    def expect():
+        matrices = (width + 1) * np.eye(width) + np.einsum("rc,ci,cj->rij", mask, table, table, optimize=True)
+        return [np.linalg.solve(matrices, (targets * mask @ table)[..., None])[..., 0].astype(np.float32)]
+
+    valid &= table.shape == (mask.shape[1], width)
+    return Case(call, (table, offsets, columns), valid, expect, exact=False, updated=[solutions])
+
+
+def selection_case(draw):
+    mask, width = draw.rng.random((draw.count() % 100, 1 + draw.count() % 9)) < 0.5, draw.one_of(WIDTHS[1:])
+    offsets, columns, valid = _lists(draw, mask)
+    queries, items = (draw.values((count, width), np.float32) for count in mask.shape)
+    scores, rows = np.ascontiguousarray(queries @ items.T), np.arange(len(mask))
+    sharing, k, cut = draw.one_of([1, 2, 63, 64, 65]), draw.one_of([1, 2, 12]), draw.one_of([0, 1, 5])
+
+    def call(queries, items, offsets, columns):
+        lists = RowLists(offsets, columns, len(items))
+        drawn = best_of_draws(queries, rows, items, lists, 401, 0, sharing=sharing)  # which miss no item
+        best = BestItems(lists, k, np.float32)
+        for block in np.hsplit(scores, [cut]):
+            best.offer(block.copy())
+        return np.where(drawn < 0, -np.inf, scores[rows, drawn]), best.result()[1]
+
+    def expect():
+        allowed = np.pad(np.where(mask, -np.inf, scores), [(0, 0), (0, k)], constant_values=-np.inf)
+        return allowed.max(axis=1), -np.sort(-allowed)[:, :k]
+
+    return Case(call, (queries, items, offsets, columns), valid, expect)
+
+
+CASES = [
+    lookup_case,
+    bag_case,
+    segment_case,
+    coalesce_case,
+    coo_case,
+    update_case,
+    addition_case,
+    solve_case,
+    selection_case,
+]
 
 
 def check(case):

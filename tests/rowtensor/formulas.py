@@ -73,7 +73,9 @@ def step(name, settings, g, w, *state):
     own = dict(settings)
     g = -g if own.pop("maximize") else g
     decay = own.pop("weight_decay", 0)
-    g, w = (g, w * (1 - own["lr"] * decay)) if own.pop("decoupled", False) else (g + decay * w, w)
+    g, w = (
+        (g, w * (1 - own["lr"] * decay)) if own.pop("decoupled_weight_decay", False) else (g + decay * w, w)
+    )
     return globals()[name](g, w, *state, **own)
 
 
@@ -87,7 +89,7 @@ CHOICES = {
     "sgd": {**_COMMON, "step": [1, 3], "momentum": _SOME, "dampening": _SOME, "nesterov": _FLAG},
     "adagrad": _ADAGRAD,
     "row_wise_adagrad": _ADAGRAD,
-    "adam": {**_COMMON, **_ADAM, "decoupled": _FLAG, "amsgrad": _FLAG},
+    "adam": {**_COMMON, **_ADAM, "decoupled_weight_decay": _FLAG, "amsgrad": _FLAG},
     "sparse_adam": {**_UNDECAYED, **_ADAM},
     "rmsprop": {**_COMMON, "alpha": [0.9, 0.5], "eps": [1e-8, 0.1], "momentum": _SOME, "centered": _FLAG},
     "adadelta": {**_COMMON, "rho": [0.9, 0.0], "eps": [1e-6, 0.1]},

@@ -4,7 +4,8 @@ import numpy as np
 
 from rowtensor import _rules
 from rowtensor._dtypes import accumulator
-from rowtensor._updates import apply_updates, prepare_update
+from rowtensor._kernels import apply_updates
+from rowtensor._updates import prepare_update
 
 _STEP = {"lr": 0.25, "step": 2}
 _ADAGRAD = {**_STEP, "lr_decay": 0.1, "eps": 1e-3, "weight_decay": 0.1}
@@ -16,8 +17,8 @@ RULES = {
     "momentum": _rules.sgd(**_STEP, momentum=0.5, dampening=0.0, nesterov=True, weight_decay=0.1),
     "adagrad": _rules.adagrad(**_ADAGRAD),
     "row_wise_adagrad": _rules.row_wise_adagrad(**_ADAGRAD),
-    "adam": _rules.adam(**_ADAM, weight_decay=0.0, decoupled=False, amsgrad=False),
-    "amsgrad": _rules.adam(**_ADAM, weight_decay=0.1, decoupled=True, amsgrad=True),
+    "adam": _rules.adam(**_ADAM, weight_decay=0.0, decoupled_weight_decay=False, amsgrad=False),
+    "amsgrad": _rules.adam(**_ADAM, weight_decay=0.1, decoupled_weight_decay=True, amsgrad=True),
     "sparse_adam": _rules.sparse_adam(**_ADAM),
     "rmsprop": _rules.rmsprop(lr=0.25, alpha=0.9, eps=1e-3, weight_decay=0.1, momentum=0.5, centered=True),
     "adadelta": _rules.adadelta(lr=0.25, rho=0.9, eps=1e-3, weight_decay=0.1),

@@ -3,12 +3,15 @@
 import json
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rowtensor as rt
+from rowtensor._kernels.cpu import built_sets
 from rowtensor._threads import _cgroup_quotas
 from tests.rowtensor import workload
 from tests.rowtensor.samples import assert_same, run_python, threads, values
@@ -22,22 +25,36 @@ def digests():
 
 @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
 def test_the_same_bits_for_any_thread_count_and_instruction_set(isa, digests):
-    code = f"""
-import contextlib, io, json
+    if isa not in built_sets():
+        pytest.skip(f"{isa} is not for this platform, or ROWTENSOR_BUILD_ISA left it out")
+    if not built_sets()[isa]:
+        pytest.skip(f"this processor has no {isa}")
+    code = """
+import json
 import rowtensor as rt
 from tests.rowtensor import workload
-with contextlib.redirect_stdout(io.StringIO()) as config:
-    rt.show_config()
+rt.show_config()
 runs = []
-for count in (1, 2, 3) if {isa!r} in config.getvalue() else ():
+for count in (1, 2, 3):
     rt.set_num_threads(count)
     runs.append(workload.digests())
 print(json.dumps(runs))
 """
-    runs = json.loads(run_python(code, ROWTENSOR_ISA=isa))
-    if not runs and isa != "baseline":
-        pytest.skip(f"this CPU has no {isa}")
-    assert runs == [digests] * 3
+    *config, runs = run_python(code, ROWTENSOR_ISA=isa).splitlines()
+    assert f"instruction set: {isa}" in config
+    assert json.loads(runs) == [digests] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
+def test_the_processor_test_agrees_with_linux():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c", "bmi1", "bmi2"}
+    needs = {
+        "baseline": set(),
+        "avx2": avx2,
+        "avx512": avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    }
+    assert built_sets() == {name: needs[name] <= flags for name in built_sets()}
 
 
 def test_several_python_threads(digests):
@@ -112,6 +129,8 @@ print(rowtensor.get_num_threads())
     [
         ("0::/\n", {"cpu.max": "max 100000\n"}, set()),
         ("0::/pod/app\n", {"pod/cpu.max": "150000 100000\n", "pod/app/cpu.max": "400000 100000\n"}, {2, 4}),
+        ("0::/my pod.slice:cri:app\n", {"my pod.slice:cri:app/cpu.max": "200000 100000\n"}, {2}),
+        ("0::/pod:app\n", {"app/cpu.max": "100000 100000\n"}, set()),
         (
             "3:cpu,cpuacct:/job\n",
             {"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"},

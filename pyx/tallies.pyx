@@ -1,0 +1,1 @@
+"""Gives Python the `Reduction` of tallies.pxd, whose functions are all inline."""

@@ -1,0 +1,358 @@
+"""What one instruction of a block program does to its innermost axes. No result overlaps an operand."""
+from libc.stdint cimport int64_t, uint8_t, uint16_t
+from libc.string cimport memcpy, memset
+
+from rowtensor._kernels.conversion cimport narrow, widen
+from rowtensor._kernels.formats cimport BFLOAT16, FLOAT16, FLOAT32, real
+from rowtensor._kernels.memory cimport LINE
+from rowtensor._kernels.simd cimport (
+    VECTOR_BYTES, copy_bytes, dot, doubles, fill, floats, lane_count, load, root, store, vector,
+)
+
+
+cdef extern from "elementary.h" nogil:
+    double simd_less(...)
+    double simd_less_equal(...)
+    double simd_equal(...)
+    double simd_where(...)
+    double simd_maximum(...)
+    double simd_minimum(...)
+    double simd_absolute(...)
+    double simd_exp(...)
+    double simd_log(...)
+    double simd_log1p(...)
+    double simd_tanh(...)
+
+
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void* address, int for_writing, int nearness)
+
+
+cdef inline char* row_of(Operand operand, int64_t i) noexcept nogil:
+    return operand.data + i * operand.row
+
+
+cdef inline void repeat(vector* x, const char* element) noexcept nogil:
+    if vector is floats:
+        fill(x, (<const float*>element)[0])
+    else:
+        fill(x, (<const double*>element)[0])
+
+
+cdef inline vector sigmoid(vector x) noexcept nogil:
+    cdef vector one
+    fill(&one, 1)
+    return one / (one + <vector>simd_exp(-x))
+
+
+cdef inline vector cross_entropy(vector logit, vector target) noexcept nogil:
+    """An infinite logit on the right side costs nothing, so it is kept out of the product."""
+    cdef vector zero, one, wrong, size = <vector>simd_absolute(logit)
+    fill(&zero, 0)
+    fill(&one, 1)
+    wrong = <vector>simd_where(simd_less(zero, logit), one - target, target)
+    return <vector>simd_where(wrong, size, zero) * wrong + <vector>simd_log1p(simd_exp(-size))
+
+
+cdef inline vector elementwise(Opcode opcode, vector a, vector b, vector c) noexcept nogil:
+    if opcode == ADD:
+        return a + b
+    if opcode == SUBTRACT:
+        return a - b
+    if opcode == MULTIPLY:
+        return a * b
+    if opcode == DIVIDE:
+        return a / b
+    if opcode == MAXIMUM:
+        return <vector>simd_maximum(a, b)
+    if opcode == MINIMUM:
+        return <vector>simd_minimum(a, b)
+    if opcode == LESS:
+        return <vector>simd_less(a, b)
+    if opcode == LESS_EQUAL:
+        return <vector>simd_less_equal(a, b)
+    if opcode == EQUAL:
+        return <vector>simd_equal(a, b)
+    if opcode == CROSS_ENTROPY:
+        return cross_entropy(a, b)
+    if opcode == WHERE:
+        return <vector>simd_where(a, b, c)
+    if opcode == SQRT:
+        return root(a)
+    if opcode == ABSOLUTE:
+        return <vector>simd_absolute(a)
+    if opcode == EXP:
+        return <vector>simd_exp(a)
+    if opcode == LOG:
+        return <vector>simd_log(a)
+    if opcode == LOG1P:
+        return <vector>simd_log1p(a)
+    if opcode == SIGMOID:
+        return sigmoid(a)
+    return <vector>simd_tanh(a)
+
+
+cdef inline const char* columns_of(Operand operand, int64_t i, vector* spare) noexcept nogil:
+    """Where to load row `i` from. A row of one repeated element is loaded from `spare`, again and again."""
+    if operand.column:
+        return row_of(operand, i)
+    repeat(spare, row_of(operand, i))
+    return <const char*>spare
+
+
+cdef inline void map_vector(
+    Opcode opcode, int arity, const Tile* tile, char* out, const char* a, const char* b, const char* c,
+    int64_t column, vector x, int taken,
+) noexcept nogil:
+    cdef vector y = x, z = x
+    load(&x, a + column * tile.a.column, taken, FLOAT32)
+    if arity > 1:
+        load(&y, b + column * tile.b.column, taken, FLOAT32)
+    if arity > 2:
+        load(&z, c + column * tile.c.column, taken, FLOAT32)
+    store(out + column * (VECTOR_BYTES // lane_count(x)), elementwise(opcode, x, y, z), taken)
+
+
+cdef inline void map_columns(Opcode opcode, int arity, Tile tile, vector x, int taken) noexcept nogil:
+    """The last vector of a row ends where the row ends. Only of a shorter row are fewer lanes `taken`."""
+    cdef vector spare[3]
+    cdef int64_t i, j, whole = (tile.columns - 1) // lane_count(x)
+    cdef char* out
+    cdef const char* a
+    cdef const char* b = NULL
+    cdef const char* c = NULL
+    for i in range(tile.rows):
+        a = columns_of(tile.a, i, &spare[0])
+        if arity > 1:
+            b = columns_of(tile.b, i, &spare[1])
+        if arity > 2:
+            c = columns_of(tile.c, i, &spare[2])
+        out = row_of(tile.out, i)
+        for j in range(whole):
+            map_vector(opcode, arity, &tile, out, a, b, c, j * taken, x, taken)
+        map_vector(opcode, arity, &tile, out, a, b, c, tile.columns - taken, x, taken)
+
+
+cdef inline void map_tile(Opcode opcode, const Tile* tile, vector x) noexcept nogil:
+    """The constants specialise the loop, but for short rows, which are not worth the code."""
+    cdef int lanes = lane_count(x)
+    if tile.columns < lanes:
+        map_columns(opcode, 1 if opcode > WHERE else 3 if opcode == WHERE else 2, tile[0], x, tile.columns)
+    elif opcode == LESS:
+        map_columns(LESS, 2, tile[0], x, lanes)
+    elif opcode == EQUAL:
+        map_columns(EQUAL, 2, tile[0], x, lanes)
+    elif opcode == ADD:
+        map_columns(ADD, 2, tile[0], x, lanes)
+    elif opcode == SUBTRACT:
+        map_columns(SUBTRACT, 2, tile[0], x, lanes)
+    elif opcode == MULTIPLY:
+        map_columns(MULTIPLY, 2, tile[0], x, lanes)
+    elif opcode == MAXIMUM:
+        map_columns(MAXIMUM, 2, tile[0], x, lanes)
+    elif opcode == WHERE:
+        map_columns(WHERE, 3, tile[0], x, lanes)
+    elif opcode == EXP:
+        map_columns(EXP, 1, tile[0], x, lanes)
+    elif opcode < WHERE:
+        map_columns(opcode, 2, tile[0], x, lanes)
+    else:
+        map_columns(opcode, 1, tile[0], x, lanes)
+
+
+cdef inline void multiply_patch(
+    Tile tile, int64_t row, int64_t column, vector x, int rows, int vectors, int taken
+) noexcept nogil:
+    """Sum a patch of a product in registers. What would lie past an edge repeats the last row or vector."""
+    cdef vector totals[4][4]
+    cdef vector right[4]
+    cdef int64_t lines[4]
+    cdef int64_t starts[4]
+    cdef int64_t _term
+    cdef int r, v
+    for v in range(vectors):
+        starts[v] = min(column + v * taken, tile.columns - taken) * tile.itemsize
+    for r in range(rows):
+        lines[r] = min(row + r, tile.rows - 1)
+        for v in range(vectors):
+            fill(&totals[r][v], 0)
+    for _term in range(tile.terms):
+        for v in range(vectors):
+            load(&right[v], tile.b.data + starts[v], taken, FLOAT32)
+        for r in range(rows):
+            repeat(&x, row_of(tile.a, lines[r]))
+            for v in range(vectors):
+                totals[r][v] = totals[r][v] + x * right[v]
+        tile.a.data += tile.a.term
+        tile.b.data += tile.b.term
+    for r in range(rows):
+        for v in range(vectors):
+            store(row_of(tile.out, lines[r]) + starts[v], totals[r][v], taken)
+
+
+cdef inline void multiply_patches(Tile tile, vector x, int rows, int vectors, int taken) noexcept nogil:
+    cdef int64_t row = 0, column
+    while row < tile.rows:
+        column = 0
+        while column < tile.columns:
+            multiply_patch(tile, row, column, x, rows, vectors, taken)
+            column += vectors * taken
+        row += rows
+
+
+cdef inline void multiply_tile(const Tile* tile, vector x) noexcept nogil:
+    cdef int lanes = lane_count(x)
+    if tile.columns <= lanes:
+        multiply_patches(tile[0], x, 2, 1, tile.columns)
+    elif tile.rows > 2:
+        multiply_patches(tile[0], x, 4, 2, lanes)
+    elif tile.columns <= 2 * lanes:
+        multiply_patches(tile[0], x, 1, 2, lanes)
+    else:
+        multiply_patches(tile[0], x, 1, 4, lanes)
+
+
+cdef inline void find_largest(const Tile* tile, vector best, real* lanes) noexcept nogil:
+    cdef vector x
+    cdef int64_t i, j
+    cdef int taken = min(tile.columns, lane_count(best))
+    cdef real largest
+    for i in range(tile.rows):
+        load(&best, row_of(tile.a, i) + (tile.columns - taken) * sizeof(real), taken, FLOAT32)
+        for j in range(tile.columns // lane_count(best)):
+            load(&x, row_of(tile.a, i) + j * VECTOR_BYTES, lane_count(best), FLOAT32)
+            best = <vector>simd_maximum(x, best)
+        store(lanes, best, lane_count(best))
+        largest = lanes[0]
+        for j in range(1, taken):
+            if lanes[j] > largest or lanes[j] != lanes[j]:
+                largest = lanes[j]
+        (<real*>row_of(tile.out, i))[0] = largest + 0  # which of two zeros won depends on the vector size
+
+
+cdef inline void dot_each_row(Tile tile, vector x, real* a) noexcept nogil:
+    """There is one running sum for each element of a cache line, whatever the size of a vector."""
+    cdef vector totals[4]
+    cdef vector ones[4]
+    cdef vector y
+    cdef real* b
+    cdef real total
+    cdef int v, vectors = LINE // VECTOR_BYTES, lanes = lane_count(x), per_line = vectors * lanes
+    cdef int64_t i, _line, lines = tile.columns // per_line, rest = tile.columns % per_line
+    for i in range(tile.rows):
+        a, b = <real*>row_of(tile.a, i), <real*>row_of(tile.b, i)
+        for v in range(vectors):
+            fill(&totals[v], 0)
+            fill(&ones[v], 1)
+        for _line in range(lines):
+            for v in range(vectors):
+                load(&x, a + v * lanes, lanes, FLOAT32)
+                load(&y, b + v * lanes, lanes, FLOAT32)
+                totals[v] = totals[v] + x * y
+            a, b = a + per_line, b + per_line
+        total = dot(<real*>totals, <real*>ones, per_line) if lines else 0
+        (<real*>row_of(tile.out, i))[0] = total + dot(a, b, rest) if rest else total
+
+
+cdef inline void move_columns(Opcode opcode, Tile tile, real* out) noexcept nogil:
+    cdef int64_t i, j
+    cdef const real* a
+    cdef const int64_t* places = <const int64_t*>tile.b.data
+    for i in range(tile.rows):
+        out, a = <real*>row_of(tile.out, i), <const real*>row_of(tile.a, i)
+        if opcode == TAKE:
+            for j in range(tile.columns):
+                out[j] = a[places[j]]
+        else:
+            for j in range(tile.columns):
+                out[places[j]] += a[j]
+
+
+cdef inline void compute_numbers(Opcode opcode, const Tile* tile, vector x, real* lanes) noexcept nogil:
+    if opcode <= TANH:
+        map_tile(opcode, tile, x)
+    elif opcode == PRODUCT:
+        multiply_tile(tile, x)
+    elif opcode == LARGEST:
+        find_largest(tile, x, lanes)
+    elif opcode == DOT:
+        dot_each_row(tile[0], x, lanes)
+    else:
+        move_columns(opcode, tile[0], lanes)
+
+
+cdef void convert(Opcode opcode, char* out, const char* a, int64_t count) noexcept nogil:
+    cdef int64_t j
+    if opcode == FROM_FLOAT16 or opcode == FROM_BFLOAT16:
+        widen(<float*>out, <const uint16_t*>a, count, FLOAT16 if opcode == FROM_FLOAT16 else BFLOAT16)
+    elif opcode == TO_FLOAT16 or opcode == TO_BFLOAT16:
+        narrow(<uint16_t*>out, <const float*>a, count, FLOAT16 if opcode == TO_FLOAT16 else BFLOAT16)
+    elif opcode == FROM_FLOAT64:
+        for j in range(count):
+            (<float*>out)[j] = <float>(<const double*>a)[j]
+    elif opcode == TO_FLOAT64:
+        for j in range(count):
+            (<double*>out)[j] = (<const float*>a)[j]
+    elif opcode == FROM_BOOL:
+        for j in range(count):
+            (<float*>out)[j] = (<const uint8_t*>a)[j] != 0
+    else:
+        for j in range(count):
+            (<uint8_t*>out)[j] = (<const float*>a)[j] != 0
+
+
+cdef inline void copy_elements(Tile tile, int size) noexcept nogil:
+    cdef int64_t i, j
+    for i in range(tile.rows):
+        if tile.a.column == size == tile.out.column:
+            copy_bytes(row_of(tile.out, i), row_of(tile.a, i), tile.columns * size)
+        elif tile.a.column == 0 and tile.out.column == size:  # the same loop, which now vectorises
+            for j in range(tile.columns):
+                memcpy(row_of(tile.out, i) + j * size, row_of(tile.a, i), size)
+        else:
+            for j in range(tile.columns):
+                memcpy(row_of(tile.out, i) + j * tile.out.column, row_of(tile.a, i) + j * tile.a.column, size)
+
+
+cdef inline void copy_rows(Tile tile, int64_t size) noexcept nogil:
+    """The next rows are fetched meanwhile: into the second cache, since this block fills the first."""
+    cdef const int64_t* rows = <const int64_t*>tile.a.data
+    cdef const char* coming
+    cdef int64_t i, line, last = <const int64_t*>tile.a.end - rows - 1
+    cdef int64_t ahead = 64 if size > 128 else 128, fetched = min(size, 16 * LINE)
+    for i in range(tile.rows):
+        coming = tile.b.data + rows[min(i + ahead, last)] * tile.b.column
+        for line in range((fetched + LINE - 1) // LINE):
+            prefetch(coming + line * LINE, 0, 2)
+        prefetch(coming + fetched - 1, 0, 2)  # a row may start within a line
+        if rows[i] < 0:
+            memset(row_of(tile.out, i), 0, size)
+        else:
+            copy_bytes(row_of(tile.out, i), tile.b.data + rows[i] * tile.b.column, size)
+
+
+cdef void compute(Opcode opcode, const Tile* tile) noexcept nogil:
+    cdef floats narrow_lanes
+    cdef doubles wide_lanes
+    cdef int64_t i
+    if opcode == ROWS:
+        if tile.columns * tile.itemsize == LINE:  # with a constant size, short rows copy without a loop
+            copy_rows(tile[0], LINE)
+        else:
+            copy_rows(tile[0], tile.columns * tile.itemsize)
+    elif opcode == COPY:
+        if tile.itemsize == 4:
+            copy_elements(tile[0], 4)
+        elif tile.itemsize == 8:
+            copy_elements(tile[0], 8)
+        else:
+            copy_elements(tile[0], tile.itemsize)
+    elif FROM_FLOAT64 <= opcode <= TO_BOOL:
+        for i in range(tile.rows):
+            convert(opcode, row_of(tile.out, i), row_of(tile.a, i), tile.columns)
+    elif tile.itemsize == 4:
+        fill(&narrow_lanes, 0)
+        compute_numbers(opcode, tile, narrow_lanes, <float*>&narrow_lanes)
+    else:
+        fill(&wide_lanes, 0)
+        compute_numbers(opcode, tile, wide_lanes, <double*>&wide_lanes)

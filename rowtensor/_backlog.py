@@ -1,0 +1,90 @@
+"""Deferred updates: the steps that a table's rows have skipped, which each takes when it is next needed."""
+
+import os
+from typing import Protocol
+
+import numpy as np
+
+from ._disk import IN_MEMORY, mapping_of, scattered_access
+from ._kernels import Formula, History, Method, catch_up
+from ._memory import zeros
+from ._room import Room
+from ._rules import Drift, Rule
+
+# A full history is settled in one pass over the table. Its length keeps that pass at this many elements a
+# step, within bounds that a stamp of 16 bits can count.
+_SWEPT_ELEMENTS = 4096
+_LEAST_STEPS, _MOST_STEPS = 1024, 16_384
+_MOST_REPLAYED_STEPS = 256  # replaying costs the same whenever it is done, so don't let much pile up
+_ROWS_AT_ONCE = 2**15  # of a whole table, so that Ctrl-C and other threads get their turns
+
+
+class State(Protocol):
+    is_zero: bool
+    process: int | None
+
+    def select(self, names: tuple[str, ...], /) -> list[np.ndarray]: ...
+
+
+class Backlog:
+    """The steps of one optimizer since a table was last settled, and the step that each row is at."""
+
+    def __init__(self, table: np.ndarray, rule: Rule, state: State) -> None:
+        self._state, self._names, self._kind = state, rule.state, _kind_of(rule)
+        self._starts_at_zero = state.is_zero
+        self._process = None if mapping_of(table) is None else os.getpid()
+        self._is_on_disk = self._process is not None or state.process is not None
+        self._rounding_key: int | None = None
+        steps = min(max(table.size // _SWEPT_ELEMENTS, _LEAST_STEPS), _MOST_STEPS)
+        self._history = History(
+            *self._kind, _MOST_REPLAYED_STEPS if rule.catch_up is Method.REPLAY else steps, table
+        )
+        self.stamps = zeros(len(table), np.uint16)
+        self._room = Room()
+
+    @property
+    def steps(self) -> int:
+        return self._history.now
+
+    def can_take(self, rule: Rule, state: State) -> bool:
+        history = self._history
+        return state is self._state and _kind_of(rule) == self._kind and history.now < history.capacity
+
+    def record(self, rule: Rule, updated_rows: np.ndarray, rounding_key: int | None) -> None:
+        """Note a step that `updated_rows`, which were up to date, have taken."""
+        self._history.record(rule.settings, rule.decay, rule.catch_up, self.stamps, updated_rows)
+        self._rounding_key = rounding_key
+
+    def resized_stamps(self, n_rows: int) -> np.ndarray:
+        """The stamps for a table that grows to `n_rows`. Its new rows owe no step."""
+        stamps = self._room.resized(self.stamps, n_rows)
+        stamps[len(self.stamps) :] = self._history.now
+        return stamps
+
+    def excuse(self, rows: np.ndarray) -> None:
+        """Spare rows that start afresh the steps so far."""
+        self.stamps[rows] = self._history.now
+
+    def settle(self, table: np.ndarray, rows: np.ndarray | None) -> None:
+        """Bring these checked int64 `rows` up to date, or all."""
+        if self._process is not None and self._process != os.getpid():
+            raise RuntimeError(
+                "this table has deferred updates, and its file is shared with the parent of this forked "
+                "process; call the optimizer's flush() before forking"
+            )
+        arrays = [table, *self._state.select(self._names)]
+        operands, options = (self._history, arrays, self.stamps), (self._starts_at_zero, self._rounding_key)
+        if rows is None:
+            for start in range(0, len(table), _ROWS_AT_ONCE):
+                catch_up(*operands, None, start, min(start + _ROWS_AT_ONCE, len(table)), *options)
+        else:
+            with scattered_access(*arrays) if self._is_on_disk else IN_MEMORY:
+                catch_up(*operands, rows, 0, rows.size, *options)
+
+
+def _kind_of(rule: Rule) -> tuple[Formula, Method, int, int]:
+    """What all the steps of one history have in common."""
+    assert isinstance(rule.formula, Formula)
+    if isinstance(rule.catch_up, Drift):
+        return rule.formula, Method.LEAP, rule.catch_up.momentum, rule.catch_up.divisor
+    return rule.formula, rule.catch_up, 0, -1

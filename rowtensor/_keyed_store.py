@@ -1,0 +1,241 @@
+"""A row store whose rows are found by key. The NumPy, PyTorch and sharded layers are shells around it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import _kernels
+from ._checks import as_int, as_values
+from ._dtypes import cast, has_kernel, native
+from ._growing_store import GrowingStore
+from ._kernels import uninterrupted
+from ._keys import as_keys, owners_of
+from ._lookup import planned_lookup
+from ._memory import empty, zeros
+from ._recent_keys import UNUSED
+from ._room import MOST_ROWS
+from ._roster import ENTRIES, WHOLE_ENTRIES, Policy, Roster, checked_entries
+from ._store import PLAIN, Layout, RowStore
+from ._stored_array import StoredArray, stored_view
+
+NO_ROW = -1
+MAX_CANDIDATES = 1_000_000
+_ALONE = nullcontext()
+
+
+def new_roster(min_count: int, max_rows: int | None, max_candidates: int, init: Any, seed: Any) -> Roster:
+    """A roster for a layer's arguments, which it checks."""
+    if not callable(init):
+        if not isinstance(init, numbers.Real):
+            raise TypeError(f"init must be a standard deviation or a function (rng, shape), got {init!r}")
+        if not 0 <= float(init) < math.inf:
+            raise ValueError(f"init must be a finite standard deviation, not negative, got {init!r}")
+    policy = Policy(
+        _as_size(min_count, "min_count"),
+        None if max_rows is None else _as_size(max_rows, "max_rows"),
+        _as_size(max_candidates, "max_candidates"),
+        init if callable(init) else float(init),
+    )
+    if not (seed is None or isinstance(seed, np.random.Generator)):
+        seed = as_int(seed, "seed", minimum=0)
+    return Roster(policy, int(np.random.default_rng(seed).bit_generator.random_raw()) >> 1)
+
+
+def _as_size(value: Any, name: str) -> int:
+    return min(as_int(value, name, minimum=1), MOST_ROWS)
+
+
+def no_rows(dim: int, dtype: DTypeLike) -> np.ndarray:
+    """The rows of a keyed table that has no keys yet."""
+    if not has_kernel(np.dtype(dtype)):
+        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {np.dtype(dtype)}")
+    return zeros((0, as_int(dim, "dim", minimum=1)), native(np.dtype(dtype)))
+
+
+class KeyedStore(GrowingStore):
+    """Rows, and the roster that says whose they are."""
+
+    def __init__(self, rows: np.ndarray, roster: Roster, layout: Layout = PLAIN) -> None:
+        super().__init__(rows, roster.admitted.most, layout)
+        self.roster = roster
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.read(), self.roster, self.layout)
+
+    def __copy__(self) -> KeyedStore:
+        return self  # two stores could not share one roster
+
+    def replace(self, rows: np.ndarray) -> None:
+        if (rows.shape, rows.dtype) != (self.shape, self.dtype):
+            raise ValueError(
+                f"a keyed table needs {self.dtype} rows of shape {self.shape}, one for each key, "
+                f"got {rows.dtype} of shape {rows.shape}"
+            )
+        super().replace(rows)
+
+    def end_step(self, *, applied: bool) -> None:
+        super().end_step(applied=applied)
+        self.roster.end_step(applied=applied)
+
+    def rows_for(
+        self,
+        keys: np.ndarray,
+        *,
+        training: bool,
+        differentiated: bool,
+        occurrences: np.ndarray | None = None,
+        consent: AbstractContextManager[Any] = _ALONE,
+    ) -> np.ndarray:
+        """Return the row of each of these checked keys, or NO_ROW. In `training`, count and admit them.
+
+        Each stands for one occurrence, or for its `occurrences`. All that can fail is done within `consent`,
+        which may refuse too, by raising on its way out.
+        """
+        roster, flat, admit = self.roster, keys.ravel(), None
+        with roster.lock:
+            with consent:
+                rows = roster.admitted.find(flat)
+                if training and rows.min(initial=0) < 0:
+                    admit = self._prepare_admission(flat, rows, occurrences)
+            with _ALONE if admit is None else uninterrupted:
+                if admit is not None:
+                    admit()
+                if training:
+                    roster.note_use(rows)
+                if differentiated:
+                    roster.note_pending(rows)
+        return rows.reshape(keys.shape)
+
+    def _prepare_admission(
+        self, keys: np.ndarray, rows: np.ndarray, occurrences: np.ndarray | None
+    ) -> Callable[[], None]:
+        admission = self.roster.prepare_admission(keys, rows, occurrences)
+        write, grow = self._prepare_start(admission.keys), self.prepare_resize(admission.n_rows)
+
+        def admit() -> None:
+            given = admission.apply()
+            reused = given[given < self.shape[0]]
+            grow()
+            self.restart(reused)
+            write(self.unsettled, given)
+
+        return admit
+
+    def _prepare_start(self, keys: np.ndarray) -> Callable[[np.ndarray, np.ndarray], None]:
+        """Return a function that writes the starting values of `keys` to some rows of a table."""
+        init, seed, dim, dtype = self.roster.policy.init, self.roster.seed, self.shape[1], self.dtype
+        if not callable(init):
+            choices = _normal_quantiles(init, dtype)
+            return lambda table, rows: _kernels.draw_rows(table, rows, keys, seed, choices)
+        values = empty((len(keys), dim), dtype)
+        for i, key in enumerate(keys.view(np.uint64).tolist()):
+            row = as_values(init(np.random.default_rng([seed, key]), (1, dim)), "what init returns")
+            if row.shape != (1, dim):
+                raise ValueError(
+                    f"init must return an array of the shape it is given, {1, dim}, got {row.shape}"
+                )
+            values[i : i + 1] = cast(row, dtype)
+        return lambda table, rows: table.__setitem__(rows, values)
+
+    def keys(self) -> np.ndarray:
+        with self.roster.lock:
+            return self.roster.admitted.keys()
+
+    def vectors(self, keys: ArrayLike) -> np.ndarray:
+        with self.roster.lock:
+            return planned_lookup(self, self.roster.admitted.find(keys), padding_idx=NO_ROW)[0]
+
+    def remove(self, keys: ArrayLike) -> int:
+        checked = as_keys(keys)
+        with self.roster.lock, uninterrupted:
+            return self.roster.remove(checked)
+
+    def evict(self, idle_steps: int) -> int:
+        idle_steps = as_int(idle_steps, "idle_steps", minimum=0)
+        with self.roster.lock, uninterrupted:
+            return self.roster.evict(idle_steps)
+
+    def describe(self) -> str:
+        policy, (_, dim) = self.roster.policy, self.shape
+        limits = f"min_count={policy.min_count}, max_rows={policy.max_rows}"
+        return f"{len(self.roster)} keys, dim={dim}, {limits}, dtype={self.dtype}"
+
+    def state_dict(self, name: str) -> dict[str, np.ndarray]:
+        """The rows under `name`, and the roster's entries under names that start with it. None is a copy."""
+        state: dict[str, np.ndarray] = {name: stored_view(self.read(), self, False)}
+        for entry, array in self.roster.entries().items():
+            view = state[f"{name}.{entry}"] = stored_view(array, self, True)
+            view.entry = entry
+            if entry in WHOLE_ENTRIES and self.layout.shard is not None:
+                view.layout = PLAIN
+        return state
+
+    def prepare_state(self, state: Mapping[str, Any], name: str) -> Callable[[], None]:
+        """`prepare_load`, for what `state_dict` gave under `name`."""
+        saved = {entry: state[f"{name}.{entry}"] for entry in ENTRIES}
+        shape = np.shape(state[name])
+        if shape == self.shape and all(
+            isinstance(array, StoredArray) and array.store is self for array in (state[name], *saved.values())
+        ):
+            return lambda: None  # these are the live arrays
+        try:
+            return self.prepare_load(saved, shape)
+        except ValueError as error:
+            raise ValueError(f"the state of the keyed table {name!r} is refused: {error}") from None
+
+    def share_of(self, saved: Mapping[str, Any]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the rows of a saved table that belong in this store, and its roster's entries for them."""
+        entries, shard = checked_entries(saved), self.layout.shard
+        # A free row goes where its last key did, so the same ranks get back the very rows that they saved.
+        rows, waiting = (
+            np.arange(len(keys))
+            if shard is None
+            else np.flatnonzero(owners_of(keys, shard.size) == shard.rank)
+            for keys in (entries["keys"], entries["waiting_keys"])
+        )
+        if len(rows) > self.roster.admitted.most:
+            rows = rows[entries["last_used"][rows] != UNUSED]
+        for name in entries.keys() - set(WHOLE_ENTRIES):
+            entries[name] = entries[name][waiting if name.startswith("waiting") else rows]
+        return rows, entries
+
+    def prepare_load(self, saved: Mapping[str, Any], shape: tuple[int, ...]) -> Callable[[], None]:
+        """Return a function that takes over a saved roster, after which the caller fills rows of `shape`."""
+        roster = self.roster.restored(checked_entries(saved))
+        before, after = self.roster.admitted, roster.admitted
+        if shape != (wanted := (len(after.row_keys), self.shape[1])):
+            raise ValueError(f"its rows must have shape {wanted}, one for each key, got {shape}")
+        if (shard := self.layout.shard) and (owners_of(after.row_keys, shard.size) != shard.rank).any():
+            raise ValueError(f"it has keys that do not belong on rank {shard.rank} of {shard.size}")
+        both = slice(min(len(before.row_keys), len(after.row_keys)))
+        changed = (before.row_keys[both] != after.row_keys[both]) | (before.stamps[both] == UNUSED)
+        self.settle()
+        resize = self.prepare_resize(shape[0], for_load=True)
+
+        def load() -> None:
+            with uninterrupted:
+                resize()
+                self.restart(np.flatnonzero(changed), for_load=True)
+                self.roster = roster
+
+        return load
+
+
+# Testing an operand's type against these costs less than `isinstance`.
+STORE_TYPES = frozenset({RowStore, KeyedStore})
+
+
+@functools.lru_cache(16)
+def _normal_quantiles(deviation: float, dtype: np.dtype) -> np.ndarray:
+    """65,536 equally likely values of a normal distribution. Picking one is far quicker than computing it."""
+    upper = np.array(list(map(NormalDist().inv_cdf, ((np.arange(2**15) + 2**15 + 0.5) / 2**16).tolist())))
+    return cast(np.concatenate([-upper[::-1], upper]).astype(np.float32) * np.float32(deviation) + 0, dtype)
