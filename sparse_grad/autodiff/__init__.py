@@ -1,6 +1,8 @@
 """Reverse-mode differentiation of NumPy code, with sparse gradients."""
 
-from ._accumulate import DensifyWarning
+from rowtensor.lowlevel import DensifyWarning
+from rowtensor.lowlevel import publish as _publish
+
 from ._check import check_grads
 from ._custom import custom_op, dout_cast, grad_hook, stop_gradient
 from ._parameter import Gradients, Parameter
@@ -20,3 +22,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+_publish(__name__)

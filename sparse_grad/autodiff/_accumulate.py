@@ -11,24 +11,25 @@ from typing import Any
 import numpy as np
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor._dtypes import accumulator
-from rowtensor._entries import Entries
+from rowtensor.lowlevel import DensifyWarning, Entries, accumulator, entries_of, from_entries
 
 from ._dense import Scatter, assemble, cast, unbroadcast
-from ._operand import resolve
+from ._fusing import fused
+from ._operand import Operand, resolve
 from ._trace import Node, Traced
 from ._traced_sparse import SPARSE_TYPES, TracedSparse, add_traced_sparse, make_sparse
 
 _WARN_FROM_BYTES = 64 * 2**20
+# A gradient counts as sparse if indexing reached less than this share of it. Values inside a model are sliced
+# as a matter of course, so theirs must be far smaller than that of a table.
+_SPARSE_SHARE_OF_INPUT, _SPARSE_SHARE_OF_OTHERS = 1 / 2, 1 / 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-class DensifyWarning(UserWarning):
-    """A sparse gradient of 64 MiB or more was made dense. Filter it as an error for a strict mode."""
 
 
 def densify(gradient: Any, op: str) -> Any:
     """Return `gradient` as a dense value for the rule of `op`, with a warning if that is large."""
+    if type(gradient) is tuple:
+        return tuple(map(densify, gradient, [op] * len(gradient)))
     if type(gradient) not in SPARSE_TYPES:
         return gradient
     _warn_if_large(gradient.shape, gradient.dtype, f"the gradient rule of {op} needs it dense")
@@ -63,24 +64,41 @@ class Sum:
     precision. Sparse ones wait, to be concatenated once.
     """
 
-    __slots__ = ("dense", "dtype", "op", "owns_dense", "pieces", "shape", "sparse", "traced", "wide")
+    __slots__ = (
+        "dense",
+        "dtype",
+        "op",
+        "owns_dense",
+        "pieces",
+        "reached",
+        "shape",
+        "sparse",
+        "traced",
+        "wide",
+    )
 
     def __init__(self, node: Node) -> None:
         _, self.shape, self.dtype = node
         self.wide = accumulator(self.dtype)
         self.dense: Any = None
         self.owns_dense = False
-        self.traced: Any = None
+        self.traced: Any = None  # or lazy
         self.pieces: list[Scatter] = []
         self.sparse: list[Any] = []
+        self.reached = 0  # how many elements the dense terms have
         self.op = ""  # the last to contribute
 
     def add(self, gradient: Any, op: str) -> None:
         """Add what the rule of `op` returned."""
         self.op = op
         if type(gradient) is Scatter:
+            self.reached += gradient.values.size
             if type(resolve(gradient.values)) is Traced:
                 self.pieces.append(gradient)
+            elif (
+                lazy := fused("scatter", None, [gradient.values], key=gradient.key, shape=self.shape)
+            ) is not None:
+                self._add_dense(lazy, op)
             elif (dense := gradient.spread(self.shape)) is not None:
                 self._add_dense(dense, op)
             else:
@@ -88,15 +106,16 @@ class Sum:
         elif type(gradient) in SPARSE_TYPES and gradient.shape == self.shape:
             self.sparse.append(gradient)
         else:
+            self.reached += math.prod(self.shape)
             self._add_dense(gradient, op)
 
     def _add_dense(self, gradient: Any, op: str) -> None:
         if type(gradient) is not np.ndarray:
             gradient = resolve(densify(gradient, op))
-            if type(gradient) is not Traced:
+            if not isinstance(gradient, Operand):
                 gradient = np.asarray(gradient)
         gradient = unbroadcast(gradient, self.shape, op)
-        if type(gradient) is Traced:
+        if isinstance(gradient, Operand):
             self._add_traced(gradient)
         elif self.dense is None:
             self.dense = gradient
@@ -119,7 +138,7 @@ class Sum:
         self.owns_dense = True
         return self.dense
 
-    def total(self) -> Any:
+    def total(self, is_input: bool = False) -> Any:
         """Return the sum, which is sparse if every term was."""
         if self.sparse:
             sparse = _add_sparse(self.sparse)
@@ -130,9 +149,16 @@ class Sum:
             )
             sparse = cast_gradient(sparse, self.wide)
             if isinstance(sparse, RowTensor):
-                sparse._entries.add_into(self._buffer())
+                entries_of(sparse).add_into(self._buffer())
             else:
                 self._add_dense(sparse.to_dense(), self.op)
+        elif self.reached < math.prod(self.shape) * (
+            _SPARSE_SHARE_OF_INPUT if is_input else _SPARSE_SHARE_OF_OTHERS
+        ):
+            reason = (
+                f"{self.op} gives a dense gradient for this index; look rows up with an array, as in w[[3]]"
+            )
+            _warn_if_large(self.shape, self.dtype, reason)
         if self.pieces:
             self._add_traced(assemble(self.pieces, self.shape, self.wide))
         if self.traced is None:
@@ -140,6 +166,19 @@ class Sum:
         if self.dense is not None:
             self._add_traced(self.dense)
         return cast(self.traced, self.dtype)
+
+
+def lengthened(gradient: Any, node: Node, shape: tuple[int, ...], op: str) -> Any:
+    """Return a gradient for `node`, with rows of zeros appended to give it `shape`."""
+    alone = Sum(node)
+    alone.add(gradient, op)
+    gradient = alone.total()
+    if type(gradient) is RowTensor:
+        entries = entries_of(gradient)
+        return from_entries(entries.moved(entries.indices, shape[0], is_coalesced=entries.is_coalesced))
+    if type(gradient) in SPARSE_TYPES:
+        return make_sparse(gradient.indices, gradient.values, shape)
+    return np.concatenate([gradient, np.zeros((shape[0] - len(gradient), *shape[1:]), gradient.dtype)])
 
 
 def _add_sparse(parts: list[Any]) -> Any:
@@ -155,4 +194,4 @@ def _add_sparse(parts: list[Any]) -> Any:
         indices = np.concatenate([part.indices for part in parts])
         return COOTensor(indices, np.concatenate([part.values for part in parts]), parts[0].shape)
     rows = [part if isinstance(part, RowTensor) else part.to_row_tensor() for part in parts]
-    return RowTensor._wrap(Entries.concatenate([part._entries for part in rows]))
+    return from_entries(Entries.concatenate([entries_of(part) for part in rows]))

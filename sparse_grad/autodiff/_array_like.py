@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._checks import as_values
+from rowtensor.lowlevel import as_values
 
+from . import _namespace
 from ._operand import Operand, is_traced, map_operands, plain, resolve
-from ._registry import IMPLEMENTATIONS, Function, call, name_of, no_rule
+from ._registry import IMPLEMENTATIONS, WITH_SPARSE, Function, call, name_of, no_rule
 
 # Operand types that need no conversion, so that an operator can skip NumPy's dispatch.
 # Traced and Parameter add themselves.
@@ -133,12 +134,12 @@ class ArrayOperand(Operand):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the array."""
-        return self._plain().shape
+        return self._source().shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the array."""
-        return self._plain().dtype
+        return self._source().dtype
 
     @property
     def ndim(self) -> int:
@@ -180,11 +181,28 @@ class ArrayOperand(Operand):
         """The imaginary part."""
         return _dispatch(np.imag, (self,), {})
 
+    @property
+    def device(self) -> str:
+        """Where the values are, as the Array API asks: ``"cpu"``."""
+        return "cpu"
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Any:
+        """Return this value. The only device is ``"cpu"``."""
+        if device != "cpu" or stream is not None:
+            raise ValueError(f"the only device is 'cpu', which has no streams; got {device!r} and {stream!r}")
+        return self
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # checks the version
+        return _namespace
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__":
-            if any(map(is_traced, inputs)):
-                raise no_rule(f"{name_of(ufunc)}.{method}")
-            return _dispatch(getattr(ufunc, method), inputs, kwargs)
+            if not any(map(is_traced, inputs)):
+                return _dispatch(getattr(ufunc, method), inputs, kwargs)
+            if method == "at":
+                raise no_rule(f"{name_of(ufunc)}.at")
+            return call(getattr(np.ufunc, method), (ufunc, *map(resolve, inputs)), kwargs)
         if not DIRECT_OPERANDS.issuperset(map(type, inputs)):
             inputs = tuple(map(resolve, inputs))
             if not any(map(is_traced, inputs)):
@@ -192,13 +210,13 @@ class ArrayOperand(Operand):
             if any(_is_foreign(type(x)) for x in inputs):
                 return NotImplemented
             if any(hasattr(x, "to_dense") or (ufunc is np.matmul and hasattr(x, "tocsr")) for x in inputs):
-                from ._traced_sparse import sparse_ufunc  # it is built on this module
-
-                return sparse_ufunc(ufunc, inputs, kwargs)
+                return WITH_SPARSE["ufunc"](ufunc, inputs, kwargs)
             name = f"an operand of {ufunc.__name__}"
             inputs = tuple(x if type(x) in DIRECT_OPERANDS else as_values(x, name) for x in inputs)
-        elif not is_traced(self):
+        elif not isinstance(self._resolved(), Operand):
             return _dispatch(ufunc, inputs, kwargs)
+        elif not kwargs and ufunc in IMPLEMENTATIONS:
+            return IMPLEMENTATIONS[ufunc][0](*inputs)
         return call(ufunc, inputs, kwargs)
 
     def __array_function__(
@@ -211,15 +229,16 @@ class ArrayOperand(Operand):
         return call(function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        value = self._untraced("Conversion to an array (np.asarray, np.array, a write into an array)")
+        value = self._untraced(
+            "Conversion to an array (np.asarray, np.array, a write into an array, or a method of a data "
+            "frame, as in frame @ x, for which write frame.to_numpy() @ x)"
+        )
         return np.array(value, dtype=dtype, copy=copy)
 
     def _as_sparse(self, build: Function) -> Any:
         """Return the sparse value that ``build(array)`` makes, with these values in place of the array."""
-        from ._traced_sparse import make_sparse  # it is built on this module
-
         checked = build(self._plain())
-        return make_sparse(checked.indices, self.reshape(checked.values.shape), checked.shape)
+        return WITH_SPARSE["make"](checked.indices, self.reshape(checked.values.shape), checked.shape)
 
     def __getitem__(self, key: Any) -> Any:
         value = self._resolved()
@@ -230,7 +249,9 @@ class ArrayOperand(Operand):
         self._mark_updated()
 
     def __len__(self) -> int:
-        return len(self._plain())
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))

@@ -2,18 +2,23 @@
 
 from ._accumulate import densify
 from ._dense import Scatter, assemble, cast, conj, select
-from ._operand import is_traced, plain, resolve
-from ._recording import keeps_sparse, no_gradient, primitive, record, record_joint, record_linear, rule_for
+from ._fusing import fused, fusing
+from ._operand import constant, is_traced, plain, resolve, source_of
+from ._recording import Joint, keeps_sparse, no_gradient, primitive, record, record_joint, rule_for
 from ._registry import implements, registered
 from ._traced_sparse import TracedSparse, is_sparse, key_of, make_sparse
 
 __all__ = [
+    "Joint",
     "Scatter",
     "TracedSparse",
     "assemble",
     "cast",
     "conj",
+    "constant",
     "densify",
+    "fused",
+    "fusing",
     "implements",
     "is_sparse",
     "is_traced",
@@ -25,9 +30,9 @@ __all__ = [
     "primitive",
     "record",
     "record_joint",
-    "record_linear",
     "registered",
     "resolve",
     "rule_for",
     "select",
+    "source_of",
 ]

@@ -8,82 +8,85 @@ import numpy as np
 
 from rowtensor import RowTensor
 
-from ._accumulate import Sum, densify
-from ._recording import JointOp
-from ._trace import Entry, Node, Traced
-from ._traced_sparse import SPARSE_TYPES
+from ._accumulate import Sum, densify, lengthened
+from ._operand import Unevaluated
+from ._trace import Node, Tape, Traced
 
 # The gradients on their way, by node key: a Sum, or a single gradient of the right shape and dtype.
 Pending = dict[int, Any]
 
-_DENSE = frozenset({np.ndarray, np.float32, np.float64, Traced})
-_USABLE_AS_IS = _DENSE | {RowTensor}
+_PLAIN = frozenset({np.ndarray, np.float32, np.float64})
+_USABLE_AS_IS = _PLAIN | {Traced, RowTensor}
+_ADD_AFRESH_UP_TO = 4096  # elements; a new array that small costs less than a Sum
 
 
-def backward(tape: list[Entry], pending: Pending) -> None:
-    """Carry the gradients in `pending` back to the inputs, emptying `tape` so that used rules are freed."""
+def backward(
+    tape: Tape, pending: Pending, inputs: list[tuple[Any, Node | None]], fuser: Any = None
+) -> list[Any]:
+    """Carry the gradients in `pending` back, and return that of each input, or None if none reached it.
+
+    It empties `tape`, so that used rules are freed.
+    """
+    current = dense = None
+    gradient: Any = None
     while tape:
-        key, op, edges = tape.pop()
-        if key is None:
-            _run_joint(edges, op, pending)
-            continue
-        gradient = pending.pop(key, None)
-        if gradient is None:
-            continue
-        if type(gradient) not in _DENSE:
-            if type(gradient) is Sum:
+        pullback, target, source, op = tape.pop(), tape.pop(), tape.pop(), tape.pop()
+        if source is not current:  # the entries of one op are neighbours
+            current, dense = source, None
+            if type(source) is not tuple:
+                gradient = _receive_several(pending, source)
+            elif type(gradient := pending.pop(source[0], None)) is Sum:
                 gradient = gradient.total()
-            if type(gradient) in SPARSE_TYPES:
-                _run_sparse(edges, gradient, op, pending)
+            if fuser is not None and type(source) is tuple:
+                gradient = fuser.hand_over(gradient, source)
+        given = gradient
+        if gradient is None:
+            if not getattr(pullback, "always_runs", False):
                 continue
-        for pullback, node in edges:
-            send(pending, node, pullback(gradient), op)
+        elif type(gradient) not in _PLAIN and not getattr(pullback, "keeps_sparse", False):
+            given = dense = densify(gradient, op) if dense is None else dense
+        send(pending, target, pullback(given), op)
+    return [_receive(pending, node, is_input=True) for _, node in inputs]
 
 
-def send(pending: Pending, node: Node, gradient: Any, op: str) -> None:
-    """Add `gradient`, from the rule of `op`, to what has reached `node`."""
+def send(pending: Pending, target: Any, gradient: Any, op: str) -> None:
+    """Add `gradient`, from the rule of `op`, to what has reached `target`: a node, or a Joint's."""
+    if type(target) is dict:
+        for position, node in target.items():
+            send(pending, node, gradient[position], op)
+        return
     if gradient is None:
         return
-    key, shape, dtype = node
+    key, shape, dtype = target
     total = pending.get(key)
-    if (
-        total is None
-        and type(gradient) in _USABLE_AS_IS
-        and gradient.dtype is dtype
-        and gradient.shape == shape
-    ):
-        pending[key] = gradient
-        return
+    if total is not None and total.shape != shape:  # the op ran before a keyed table grew
+        gradient, shape = lengthened(gradient, target, total.shape, op), total.shape
+        target = key, shape, dtype
+    is_usable = type(gradient) in _USABLE_AS_IS or isinstance(gradient, Unevaluated)
+    if is_usable and gradient.dtype is dtype and gradient.shape == shape:
+        if total is None:
+            pending[key] = gradient
+            return
+        are_plain = type(total) in _PLAIN and type(gradient) in _PLAIN
+        if are_plain and dtype.char in "fd" and gradient.size <= _ADD_AFRESH_UP_TO:
+            pending[key] = total + gradient
+            return
     if type(total) is not Sum:
         first = total
-        total = pending[key] = Sum(node)
+        total = pending[key] = Sum(target)
         if first is not None:
             total.add(first, op)
     total.add(gradient, op)
 
 
-def receive(pending: Pending, node: Node) -> Any:
+def _receive(pending: Pending, node: Node | None, is_input: bool = False) -> Any:
     """Remove and return the gradient of `node`, or None if none has reached it."""
-    gradient = pending.pop(node[0], None)
-    return gradient.total() if type(gradient) is Sum else gradient
+    gradient = node and pending.pop(node[0], None)
+    if type(gradient) is Sum:
+        gradient = gradient.total(is_input)
+    return gradient._plain() if isinstance(gradient, Unevaluated) else gradient
 
 
-def _run_sparse(edges: list[tuple[Any, Node]], sparse: Any, op: str, pending: Pending) -> None:
-    dense = None
-    for pullback, node in edges:
-        if hasattr(pullback, "keeps_sparse"):
-            send(pending, node, pullback(sparse), op)
-        else:
-            dense = densify(sparse, op) if dense is None else dense
-            send(pending, node, pullback(dense), op)
-
-
-def _run_joint(joint: JointOp, op: str, pending: Pending) -> None:
-    douts = [None if node is None else receive(pending, node) for node in joint.outputs]
-    if not joint.always_runs and all(dout is None for dout in douts):
-        return
-    if not hasattr(joint.pullback, "keeps_sparse"):
-        douts = [densify(dout, op) for dout in douts]
-    gradients = joint.pullback(tuple(douts) if joint.has_several_outputs else douts[0])
-    for position, node in joint.inputs:
-        send(pending, node, gradients[position], op)
+def _receive_several(pending: Pending, nodes: list[Node | None] | None) -> tuple[Any, ...] | None:
+    gradients = tuple(_receive(pending, node) for node in nodes or ())
+    return gradients if any(gradient is not None for gradient in gradients) else None

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._checks import as_int
-from rowtensor._dtypes import finfo
+from rowtensor.lowlevel import as_int, finfo
 
 from ._operand import plain
 from ._run import is_differentiable
 from ._traced_sparse import is_sparse
 from ._transforms import vjp
-from ._tree import leaves, map_tree, with_leaves
+from ._tree import is_record, leaves, map_tree, with_leaves
 
 
 def check_grads(
@@ -35,8 +34,8 @@ def check_grads(
         raise TypeError(f"args must be a tuple or list of the arguments of f, got {type(args).__name__}")
     order = as_int(order, "order", minimum=1)
     rng = np.random.default_rng(seed)
-    args = map_tree(lambda x: _double(x) if is_differentiable(x) else x, tuple(args))
-    if not any(map(is_differentiable, leaves(args))):
+    args = map_tree(lambda x: _double(x) if is_differentiable(x) else x, tuple(args), is_record)
+    if not any(map(is_differentiable, leaves(args, is_record))):
         raise TypeError("args must hold at least one floating or complex value")
 
     function = _with_dense_results(f)
@@ -85,12 +84,12 @@ def _check(
     """Compare ``<dout, J d>`` by differences with ``<pullback(dout), d>``; return the `douts` used."""
     outs, pullback = vjp(f, *args)
     douts = [_random_like(out, rng) for out in outs]
-    inputs = leaves(args)
-    positions = [position for position, arg in enumerate(args) for _ in leaves(arg)]
+    inputs = leaves(args, is_record)
+    positions = [position for position, arg in enumerate(args) for _ in leaves(arg, is_record)]
 
     def moved(i: int, shift: np.ndarray) -> list[np.ndarray]:
         shifted = [np.asarray(x + shift) if j == i else x for j, x in enumerate(inputs)]
-        return [_double(out) for out in f(*with_leaves(args, shifted))]
+        return [_double(out) for out in f(*with_leaves(args, shifted, is_record))]
 
     for i, gradient in enumerate(leaves(pullback(douts))):
         if gradient is None:

@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import COOTensor, RowTensor
-from rowtensor._checks import as_values
+from rowtensor import RowTensor
+from rowtensor.lowlevel import as_values, entries_of
 
 from ._accumulate import cast_gradient
+from ._fusing import before_write, fusing, handed_out
 from ._operand import Operand, is_traced, plain, resolve
-from ._recording import keeps_sparse, record_joint, record_linear
+from ._recording import keeps_sparse, record, record_joint
+from ._results import detached
 from ._traced_sparse import TracedSparse, is_sparse, make_sparse
 from ._transforms import is_transposing
-from ._tree import CONTAINERS, leaves, map_tree, matching_leaves, with_leaves
+from ._tree import children, leaves, map_tree, matching_leaves, with_leaves
 
 
 def custom_op(forward: Callable[..., Any], bprop: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,11 +39,13 @@ def custom_op(forward: Callable[..., Any], bprop: Callable[..., Any]) -> Callabl
     @functools.wraps(forward, updated=())
     def op(*args: Any, **kwargs: Any) -> Any:
         args = tuple(map(resolve, args))
+        before_write()  # it may refill the buffer that it returned before
         result = forward(*map(plain, args), **kwargs)
         if any(map(is_traced, leaves(result))):
             raise TypeError(f"{name} must get each traced value as a positional argument of its own")
         if not any(map(is_traced, args)):
             return result
+        kwargs = {key: _copy_if_ids(value) for key, value in kwargs.items()}
 
         def rule(out: Any, *values: Any) -> Any:
             def pullback(dout: Any) -> list[Any]:
@@ -72,7 +76,8 @@ def _takes_dout_by_keyword(bprop: Callable[..., Any]) -> bool:
 
 
 def _copy_if_ids(arg: Any) -> Any:
-    return arg.copy() if isinstance(arg, np.ndarray) and arg.dtype.kind in "biu" else arg
+    is_ids = type(arg) is list or (isinstance(arg, np.ndarray) and arg.dtype.kind in "biu")
+    return arg.copy() if is_ids else arg
 
 
 def _as_result(value: Any, name: str) -> Any:
@@ -85,19 +90,15 @@ def _as_result(value: Any, name: str) -> Any:
 
 def _own(gradient: Any, value: Any) -> Any:
     """Return a gradient that the user's code may overwrite: the tape's may be shared or a broadcast view."""
-    if gradient is None:
-        return np.zeros(value.shape, value.dtype)
-    return gradient.copy() if isinstance(gradient, np.ndarray | RowTensor | COOTensor) else gradient
+    return np.zeros(value.shape, value.dtype) if gradient is None else detached(gradient)
 
 
-def _borrowed(gradient: Any, name: str) -> Any:
-    """Return the user's gradient read-only, so that it is copied if it goes all the way to a result."""
+def _taken_back(gradient: Any, name: str) -> Any:
+    """Return a copy of a gradient from the user's code, which may keep it, or refill it at its next call."""
     gradient = resolve(gradient)
-    if isinstance(gradient, Operand) or is_sparse(gradient):
-        return gradient
-    view = as_values(gradient, name).view()
-    view.flags.writeable = False
-    return view
+    return detached(
+        gradient if isinstance(gradient, Operand) or is_sparse(gradient) else as_values(gradient, name)
+    )
 
 
 def _checked_gradients(gradients: Any, args: tuple[Any, ...], out: Any, name: str) -> list[Any]:
@@ -112,7 +113,7 @@ def _checked_gradients(gradients: Any, args: tuple[Any, ...], out: Any, name: st
     for position, (gradient, arg) in enumerate(zip(gradients, args, strict=True)):
         if gradient is not None and hasattr(arg, "shape"):
             what = f"the gradient that the bprop of {name} returned for argument {position}"
-            gradient = _borrowed(gradient, what)
+            gradient = _taken_back(gradient, what)
             # One with the result's shape is that of an argument that was broadcast.
             if gradient.shape not in (arg.shape, getattr(out, "shape", None)):
                 raise ValueError(f"{what} must have shape {arg.shape}, got {gradient.shape}")
@@ -132,27 +133,27 @@ def grad_hook(x: Any, fn: Callable[[Any], Any]) -> Any:
     def pullback(gradient: Any) -> Any:
         if is_transposing.get():  # a forward derivative has no gradient to show
             return gradient
-        shown = _own(gradient, None)
+        shown = detached(gradient)
+        if fusing.get() and type(shown) is RowTensor and not entries_of(shown).is_plain:
+            shown = RowTensor(shown.indices, shown.values.copy(), shown.shape)  # to be written to, as unfused
         replacement = fn(shown)
-        if replacement is None:
-            return shown
-        replacement = _borrowed(replacement, "the result of fn")
+        replacement = _taken_back(shown if replacement is None else replacement, "the result of fn")
         if replacement.shape != gradient.shape:
             raise ValueError(f"fn must return a gradient of shape {gradient.shape}, got {replacement.shape}")
         return replacement
 
-    if isinstance(x, (*CONTAINERS, TracedSparse)):
+    if isinstance(x, TracedSparse) or children(x) is not None:
         raise TypeError(f"x must be an array or a Parameter, got {type(x).__name__}")
-    return record_linear("grad_hook", plain(x), resolve(x), pullback)
+    return record("grad_hook", plain(x), (x,), lambda *_: pullback)
 
 
 def stop_gradient(x: Any) -> Any:
-    """Return the value of `x`, or of a list, tuple or dict of values, as a constant. Nothing is copied."""
+    """Return the value of `x`, or of nested containers of values, as a constant. Nothing is copied."""
 
     def constant(leaf: Any) -> Any:
         if isinstance(leaf, TracedSparse):
             return make_sparse(leaf.indices, plain(leaf.values), leaf.shape)
-        return plain(leaf)
+        return handed_out(plain(leaf)) if isinstance(leaf, Operand) else leaf
 
     return map_tree(constant, x)
 
@@ -164,9 +165,9 @@ def dout_cast(dout: Any, x: Any) -> Any:
     list of them, for which `x` is one value or has the same structure. A narrowing cast of a sparse gradient
     sums its duplicates first. A real `x` takes the real part.
     """
-    if isinstance(dout, CONTAINERS):
+    if children(dout) is not None:
         douts = leaves(dout)
-        xs = matching_leaves(dout, x, "x") if isinstance(x, CONTAINERS) else [x] * len(douts)
+        xs = matching_leaves(dout, x, "x") if children(x) is not None else [x] * len(douts)
         return with_leaves(dout, map(dout_cast, douts, xs))
     if dout is None:
         return None

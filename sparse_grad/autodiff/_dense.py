@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowtensor import _dtypes, _memory
+from rowtensor import lowlevel
 
 from ._operand import plain
 from ._recording import primitive, record_joint
@@ -23,7 +23,7 @@ def cast(x: Any, dtype: np.dtype[Any]) -> Any:
         return x
     if x.dtype.kind == "c" and dtype.kind != "c":
         return cast(x.real, dtype)
-    return _dtypes.cast(x, dtype) if isinstance(x, np.ndarray) and x.ndim else x.astype(dtype)
+    return lowlevel.cast(x, dtype) if isinstance(x, np.ndarray) and x.ndim else x.astype(dtype)
 
 
 def conj(x: Any) -> Any:
@@ -42,7 +42,7 @@ def unbroadcast(gradient: Any, shape: tuple[int, ...], op: str) -> Any:
     if added < 0 or any(n not in (1, m) for n, m in zip(shape, gradient.shape[added:], strict=True)):
         raise ValueError(f"{op} gave a gradient of shape {gradient.shape} for a value of shape {shape}")
     axes = (*range(added), *(added + axis for axis, n in enumerate(shape) if n == 1))
-    return gradient.sum(axis=axes, dtype=_dtypes.accumulator(gradient.dtype)).reshape(shape)
+    return gradient.sum(axis=axes, dtype=lowlevel.accumulator(gradient.dtype)).reshape(shape)
 
 
 class Scatter(NamedTuple):
@@ -82,10 +82,10 @@ class Scatter(NamedTuple):
             *shape[axis + 1 :],
         ):
             return None
-        padded = _memory.empty((*shape[:axis], count + 1, *shape[axis + 1 :]), values.dtype)
+        padded = lowlevel.empty((*shape[:axis], count + 1, *shape[axis + 1 :]), values.dtype)
         listed, zeros = np.split(padded, [count], axis)
         listed[...], zeros[...] = values, 0
-        return padded.take(sources, axis, _memory.empty(shape, padded.dtype), "clip")
+        return padded.take(sources, axis, lowlevel.empty(shape, padded.dtype), "clip")
 
 
 def _indexed_axis(key: Any) -> int | None:
@@ -111,7 +111,7 @@ def _flat_positions(shape: tuple[int, ...], axis: int, indices: np.ndarray) -> n
 
 def assemble(pieces: Sequence[Scatter], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """Return the sum of `pieces`, which may be traced, as one array."""
-    buffer = np.zeros(shape, _dtypes.accumulator(dtype))
+    buffer = np.zeros(shape, lowlevel.accumulator(dtype))
     for piece in pieces:
         piece.add_into(buffer)
     places = [(piece.key, piece.may_repeat) for piece in pieces]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Any
 
+from rowtensor.lowlevel import STORE_TYPES
+
 from ._registry import Function
+from ._tree import map_tree
 
 
 class Operand:
@@ -13,13 +15,23 @@ class Operand:
 
     __slots__ = ()
 
+    def _unread(self) -> Any:
+        """Return the traced value that this is at present, or else its `_source`."""
+        raise NotImplementedError
+
+    def _source(self) -> Any:
+        """Return the array, whether traced or not. For a Parameter's, return the RowStore that holds it."""
+        raise NotImplementedError
+
     def _resolved(self) -> Any:
         """Return the traced value that this is at present, or else its array."""
-        raise NotImplementedError
+        value = self._unread()
+        return value.read() if type(value) in STORE_TYPES else value
 
     def _plain(self) -> Any:
         """Return the array, whether traced or not."""
-        raise NotImplementedError
+        value = self._source()
+        return value.read() if type(value) in STORE_TYPES else value
 
     def _rebinds(self) -> bool:
         """Tell whether ``x += y`` makes a new object, as it does for a NumPy scalar."""
@@ -39,6 +51,15 @@ class Operand:
         return value
 
 
+class Unevaluated(Operand):
+    """An array of `sg.fuse`, which is computed when `plain` asks for it. Users see one only inside a Traced.
+
+    Rules and pullbacks compute with it as they do with a traced value under nested differentiation.
+    """
+
+    __slots__ = ()
+
+
 def resolve(x: Any) -> Any:
     """Return what `x` stands for here and now: a value that is being traced, or a plain one."""
     return x._resolved() if isinstance(x, Operand) else x
@@ -46,7 +67,7 @@ def resolve(x: Any) -> Any:
 
 def is_traced(x: Any) -> bool:
     """Tell whether `x` is a dense value that is being differentiated."""
-    return isinstance(x, Operand) and isinstance(x._resolved(), Operand)
+    return isinstance(x, Operand) and isinstance(x._unread(), Operand)
 
 
 def plain(x: Any) -> Any:
@@ -54,12 +75,16 @@ def plain(x: Any) -> Any:
     return x._plain() if isinstance(x, Operand) else x
 
 
+def constant(x: Any) -> Any:
+    """As `plain`, for the rule of an op that can be fused: a lazy array stays lazy."""
+    return x if isinstance(x, Unevaluated) else plain(x)
+
+
+def source_of(x: Any) -> Any:
+    """As `plain`, for an op that reads only some rows: a Parameter gives its RowStore, not all its rows."""
+    return x._source() if isinstance(x, Operand) else x
+
+
 def map_operands(function: Function, x: Any) -> Any:
     """Apply `function` to the Operands in an argument list, such as that of `np.concatenate`."""
-    if type(x) is list or type(x) is tuple:
-        return type(x)([map_operands(function, item) for item in x])
-    if isinstance(x, (list, tuple, deque)):
-        return tuple(map_operands(function, item) for item in x)
-    if type(x) is dict:
-        return {key: map_operands(function, item) for key, item in x.items()}
-    return function(x) if isinstance(x, Operand) else x
+    return map_tree(lambda leaf: function(leaf) if isinstance(leaf, Operand) else leaf, x)

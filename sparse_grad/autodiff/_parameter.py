@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowtensor._dtypes import is_inexact
+from rowtensor.lowlevel import Layout, RowStore, Shard, is_inexact
 
 from ._array_like import DIRECT_OPERANDS, ArrayOperand
-from ._trace import innermost, new_key
+from ._fusing import handed_out
+from ._registry import IMPLEMENTATIONS
+from ._trace import innermost
 
 _PLACEMENTS = ("replicated", "sharded", "local")
 
@@ -24,29 +28,40 @@ class Parameter(ArrayOperand):
     a part of them (``"sharded"``) or values of its own (``"local"``).
     """
 
-    # For a table that fuses several fields: the first row of each, then the row count.
-    _fields: np.ndarray | None = None
-    _is_shard_of_layer = False  # whether other processes hold the layer's other rows
-    _updated_at = -1  # on the clock of `new_key`
-
     def __init__(self, array: ArrayLike, name: str | None = None, placement: str = "replicated") -> None:
-        if placement not in _PLACEMENTS:
-            raise ValueError(f"placement must be one of {_PLACEMENTS}, got {placement!r}")
-        self._data = _trainable(array)
+        self._store = RowStore(_trainable(array))
         self.name = name
         self.placement = placement
 
     @property
     def data(self) -> np.ndarray:
         """The array itself. No gradient flows through it."""
-        return self._data
+        return handed_out(self._store.read())
 
     @data.setter
     def data(self, array: ArrayLike) -> None:
-        self._data = _trainable(array)
-        self._mark_updated()
+        if hasattr(self, "_store"):
+            self._store.replace(_trainable(array))
+        else:  # in the constructor of a subclass
+            self._store = RowStore(_trainable(array))
 
-    def _resolved(self) -> Any:
+    @property
+    def placement(self) -> str:
+        """How the values are spread over the processes."""
+        return self._store.layout.placement
+
+    @placement.setter
+    def placement(self, placement: str) -> None:
+        if placement not in _PLACEMENTS:
+            raise ValueError(f"placement must be one of {_PLACEMENTS}, got {placement!r}")
+        self._store.layout = self._store.layout._replace(placement=placement)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not self._store.is_settled and type(key) is np.ndarray and key.dtype.kind in "iu" and key.ndim:
+            return IMPLEMENTATIONS[operator.getitem][0](self, key)  # a lookup settles only its own rows
+        return super().__getitem__(key)
+
+    def _unread(self) -> Any:
         trace = innermost.get()
         while trace is not None:
             if trace.tape is not None:
@@ -54,16 +69,28 @@ class Parameter(ArrayOperand):
                 if traced is not None:
                     return traced
             trace = trace.outer
-        return self._data
+        return self._store
 
-    def _plain(self) -> np.ndarray:
-        return self._data
+    def _source(self) -> RowStore:
+        return self._store
 
     def _mark_updated(self) -> None:
-        self._updated_at = new_key()
+        self._store.mark_written()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_updated_at": -1}  # another process has another clock
+        return {**vars(self), "_store": copy.copy(self._store)}  # even a shallow copy may be given other data
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_store" not in state:  # pickled by release 0.1
+            starts, partition = (
+                state.pop("_fields", None),
+                state.pop("partition") if "_is_shard_of_layer" in state else None,
+            )
+            fields = None if starts is None else tuple(np.diff(starts).tolist())
+            shard = None if partition is None else Shard(partition, state.pop("rank"), partition.size)
+            state.pop("_updated_at", None)
+            state["_store"] = RowStore(state.pop("_data"), Layout(fields, state.pop("placement"), shard))
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"name={self.name!r}, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -24,6 +25,8 @@ class Implementation(NamedTuple):
 
 
 IMPLEMENTATIONS: dict[Any, Implementation] = {}
+# What a traced array does with sparse values. `_traced_sparse`, which is built on traced arrays, fills it.
+WITH_SPARSE: dict[str, Function] = {}
 _by_dotted_name: dict[str, Implementation] = {}
 
 
@@ -75,8 +78,7 @@ def call(target: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
                 f"{name_of(target)} cannot write a traced result in place (out=, or an operator such as +=): "
                 "the gradient would be lost. Assign the result instead, as in a = a + b"
             )
-        if keywords is not None and not keywords.issuperset(kwargs):
-            kwargs = _supported(target, kwargs, keywords)
+        kwargs = _supported(target, kwargs, keywords)
     return function(*args, **kwargs)
 
 
@@ -87,18 +89,22 @@ def _parameters(target: Function) -> list[inspect.Parameter]:
         return []
 
 
-def _supported(target: Function, kwargs: dict[str, Any], keywords: frozenset[str]) -> dict[str, Any]:
-    """Return the arguments among `keywords`. Any other must only spell out its default."""
-    defaults = {parameter.name: parameter.default for parameter in _parameters(target)}
-    defaults.update(where=True, dtype=None)
-    unsupported = [
-        f"{key}={value!r}"
-        for key, value in kwargs.items()
-        if key not in keywords and value is not defaults.get(key, inspect.Parameter.empty)
-    ]
-    if unsupported:
-        raise TypeError(f"{name_of(target)} does not support {', '.join(unsupported)} with traced values")
-    return {key: value for key, value in kwargs.items() if key in keywords}
+@functools.cache
+def _defaults(target: Function) -> dict[str, Any]:
+    return {"dtype": None} | {p.name: p.default for p in _parameters(target)}
+
+
+def _supported(target: Function, kwargs: dict[str, Any], keywords: frozenset[str] | None) -> dict[str, Any]:
+    """Drop the arguments that only spell out a default of `target`. The rest must be among `keywords`."""
+    defaults, given = _defaults(target), {}
+    for key, value in kwargs.items():
+        is_default = value is defaults.get(key, inspect.Parameter.empty) or (key == "where" and value is True)
+        if keywords is None or key in keywords:
+            if not is_default or value is False:  # a rule may choose for itself if not told, as einsum does
+                given[key] = value
+        elif not is_default:
+            raise TypeError(f"{name_of(target)} does not support {key}={value!r} with traced values")
+    return given
 
 
 def no_rule(name: str) -> TypeError:

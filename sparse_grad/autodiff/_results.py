@@ -6,33 +6,51 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from rowtensor import COOTensor, RowTensor
+from rowtensor.lowlevel import empty, entries_of, from_entries
 
 from ._operand import Operand
 from ._parameter import Parameter
 from ._trace import Node
 
-_STORED_SPARSE = (RowTensor, COOTensor)
-_DENSE = (np.ndarray, np.generic)
+_STORED_SPARSE = frozenset({RowTensor, COOTensor})
 
 
 def finished(found: list[Any], inputs: list[tuple[Any, Node | None]], douts: Sequence[Any]) -> list[Any]:
     """Return the gradients `found` for `inputs`, copying one only if it is a view of something shared."""
-    taken = {id(_owner(dout)) for dout in douts if isinstance(dout, np.ndarray)}
-    gradients = _separate_sparse(found, taken)
+    if len(found) == 1 and type(found[0]) is RowTensor:
+        return found
+    sparse_in: dict[int, list[int]] = {}
+    for i, gradient in enumerate(found):
+        if type(gradient) in _STORED_SPARSE:
+            sparse_in.setdefault(id(_buffer_of(gradient)), []).append(i)
+    for group in sparse_in.values():
+        for i in _overlapping(found, group) if len(group) > 1 else ():
+            found[i] = detached(found[i])
+    # A sparse gradient may borrow a dout, which is what makes the backward pass of a lookup free.
+    taken = {id(_buffer_of(d)) for d in douts if isinstance(d, np.ndarray) or type(d) in _STORED_SPARSE}
+    taken.update(sparse_in)
     for i, (source, node) in enumerate(inputs):
-        gradient = gradients[i]
-        if gradient is None and node is not None:
-            gradient = _zero(source, node)
-        if isinstance(gradient, _DENSE):
-            gradient = (
-                _unshared(gradient, taken)
-                if isinstance(source, (np.ndarray, Operand))
-                else np.asarray(gradient)[()]
-            )
-        gradients[i] = gradient
-    return gradients
+        if found[i] is None and node is not None:
+            found[i] = _zero(source, node)
+        if isinstance(found[i], (np.ndarray, np.generic)):
+            dense = np.asarray(found[i])
+            found[i] = _unshared(dense, taken) if isinstance(source, (np.ndarray, Operand)) else dense[()]
+    return found
+
+
+def detached(gradient: Any) -> Any:
+    """Return a copy of a plain gradient, dense or sparse, in recycled memory. A traced one never changes."""
+    if type(gradient) in _STORED_SPARSE:
+        entries = entries_of(gradient)
+        return from_entries(entries.with_source(detached(entries.source)), like=gradient)
+    if not isinstance(gradient, np.ndarray):
+        return gradient
+    copy = empty(gradient.shape, gradient.dtype)
+    copy[...] = gradient
+    return copy
 
 
 def _zero(source: Any, node: Node) -> Any:
@@ -42,33 +60,28 @@ def _zero(source: Any, node: Node) -> Any:
     return np.zeros(shape, dtype)
 
 
-def _owner(array: np.ndarray) -> np.ndarray:
-    return array.base if isinstance(array.base, np.ndarray) else array
+def _buffer_of(gradient: Any) -> np.ndarray:
+    """Return the array of which the values are a view."""
+    array = gradient if isinstance(gradient, np.ndarray) else entries_of(gradient).source
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
-def _separate_sparse(found: list[Any], taken: set[int]) -> list[Any]:
-    """Copy sparse gradients that have the same values, as those of ``a[i] + b[j]`` do."""
-    gradients = list(found)
-    sharing: dict[int, list[int]] = {}
-    for i, gradient in enumerate(found):
-        if type(gradient) in _STORED_SPARSE:
-            sharing.setdefault(id(_owner(gradient._entries.source)), []).append(i)
-    taken.update(sharing)
-    for group in sharing.values():
-        if len(group) > 1:  # They may be disjoint parts of one buffer, as after a concatenation.
-            starts = set()
-            for i in group:
-                start = found[i]._entries.source.ctypes.data
-                if start in starts:
-                    gradients[i] = found[i].copy()
-                starts.add(start)
-    return gradients
+def _overlapping(found: list[Any], group: list[int]) -> list[int]:
+    """Return those to copy so that the rest lie apart. After a concatenation they may all do so already."""
+    overlapping, free_from = [], 0
+    for (start, stop), i in sorted((byte_bounds(entries_of(found[i]).source), i) for i in group):
+        if start < free_from:
+            overlapping.append(i)
+        else:
+            free_from = stop
+    return overlapping
 
 
-def _unshared(gradient: Any, taken: set[int]) -> np.ndarray:
-    gradient = np.asarray(gradient)
-    owner, flags = id(_owner(gradient)), gradient.flags
-    if owner in taken or not (flags.writeable and flags.forc):
+def _unshared(gradient: np.ndarray, taken: set[int]) -> np.ndarray:
+    buffer, flags = id(_buffer_of(gradient)), gradient.flags
+    if buffer in taken or not (flags.writeable and flags.forc):
         return gradient.copy()
-    taken.add(owner)
+    taken.add(buffer)
     return gradient

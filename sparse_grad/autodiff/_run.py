@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rowtensor import RowTensor
-from rowtensor._checks import as_values
-from rowtensor._dtypes import is_inexact
+from rowtensor.lowlevel import as_values, is_inexact
 
-from ._backward import Pending, backward, receive, send
+from ._backward import Pending, backward, send
+from ._fusing import fusing
 from ._operand import Operand, resolve
 from ._parameter import Gradients, Parameter
 from ._results import finished
-from ._trace import Entry, Node, Trace, Traced, innermost, new_key
+from ._trace import Node, Tape, Trace, Traced, innermost
 from ._traced_sparse import TracedSparse, make_sparse
-from ._tree import map_tree, with_leaves
+from ._tree import IsLeaf, is_record, leaves, map_tree, with_leaves
 
 Target = int | Parameter
+
+
+def is_differentiable(x: Any) -> bool:
+    """Tell whether `x` is a dense floating or complex value."""
+    if isinstance(x, np.ndarray | np.generic):
+        return is_inexact(x.dtype)
+    return isinstance(x, Operand | float | complex)
+
+
+def is_settings(x: Any) -> bool:
+    """Tell whether `x` is a record with no array to differentiate. Its Python floats stay constants."""
+    return is_record(x) and not any(hasattr(leaf, "dtype") and is_differentiable(leaf) for leaf in leaves(x))
 
 
 class Run:
@@ -29,62 +41,65 @@ class Run:
     or None where the leaf does not depend on the targets.
     """
 
-    __slots__ = ("inputs", "layout", "outputs", "params", "read", "tape", "value")
+    __slots__ = ("fuser", "inputs", "layout", "only_parameters", "outputs", "read", "tape", "value")
 
     def __init__(
-        self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Target]
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        targets: list[Target],
+        is_constant: IsLeaf = is_settings,
     ) -> None:
         trace = Trace()
-        self.tape: list[Entry] = trace.tape  # type: ignore[assignment]
+        self.tape: Tape = trace.tape  # type: ignore[assignment]
         self.read = trace.parameters
         self.inputs: list[tuple[Any, Node | None]] = []
-        self.layout: list[Any] | None = None  # the targets' containers, unless all are Parameters
-        self.params = targets
-        for target in targets:
-            if isinstance(target, int):
-                args = self._follow_arguments(trace, args, targets)
-                break
-        else:
-            for param in targets:
-                trace.parameters[param] = self._follow(trace, param, param._resolved())  # type: ignore[union-attr]
-
-        token = innermost.set(trace)
-        try:
-            result = f(*args, **kwargs)
-            if type(result) is Traced and result._trace is trace:
-                self.value = result._value
-                self.outputs: list[Node | None] = [result._node]
-            else:
-                self.outputs = []
-                self.value = map_tree(lambda leaf: self._release(trace, leaf), result)
-        finally:
-            innermost.reset(token)
-            trace.tape = None
-            trace.parameters = {}  # its values refer back to the trace
-
-    def _follow_arguments(
-        self, trace: Trace, args: tuple[Any, ...], targets: list[Target]
-    ) -> tuple[Any, ...]:
+        self.layout: list[Any] = []  # for each target, its containers
+        self.only_parameters = True
         followed = list(args)
-        self.layout = []
         for target in targets:
             if isinstance(target, Parameter):
-                trace.parameters[target] = self._follow(trace, target, target._resolved())
+                trace.parameters[target] = self._follow(trace, target, target._unread())
                 self.layout.append(target)
                 continue
             if not -len(args) <= target < len(args):
                 raise ValueError(f"wrt names argument {target}, but {len(args)} were passed by position")
             if followed[target] is not args[target]:
                 raise ValueError(f"wrt names argument {target} twice")
-            followed[target] = map_tree(lambda leaf: self._follow_leaf(trace, leaf), args[target])
-            self.layout.append(map_tree(lambda leaf: leaf, args[target]))
-        return tuple(followed)
+            followed[target] = map_tree(
+                functools.partial(self._follow_leaf, trace), args[target], is_constant
+            )
+            self.only_parameters &= isinstance(args[target], Parameter)
+            self.layout.append(map_tree(_if_parameter, args[target], is_constant))
+
+        try:
+            innermost.set(trace)
+            result = f(*followed, **kwargs)
+            if type(result) is Traced and result._trace is trace:
+                self.value = result._outside()
+                self.outputs: list[Node | None] = [result._node]
+            else:
+                self.outputs = []
+                self.value = map_tree(functools.partial(self._release, trace), result)
+            trace.end()  # within the `try`, since Ctrl-C may arrive here too
+        except BaseException:
+            trace.end()
+            self.fuser = trace.fuser
+            self.settle()
+            raise
+        self.fuser = trace.fuser
+
+    def settle(self) -> None:
+        """Compute the lazy arrays that are still held, since what they read may change from now on."""
+        if self.fuser is not None:
+            self.fuser.before_write()
 
     def _follow_leaf(self, trace: Trace, leaf: Any) -> Any:
         if isinstance(leaf, Parameter):
             trace.parameters.setdefault(leaf, None)
         if isinstance(leaf, Operand):
-            return self._follow(trace, leaf, leaf._resolved())
+            return self._follow(trace, leaf, leaf._unread())
         if not is_differentiable(leaf):
             self.inputs.append((leaf, None))
             return leaf
@@ -92,10 +107,9 @@ class Run:
         return self._follow(trace, leaf, array if isinstance(leaf, np.ndarray) else array[()])
 
     def _follow(self, trace: Trace, source: Any, value: Any) -> Traced:
-        dtype = value.dtype
-        node = (new_key(), value.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
-        self.inputs.append((source, node))
-        return Traced(value, trace, node)
+        traced = trace.follow(value)
+        self.inputs.append((source, traced._node))
+        return traced
 
     def _release(self, trace: Trace, leaf: Any) -> Any:
         """Take this trace's wrapper off a result, and note its node."""
@@ -104,7 +118,7 @@ class Run:
         leaf = resolve(leaf)
         if type(leaf) is Traced and leaf._trace is trace:
             self.outputs.append(leaf._node)
-            return leaf._value
+            return leaf._outside()
         self.outputs.append(None)
         return leaf
 
@@ -114,24 +128,21 @@ class Run:
         for i, dout in enumerate(douts):
             if node := self.outputs[i]:
                 send(pending, node, dout, "the result")
-        backward(self.tape.copy() if keep_tape else self.tape, pending)
-        found = []
-        for _, node in self.inputs:
-            found.append(node and receive(pending, node))
-        return found
+        tape = self.tape.copy() if keep_tape else self.tape
+        if self.fuser is None or not self.fuser.sources:
+            return backward(tape, pending, self.inputs)
+        before, self.fuser.is_backward = fusing.get(), True
+        try:
+            fusing.set(self.fuser)
+            return backward(tape, pending, self.inputs, self.fuser)
+        finally:
+            fusing.set(before)
+            self.settle()
 
     def gradients(self, douts: Sequence[Any], keep_tape: bool) -> tuple[Any, ...]:
         """Return one gradient for each target, in the form that users are promised."""
-        found = self.pull_back(douts, keep_tape)
-        if len(found) != 1 or type(found[0]) is not RowTensor:
-            found = finished(found, self.inputs, douts)
-        if self.layout is None:
-            return Gradients(found, self.params)  # type: ignore[arg-type]
-        return self._arranged(found)
-
-    def _arranged(self, found: list[Any]) -> tuple[Any, ...]:
-        assert self.layout is not None
-        if all(isinstance(tree, Parameter) for tree in self.layout):
+        found = finished(self.pull_back(douts, keep_tape), self.inputs, douts)
+        if self.only_parameters:
             return Gradients(found, self.layout)
         arranged = with_leaves(self.layout, found)
         return tuple(
@@ -140,11 +151,8 @@ class Run:
         )
 
 
-def is_differentiable(x: Any) -> bool:
-    """Tell whether `x` is a dense floating or complex value."""
-    if isinstance(x, np.ndarray | np.generic):
-        return is_inexact(x.dtype)
-    return isinstance(x, Operand | float | complex)
+def _if_parameter(leaf: Any) -> Parameter | None:
+    return leaf if isinstance(leaf, Parameter) else None
 
 
 def _is_parameter_list(tree: Any) -> bool:

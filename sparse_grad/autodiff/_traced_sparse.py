@@ -12,7 +12,7 @@ from rowtensor import COOTensor, RowTensor
 
 from ._dense import Scatter, assemble, cast, select
 from ._operand import is_traced, plain, resolve
-from ._registry import call, name_of
+from ._registry import WITH_SPARSE, call, name_of
 
 _KEEP_ZERO = {np.absolute, np.square, np.sqrt, np.expm1, np.log1p, np.sin, np.tan, np.sinh, np.tanh}
 _KEEP_ZERO |= {np.arcsin, np.arctan, np.arcsinh, np.arctanh}
@@ -211,3 +211,6 @@ def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 
 def _needs_dense(what: str) -> TypeError:
     return TypeError(f"{what} does not take a traced sparse value. Use .coalesce().values or .to_dense()")
+
+
+WITH_SPARSE.update(ufunc=sparse_ufunc, make=make_sparse)

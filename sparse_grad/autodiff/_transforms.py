@@ -5,19 +5,18 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import numpy as np
 
-from rowtensor._checks import as_values
+from rowtensor.lowlevel import as_values
 
 from ._operand import Operand, plain, resolve
 from ._parameter import Parameter
-from ._run import Run, Target, is_differentiable
-from ._trace import new_key
+from ._run import Run, Target, is_differentiable, is_settings
 from ._traced_sparse import is_sparse, make_sparse, values_at
-from ._tree import leaves, matching_leaves, with_leaves
+from ._tree import is_record, leaves, matching_leaves, with_leaves
 
 # True while `jvp` runs pullbacks only to learn the linear map that they compute.
 is_transposing: ContextVar[bool] = ContextVar("sparse_grad_is_transposing", default=False)
@@ -29,8 +28,8 @@ def value_and_grad(f: Callable[..., Any], wrt: Any = 0, has_aux: bool = False) -
     `f` returns a real scalar or, with `has_aux`, a pair ``(loss, aux)``, and that pair is the value.
 
     `wrt` is an argument position or a Parameter, for one gradient, or a sequence of them or a Module, for a
-    tuple. An argument may be a list, tuple or dict of arrays; its gradient has the same structure. Each
-    gradient has the shape and dtype of its input, and is sparse if only lookups led to it.
+    tuple. An argument may be a list, tuple, mapping or dataclass of arrays; its gradient has the same
+    structure. Each gradient has the shape and dtype of its input, and is sparse if only lookups led to it.
     """
     if not callable(f):
         raise TypeError(f"f must be callable, got {f!r}")
@@ -75,13 +74,18 @@ def vjp(f: Callable[..., Any], *args: Any, wrt: Any = None) -> tuple[Any, Callab
     gradient of each item of `wrt`: by default every argument, with None for those that are not floating or
     complex. It may be called again, but raises RuntimeError once a Parameter that `f` used has been updated.
     """
-    run = Run(f, args, {}, list(range(len(args))) if wrt is None else _targets(wrt))
+    run = (
+        Run(f, args, {}, list(range(len(args))), is_record)
+        if wrt is None
+        else Run(f, args, {}, _targets(wrt))
+    )
+    run.settle()
     out = run.value
-    made_at = new_key()
+    versions = [(param, param._store.version) for param in run.read]
 
     def pullback(dout: Any) -> tuple[Any, ...]:
-        for param in run.read:
-            if param._updated_at > made_at:
+        for param, version in versions:
+            if param._store.version != version:
                 raise RuntimeError(f"{param!r} has been updated since this pullback was made. Call vjp again")
         if type(dout) is type(out) is np.ndarray and dout.shape == out.shape and dout.dtype is out.dtype:
             return run.gradients([dout], keep_tape=True)
@@ -98,12 +102,14 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     """
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple or list of the arguments of f, got {type(args).__name__}")
-    matching_leaves(args, tangents, "tangents")
+    matching_leaves(args, tangents, "tangents", is_settings)
     moving: list[Any] = [i for i, tangent in enumerate(tangents) if tangent is not None]
     directions = [
         _checked(tangent, arg, f"tangents[{i}]")
         for i in moving
-        for arg, tangent in zip(leaves(args[i]), matching_leaves(args[i], tangents[i], ""), strict=True)
+        for arg, tangent in zip(
+            leaves(args[i], is_settings), matching_leaves(args[i], tangents[i], "", is_settings), strict=True
+        )
     ]
     run = Run(f, tuple(args), {}, moving)
     outs = leaves(run.value)
@@ -111,12 +117,9 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
 
     # The pullback is linear, and the pullback of a linear map is its transpose: the map that we want.
     def pull_back(*douts: Any) -> list[Any]:
-        token = is_transposing.set(True)
-        try:
-            with np.errstate(all="ignore"):  # the values are of no interest
-                gradients = run.pull_back(douts, keep_tape=False)
-        finally:
-            is_transposing.reset(token)
+        is_transposing.set(True)
+        np.seterr(all="ignore")  # the values are of no interest
+        gradients = run.pull_back(douts, keep_tape=False)
         seeds.extend(
             None if g is None else _seed_from(d, g) for d, g in zip(directions, gradients, strict=True)
         )
@@ -125,7 +128,8 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     zeros = tuple(
         np.zeros_like(plain(x)) if is_differentiable(x) else None for x in map(_listed_values, outs)
     )
-    transposed = Run(pull_back, zeros, {}, list(range(len(zeros))))
+    # In a context of its own, what `pull_back` sets cannot outlast it, even on Ctrl-C.
+    transposed = copy_context().run(Run, pull_back, zeros, {}, list(range(len(zeros))))
     found = transposed.gradients(seeds, keep_tape=False)
     return run.value, with_leaves(run.value, map(_like, outs, found))
 
@@ -190,7 +194,7 @@ def _targets(wrt: Any) -> list[Target]:
 
 
 def _require_differentiable(arg: Any, position: int) -> None:
-    found = leaves(arg)
+    found = leaves(arg, is_settings)
     if found and not any(map(is_differentiable, found)):
         hint = "; pass a Module as wrt" if _is_module(arg) else ""
         what = f"dtype {arg.dtype}" if isinstance(arg, np.ndarray) else type(found[0]).__name__
