@@ -5,7 +5,11 @@ Each takes `weights`, one for each example, which line up with the leading axes 
 precision of the predictions; half-precision predictions give a float32 loss.
 """
 
+from rowtensor.lowlevel import publish as _publish
+
 from ._classification import binary_cross_entropy, focal, softmax_cross_entropy
 from ._pairwise import bpr, cosine_embedding, mse
 
 __all__ = ["binary_cross_entropy", "bpr", "cosine_embedding", "focal", "mse", "softmax_cross_entropy"]
+
+_publish(__name__)

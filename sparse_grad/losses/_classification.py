@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._checks import checked_ids
-from sparse_grad.autodiff._authoring import is_traced, plain, primitive, record
+from rowtensor.lowlevel import checked_ids
+from sparse_grad.autodiff._authoring import fused, is_traced, plain, primitive, record
 from sparse_grad.ops import log_softmax, sigmoid, softmax
 from sparse_grad.ops._activations import exponentials
 from sparse_grad.ops._shape import as_operand
@@ -61,15 +61,25 @@ def focal(
     return reduced(missed ** float(gamma) * _binary_cross_entropy(logits, target), weights, reduction)
 
 
+def _one_hot(logits: Any, classes: np.ndarray) -> Any:
+    lazy = fused("one_hot", None, (logits,), classes=classes)
+    return classes[..., None] == np.arange(logits.shape[-1]) if lazy is None else lazy
+
+
 def _against_classes(logits: Any, classes: np.ndarray) -> Any:
-    values, count = plain(logits), logits.shape[-1]
+    def differentiable_rule(out: Any, logits: Any) -> Any:
+        return lambda g: g[..., None] * softmax(logits) - masked(g[..., None], _one_hot(logits, classes))
+
+    if (out := fused("softmax_cross_entropy", differentiable_rule, (logits,), classes=classes)) is not None:
+        return out
+    values = plain(logits)
     peak, terms, total = exponentials(values, -1)
     chosen = (*np.indices(classes.shape, sparse=True), classes)
 
     def rule(out: Any, logits: Any) -> Any:
         def pullback(g: Any) -> Any:
             if is_traced(logits) or is_traced(g):
-                return g[..., None] * (softmax(logits) - (classes[..., None] == np.arange(count)))
+                return differentiable_rule(out, logits)(g)
             gradient = terms * (g[..., None] / total)
             gradient[chosen] -= g
             return gradient

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor.lowlevel import add_bias, column_sums, worth_a_pass
 from sparse_grad.autodiff._authoring import cast, conj, plain, primitive, record
 
 from ._activations import rectified, relu_rule
@@ -14,19 +15,25 @@ from ._matmul import packed, product
 from ._support import narrow, widen
 
 
-def _product_plus_bias(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def _product_plus_bias(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, rectify: bool
+) -> np.ndarray:
     out = product(x, weight)
+    if bias is not None and worth_a_pass(out) and bias.dtype == out.dtype and bias.shape == out.shape[1:]:
+        add_bias(out, bias, rectify)
+        return out
     if bias is not None:
         out += bias
-    return out
+    return rectified(out, out=out) if rectify else out
 
 
 @primitive(_product_plus_bias, "linear")
-def _affine(out: Any, x: Any, weight: Any, bias: Any) -> Any:
+def _affine(out: Any, x: Any, weight: Any, bias: Any, rectify: bool) -> Any:
+    """The rule leaves out the `relu`, which the caller records."""
     return (
         lambda g: product(packed(g), conj(weight).T),
         lambda g: product(conj(x).T, packed(g)),
-        lambda g: np.ones(len(g), g.dtype) @ packed(g),
+        lambda g: column_sums(g) if worth_a_pass(g) else np.ones(len(g), g.dtype) @ packed(g),
     )
 
 
@@ -39,11 +46,9 @@ def affine(x: Any, weight: Any, bias: Any, rectify: bool = False) -> Any:
     matrix = widen(x if dtype is None else cast(x, dtype))
     if x.ndim != 2:
         matrix = matrix.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = _affine(matrix, widen(weight), None if bias is None else widen(bias))
+    out = _affine(matrix, widen(weight), None if bias is None else widen(bias), rectify)
     if rectify:
-        # The product is ours alone, and its rule does not read it.
-        values = plain(out)
-        out = record("relu", rectified(values, out=values), (out,), relu_rule)
+        out = record("relu", plain(out), (out,), relu_rule)  # neither rule reads the value between the two
     if x.ndim != 2:
         out = out.reshape(*x.shape[:-1], weight.shape[1])
     return out if dtype is None else narrow(out, dtype)

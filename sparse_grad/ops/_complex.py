@@ -32,6 +32,11 @@ def _absolute(out: Any, x: Any) -> Any:
     return lambda g: g * np.sign(x)
 
 
+@implements(np.real_if_close)
+def _real_if_close(a: Any, tol: float = 100) -> Any:
+    return a if np.iscomplexobj(np.real_if_close(plain(a), tol)) else np.real(a)
+
+
 @implements(np.sign)
 def _sign(x: Any) -> Any:
     return divide_or_zero(x, np.abs(x)) if x.dtype.kind == "c" else np.sign(plain(x))

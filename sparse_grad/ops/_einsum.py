@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sparse_grad.autodiff._authoring import Scatter, assemble, conj, implements, plain, record
+from sparse_grad.autodiff._authoring import Scatter, assemble, conj, fused, implements, plain, record
 
 from ._shape import as_operand
 from ._support import narrow, widen
@@ -93,9 +93,6 @@ def _einsum(*arguments: Any, optimize: Any = None) -> Any:
     dtype = np.result_type(*(x.dtype for x in operands))
     operands = [widen(x) for x in operands]
     terms, result = _explicit(subscripts, tuple(x.ndim for x in operands))
-    if optimize is None:
-        optimize = _is_worth_planning(_lengths(terms, operands), operands, result)
-    out = np.einsum(subscripts, *map(plain, operands), optimize=optimize)
 
     def pullback(i: int, values: tuple[Any, ...]) -> Any:
         shape, others = values[i].shape, values[:i] + values[i + 1 :]
@@ -106,4 +103,9 @@ def _einsum(*arguments: Any, optimize: Any = None) -> Any:
     def rule(out: Any, *values: Any) -> Any:
         return tuple(pullback(i, values) for i in range(len(values)))
 
+    if (out := fused("einsum", rule, operands, terms=terms, result=result)) is not None:
+        return narrow(out, dtype)
+    if optimize is None:
+        optimize = _is_worth_planning(_lengths(terms, operands), operands, result)
+    out = np.einsum(subscripts, *map(plain, operands), optimize=optimize)
     return narrow(record("einsum", out, operands, rule), dtype)

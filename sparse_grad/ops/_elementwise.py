@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from sparse_grad.autodiff._authoring import cast, conj, is_traced, plain, rule_for
+from sparse_grad.autodiff._authoring import cast, conj, implements, is_traced, plain, rule_for
 
 from ._activations import sigmoid
 from ._shape import as_operand
-from ._support import divide_or_zero, masked
+from ._support import divide_or_zero, masked, widen, with_value
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -51,18 +52,29 @@ _RECIPROCAL_OF_DERIVATIVE: dict[np.ufunc, Callable[[Any], Any]] = {
 }
 
 
+# These pullbacks are bound to the one value that they keep. That is one object where a closure is three,
+# which on a long tape of small ops is most of the garbage collector's work.
 def rule_from_input(derivative: Callable[[Any], Any]) -> Any:
     """Return the rule of an elementwise function whose derivative at `x` is ``derivative(x)``."""
-    return lambda out, x: lambda g: g * conj(derivative(x))
+    pullback = _times(derivative)
+    return lambda out, x: MethodType(pullback, x)
 
 
 def rule_from_result(derivative: Callable[[Any], Any]) -> Any:
     """Return the rule of an elementwise function whose derivative is ``derivative(result)``."""
-    return lambda out, x: lambda g: g * conj(derivative(out))
+    pullback = _times(derivative)
+    return lambda out, x: MethodType(pullback, out)
+
+
+def _times(derivative: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda kept, g: g * conj(derivative(kept))
 
 
 def _rule_from_reciprocal(reciprocal: Callable[[Any], Any]) -> Any:
-    return lambda out, x: lambda g: g / conj(reciprocal(x))
+    def pullback(x: Any, g: Any) -> Any:
+        return g / conj(reciprocal(x))
+
+    return lambda out, x: MethodType(pullback, x)
 
 
 def _linear_rule(function: np.ufunc) -> Any:
@@ -142,3 +154,13 @@ def _remainder(out: Any, x: Any, y: Any) -> Any:
 
 rule_for(np.remainder)(_remainder)
 rule_for(np.fmod)(_remainder)
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Any:
+    angle = math.pi * widen(x)
+    # Near 0 the derivatives of the quotient cancel, so its series takes over.
+    is_near = np.abs(plain(angle)) < 0.5
+    near, far = masked(angle, is_near), np.where(is_near, 1, angle)
+    series = sum((-1) ** k / math.factorial(2 * k + 1) * near ** (2 * k) for k in range(9))
+    return with_value("sinc", np.sinc(plain(x)), np.where(is_near, series, np.sin(far) / far))

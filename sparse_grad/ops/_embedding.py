@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowtensor._bag import planned_bag
-from rowtensor._lookup import planned_lookup
+from rowtensor.lowlevel import as_store, plan_lookup, planned_bag
 from sparse_grad.autodiff._authoring import (
     Scatter,
     assemble,
     conj,
+    fusing,
     is_traced,
     make_sparse,
     plain,
     record,
-    record_linear,
-    resolve,
     select,
+    source_of,
 )
 
 from ._support import widen
@@ -48,21 +47,21 @@ def lookup(
     wrap: bool = False,
     fields: np.ndarray | None = None,
 ) -> Any:
-    """As `embedding_lookup`, with all the options of `planned_lookup`."""
-    table = resolve(table)
-    out, plan = planned_lookup(
-        plain(table), ids, row_offset=row_offset, padding_idx=padding_idx, wrap=wrap, fields=fields
-    )
+    """As `embedding_lookup`, with all the options of `plan_lookup`."""
+    store = as_store(source_of(table))
+    plan = plan_lookup(store, ids, row_offset, padding_idx, wrap, fields)
 
     def pullback(g: Any) -> Any:
         if type(g) is np.ndarray:
             return plan.gradient(g.copy() if 0 in g.strides else g)  # users get to see it, as `values`
-        rows = g.reshape(plan.n_ids, *plan.table_shape[1:])
+        rows = g.reshape(len(plan.rows), *plan.table_shape[1:])
         if plan.positions is not None:
             rows = select(rows, plan.positions, False)
         return make_sparse(plan.indices, rows, plan.table_shape)
 
-    return record_linear("embedding_lookup", out, table, pullback)
+    if (fuser := fusing.get()) and (out := fuser.look_up(table, store, plan, pullback)) is not None:
+        return out
+    return record("embedding_lookup", plan.read(store), (table,), lambda *_: pullback)
 
 
 def embedding_bag(
@@ -86,7 +85,7 @@ def bag(
     table: Any, ids: ArrayLike, offsets: ArrayLike | None, *, mode: str, weights: Any, **options: Any
 ) -> Any:
     """As `embedding_bag`, with all the options of `planned_bag`."""
-    out, plan = planned_bag(plain(table), ids, offsets, mode=mode, weights=plain(weights), **options)
+    out, plan = planned_bag(source_of(table), ids, offsets, mode=mode, weights=plain(weights), **options)
     # The caller may refill its buffer. Constant weights are in the plan already.
     weights = weights.copy() if is_traced(weights) else None
 

@@ -9,8 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from rowtensor import RowTensor
-from rowtensor._checks import as_ids, as_int, checked_ids
-from rowtensor._dtypes import accumulator
+from rowtensor.lowlevel import accumulator, as_ids, as_int, checked_ids
 from sparse_grad.autodiff._authoring import cast, plain, record, select
 
 from ._arithmetic import unchanged

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from rowtensor._checks import as_int
+from rowtensor.lowlevel import as_int
 from sparse_grad.autodiff._authoring import plain, primitive, record
 
 from ._shape import as_operand

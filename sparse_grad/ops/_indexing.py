@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from rowtensor._checks import as_ids
-from sparse_grad.autodiff._authoring import implements, make_sparse, plain, record_linear, select
+from rowtensor.lowlevel import as_ids
+from sparse_grad.autodiff._authoring import implements, make_sparse, plain, record, select
 
 from ._embedding import lookup
 
@@ -75,7 +75,7 @@ def pick(x: Any, key: tuple[Any, ...]) -> Any:
             indices[..., axis] = np.where(index < 0, index + shape[axis], index)
         return make_sparse(indices.reshape(-1, len(shape)), g.reshape(-1), shape)
 
-    return record_linear("getitem", out, x, pullback)
+    return record("getitem", out, (x,), lambda *_: pullback)
 
 
 @implements(np.take)

@@ -1,12 +1,14 @@
-"""Factorisations, inverses and determinants of `numpy.linalg`, with leading batch axes."""
+"""The Cholesky factor, inverses, powers and determinants of `numpy.linalg`, with leading batch axes."""
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from sparse_grad.autodiff._authoring import (
+    cast,
     conj,
     implements,
     is_traced,
@@ -17,9 +19,13 @@ from sparse_grad.autodiff._authoring import (
     select,
 )
 
+from ._decompositions import rounding_level
 from ._reductions import product_of_others
 from ._shape import as_operand
 from ._solves import adjoint_of, outer_sum, solve_triangular
+from ._support import as_inexact, divide_or_zero, masked, with_value
+
+_PINV_CUTOFF = 1e-15  # NumPy's default
 
 
 @rule_for(np.linalg.cholesky)
@@ -54,6 +60,76 @@ def _solve(a: Any, b: Any) -> Any:
 @rule_for(np.linalg.inv)
 def _inv(out: Any, a: Any) -> Any:
     return lambda g: -(adjoint_of(out) @ g @ adjoint_of(out))
+
+
+def _pseudo_inverse(a: Any, inverse: np.ndarray, s: np.ndarray, kept: np.ndarray) -> Any:
+    """Give derivatives to `inverse`, which inverts those singular values `s` of `a` that are `kept`."""
+    if np.any(~kept & (s > rounding_level(s))):  # what was cut off is no mere rounding, and has its effect
+        u, values, vh = np.linalg.svd(a, full_matrices=False)
+        scaled = divide_or_zero(adjoint_of(vh), masked(values, kept)[..., None, :])
+        return with_value("pinv", inverse, scaled @ adjoint_of(u))
+    rank = kept.sum(-1)
+
+    def rule(out: Any, a: Any) -> Any:
+        def pullback(g: Any) -> Any:
+            back, gh = adjoint_of(out), adjoint_of(g)
+            da = -_chain(back, g, back)
+            if np.any(rank < a.shape[-2]):  # the range can turn
+                term = _chain(gh, out, back)
+                da = da + term - _chain(a, out, term)
+            if np.any(rank < a.shape[-1]):  # and so can the null space
+                term = _chain(back, out, gh)
+                da = da + term - _chain(term, out, a)
+            return da
+
+        return pullback
+
+    return record("pinv", inverse, (a,), rule)
+
+
+def _chain(a: Any, b: Any, c: Any) -> Any:
+    """Return ``a @ b @ c`` for shapes (m, n), (n, m) and (m, n), through the smaller square."""
+    return a @ (b @ c) if a.shape[-2] >= a.shape[-1] else (a @ b) @ c
+
+
+@implements(np.linalg.pinv)
+def _pinv(a: Any, rcond: Any = None, *, rtol: Any = _PINV_CUTOFF) -> Any:
+    if rcond is not None and rtol is not _PINV_CUTOFF:
+        raise ValueError(f"give rcond or rtol, not both: got {rcond} and {rtol}")
+    if a.size == 0:
+        return np.linalg.pinv(plain(a))
+    s = np.linalg.svdvals(plain(a))
+    if rcond is None:
+        rcond = max(a.shape[-2:]) * np.finfo(s.dtype).eps if rtol is None else rtol
+    kept = s > np.asarray(rcond)[..., None] * s[..., :1]
+    return _pseudo_inverse(a, np.linalg.pinv(plain(a), rcond), s, kept)
+
+
+@implements(np.linalg.lstsq)
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
+    a, b = as_inexact(a, "a"), as_inexact(b, "b")
+    solution, residuals, rank, s = np.linalg.lstsq(plain(a), plain(b), rcond)
+    a = cast(a, solution.dtype)
+    u, _, vh = np.linalg.svd(plain(a), full_matrices=False)
+    inverse = (adjoint_of(vh[:rank]) / s[:rank]) @ adjoint_of(u[:, :rank])
+    x = with_value("lstsq", solution, _pseudo_inverse(a, inverse, s, np.arange(len(s)) < rank) @ b)
+    if residuals.size:
+        error = b - a @ x
+        residuals = with_value("lstsq", residuals, np.real(error * conj(error)).sum(0).reshape(-1))
+    return x, residuals, rank, with_value("lstsq", s, np.linalg.svdvals(a))
+
+
+@implements(np.linalg.matrix_power)
+def _matrix_power(a: Any, n: int) -> Any:
+    identity = np.linalg.matrix_power(plain(a), 0)  # also checks the shape
+    n = operator.index(n)
+    if n == 0:
+        return identity
+    a = np.linalg.inv(a) if n < 0 else a
+    result = a
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ a if bit == "1" else result @ result
+    return result
 
 
 def _cofactors(a: Any) -> Any:

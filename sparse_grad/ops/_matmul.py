@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import _memory
+from rowtensor import lowlevel
 from sparse_grad.autodiff._authoring import cast, conj, implements, primitive
 
 from ._shape import as_operand, worth_recycling
@@ -26,7 +26,7 @@ def product(a: Any, b: Any) -> Any:
     shape = (*a.shape[:-1], b.shape[-1])
     if not worth_recycling(shape, a, b) or a.shape[-1] != b.shape[-2]:
         return a @ b
-    out = _memory.empty(shape, a.dtype)
+    out = lowlevel.empty(shape, a.dtype)
     # BLAS is slow at an outer product.
     return np.multiply(a, b, out=out) if a.shape[-1] == 1 else np.matmul(a, b, out=out)
 

@@ -11,7 +11,7 @@ from sparse_grad.autodiff._authoring import implements, is_traced, no_gradient, 
 no_gradient(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 no_gradient(np.isclose, np.allclose, np.array_equal, np.isin, np.intersect1d)
 no_gradient(np.logical_and, np.logical_or, np.logical_xor, np.logical_not, np.all, np.any)
-no_gradient(np.isfinite, np.isinf, np.isnan, np.isposinf, np.isneginf, np.signbit)
+no_gradient(np.isfinite, np.isinf, np.isnan, np.isposinf, np.isneginf, np.signbit, np.iscomplex, np.isreal)
 no_gradient(np.floor, np.ceil, np.trunc, np.rint, np.round, np.around, np.floor_divide)
 no_gradient(np.argmax, np.argmin, np.argsort, np.argpartition, np.searchsorted, np.digitize)
 no_gradient(np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero)

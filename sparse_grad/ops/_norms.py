@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from rowtensor._dtypes import accumulator, bfloat16
+from rowtensor.lowlevel import accumulator, bfloat16
 from sparse_grad.autodiff._authoring import cast, implements, is_sparse, make_sparse, plain, primitive
 
 from ._sums import spread
@@ -55,10 +55,21 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         raise ValueError(f"a norm is over one axis or two, got axes {axes}")
     if ord in (None, "fro", "f"):
         return _vector_norm(x, axis=axes, keepdims=keepdims)
-    if ord not in (1, -1, np.inf, -np.inf):
-        raise TypeError(f"numpy.linalg.norm does not support the matrix norm ord={ord!r} with traced values")
+    if ord not in ("nuc", 2, -2, 1, -1, np.inf, -np.inf):
+        raise ValueError(f"ord={ord!r} is not a norm of matrices")
+    if x.size == 0:
+        return np.linalg.norm(plain(x), ord, axes, keepdims)  # type: ignore[arg-type]
+    if ord in ("nuc", 2, -2):
+        values = np.linalg.svdvals(np.moveaxis(_promoted(x), axes, (-2, -1)))
+        norm = values.sum(-1) if ord == "nuc" else values[..., 0 if ord > 0 else -1]
+        return np.expand_dims(norm, axes) if keepdims else norm
     sums = np.abs(_promoted(x)).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
     return sums.max(axes, keepdims=keepdims) if ord > 0 else sums.min(axes, keepdims=keepdims)
+
+
+@implements(np.linalg.matrix_norm)
+def _matrix_norm(x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    return _norm(x, ord, (-2, -1), keepdims)
 
 
 def normalize(x: Any, axis: int | tuple[int, ...] | None = -1, eps: float = 1e-12) -> Any:

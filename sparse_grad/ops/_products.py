@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from rowtensor._dtypes import bfloat16
+from rowtensor.lowlevel import bfloat16
 from sparse_grad.autodiff._authoring import conj, implements
 
 from ._matmul import inner_product
@@ -21,7 +21,14 @@ def _outer(a: Any, b: Any) -> Any:
     return as_operand(a).reshape(-1, 1) * as_operand(b).reshape(1, -1)
 
 
-@implements(np.tensordot)
+@implements(np.linalg.outer)
+def _outer_of_vectors(x1: Any, x2: Any) -> Any:
+    if np.ndim(x1) != 1 or np.ndim(x2) != 1:
+        raise ValueError(f"x1 and x2 must be vectors, got shapes {np.shape(x1)} and {np.shape(x2)}")
+    return _outer(x1, x2)
+
+
+@implements(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_operand(a), as_operand(b)
     of_a, of_b = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
@@ -65,9 +72,37 @@ def _kron(a: Any, b: Any) -> Any:
     return product.reshape([m * n for m, n in zip(blocks, block, strict=True)])
 
 
-@implements(np.cross)
-def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = np.moveaxis(as_operand(a), axis, -1), np.moveaxis(as_operand(b), axis, -1)
+@implements(np.cross, np.linalg.cross)
+def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(as_operand(a), axisa, -1), np.moveaxis(as_operand(b), axisb, -1)
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         raise ValueError(f"traced vectors must have length 3, got {a.shape[-1]} and {b.shape[-1]}")
-    return np.moveaxis(np.roll(a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b, -1, -1), -1, axis)
+    return np.moveaxis(np.roll(a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b, -1, -1), -1, axisc)
+
+
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Any) -> Any:
+    arrays = [as_operand(a) for a in arrays]
+    if len(arrays) == 2:
+        return np.dot(*arrays)
+    ends, middle = arrays[:1] + arrays[-1:], arrays[1:-1]
+    if not middle or any(a.ndim not in (1, 2) for a in ends) or any(a.ndim != 2 for a in middle):
+        shapes = [a.shape for a in arrays]
+        raise ValueError(f"arrays must be two or more matrices, or vectors at the ends; got shapes {shapes}")
+    first, last = ends
+    sizes = [len(first) if first.ndim == 2 else 1, *map(len, arrays[1:]), math.prod(last.shape[1:])]
+    # For each run arrays[i:j], the fewest multiplications and the place to cut it that achieves them.
+    best = {(i, i + 1): (0, i) for i in range(len(arrays))}
+    for length in range(2, len(sizes)):
+        for i, j in enumerate(range(length, len(sizes))):
+            best[i, j] = min(
+                (best[i, k][0] + best[k, j][0] + sizes[i] * sizes[k] * sizes[j], k) for k in range(i + 1, j)
+            )
+
+    def product(i: int, j: int) -> Any:
+        cut = best[i, j][1]
+        return arrays[i] if j == i + 1 else np.dot(product(i, cut), product(cut, j))
+
+    return product(0, len(arrays))

@@ -86,6 +86,17 @@ def _fliplr(m: Any) -> Any:
     return _flip(m, 1)
 
 
+@rule_for(np.rot90)
+def _rot90(out: Any, m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    first, second = axes
+    return lambda g: np.rot90(g, k, (second, first))
+
+
+@implements(np.rollaxis)
+def _rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+    return np.transpose(a, np.rollaxis(np.empty(range(a.ndim)), axis, start).shape)
+
+
 @rule_for(np.roll)
 def _roll(out: Any, a: Any, shift: Any, axis: Any = None) -> Any:
     back = -np.array(shift, np.intp)
@@ -118,3 +129,13 @@ def _diag(out: Any, v: Any, k: int = 0) -> Any:
 @implements(np.trace)
 def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
     return _diagonal(a, offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.linalg.diagonal)
+def _matrix_diagonal(x: Any, *, offset: int = 0) -> Any:
+    return _diagonal(x, offset, -2, -1)
+
+
+@implements(np.linalg.trace)
+def _matrix_trace(x: Any, *, offset: int = 0, dtype: Any = None) -> Any:
+    return _trace(x, offset, -2, -1, dtype)

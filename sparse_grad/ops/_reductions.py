@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sparse_grad.autodiff._authoring import cast, conj, implements, plain, primitive, rule_for
+from sparse_grad.autodiff._authoring import cast, conj, constant, implements, is_traced, primitive
 
 from ._cumulative import shifted_in_one
 from ._shape import as_operand
 from ._sums import spread
-from ._support import divide_or_zero, masked, narrow, widen
+from ._support import divide_or_zero, entries_where, masked, narrow, widen
 
 
 def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -31,29 +31,59 @@ def product_of_others(x: Any, axis: Any) -> Any:
     return np.moveaxis((before * after).reshape(moved.shape), front, axes)
 
 
-@rule_for(np.prod)
-def _prod(out: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+@implements(np.prod)
+def _prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+    a = a if where is True else np.where(entries_where(a, where), a, np.ones((), a.dtype))
+    return _product(a, axis, dtype, keepdims=keepdims)
+
+
+@primitive(np.prod, "prod")
+def _product(out: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     wide = np.promote_types(a.dtype, out.dtype)
     return lambda g: spread(g, a.shape, axis, keepdims) * conj(product_of_others(cast(a, wide), axis))
 
 
 def _extreme(out: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    values, extreme = plain(a), plain(out)
+    values, extreme = constant(a), constant(out)
 
     def pullback(g: Any) -> Any:
         reached = values == spread(extreme, values.shape, axis, keepdims)
-        if np.isnan(extreme).any():
-            reached |= np.isnan(values)
-        if np.count_nonzero(reached) > extreme.size:
+        is_lazy = is_traced(reached)  # then looking for NaN and ties would cost more than allowing for them
+        if is_lazy or np.isnan(extreme).any():
+            reached = reached | (values != values)
+        if is_lazy or np.count_nonzero(reached) > extreme.size:
             g = widen(g)
-            g = g / reached.sum(axis, keepdims=keepdims).astype(g.dtype)
+            g = g / reached.sum(axis, g.dtype, keepdims=keepdims)
         return masked(spread(g, values.shape, axis, keepdims), reached)
 
     return pullback
 
 
-rule_for(np.max, np.amax)(_extreme)
-rule_for(np.min, np.amin)(_extreme)
+def _bounded(function: Any, of_two: np.ufunc, loser: float) -> Any:
+    reduce = primitive(function, function.__name__)(_extreme)
+
+    def extreme(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        if initial is None:
+            if where is not True:
+                raise ValueError(
+                    f"{function.__name__} with where needs initial, for slices that are left empty"
+                )
+            return reduce(a, axis, keepdims=keepdims)
+        a = as_operand(a)
+        if a.size == 0:
+            found = function(np.empty(a.shape, a.dtype), axis, keepdims=keepdims, initial=loser)
+        else:
+            candidates = np.where(entries_where(a, where), a, np.array(loser, a.dtype))
+            found = reduce(candidates, axis, keepdims=keepdims)
+        return of_two(found, as_operand(initial).astype(a.dtype))
+
+    return extreme
+
+
+implements(np.max, np.amax)(_bounded(np.max, np.maximum, -np.inf))
+implements(np.min, np.amin)(_bounded(np.min, np.minimum, np.inf))
 
 
 @implements(np.ptp)
@@ -77,7 +107,23 @@ def _deviation(out: Any, a: Any, axis: Any, *, ddof: float, keepdims: bool) -> A
     return lambda g: _through_deviations(divide_or_zero(g, out), a, axis, ddof, keepdims)
 
 
-def _statistic(compute: Any) -> Any:
+def _masked_deviations(a: Any, axis: Any, ddof: float, keepdims: bool, mask: np.ndarray) -> tuple[Any, Any]:
+    """Return how far the entries under `mask` lie from their mean, and the degrees of freedom."""
+    freedom = np.maximum(mask.sum(axis, keepdims=keepdims) - ddof, 0).astype(np.finfo(a.dtype).dtype)
+    return masked(a - np.mean(a, axis, keepdims=True, where=mask), mask), freedom
+
+
+def _variance_where(a: Any, axis: Any, ddof: float, keepdims: bool, mask: np.ndarray) -> Any:
+    deviations, freedom = _masked_deviations(a, axis, ddof, keepdims, mask)
+    return np.real(deviations * conj(deviations)).sum(axis, keepdims=keepdims) / freedom
+
+
+def _deviation_where(a: Any, axis: Any, ddof: float, keepdims: bool, mask: np.ndarray) -> Any:
+    deviations, freedom = _masked_deviations(a, axis, ddof, keepdims, mask)
+    return np.linalg.vector_norm(deviations, axis=axis, keepdims=keepdims) / np.sqrt(freedom)
+
+
+def _statistic(compute: Any, compute_where: Any) -> Any:
     def statistic(
         a: Any,
         axis: Any = None,
@@ -85,6 +131,7 @@ def _statistic(compute: Any) -> Any:
         *,
         ddof: float = 0,
         keepdims: bool = False,
+        where: Any = True,
         correction: float | None = None,
     ) -> Any:
         if correction is not None:
@@ -93,24 +140,25 @@ def _statistic(compute: Any) -> Any:
             ddof = correction
         if dtype is not None:
             a = a.astype(dtype, copy=False)
+        if where is not True:
+            return narrow(compute_where(widen(a), axis, ddof, keepdims, entries_where(a, where)), a.dtype)
         return narrow(compute(widen(a), axis, ddof=ddof, keepdims=keepdims), a.dtype)
 
     return statistic
 
 
-implements(np.var)(_statistic(_variance))
-implements(np.std)(_statistic(_deviation))
+implements(np.var)(_statistic(_variance, _variance_where))
+implements(np.std)(_statistic(_deviation, _deviation_where))
 
 
 @implements(np.nansum)
-def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(masked(a, ~np.isnan(a)), axis, dtype, keepdims=keepdims)
+def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+    return np.sum(masked(a, ~np.isnan(a) & entries_where(a, where)), axis, dtype, keepdims=keepdims)
 
 
 @implements(np.nanmean)
-def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    total = _nansum(widen(a), axis, keepdims=keepdims)
-    return narrow(total / np.sum(~np.isnan(a), axis, keepdims=keepdims).astype(total.dtype), a.dtype)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+    return np.mean(a, axis, keepdims=keepdims, where=~np.isnan(a) & entries_where(a, where))
 
 
 @implements(np.average)

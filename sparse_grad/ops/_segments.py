@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import rowtensor as rt
-from rowtensor._dtypes import accumulator
-from rowtensor._segments import SegmentPlan, planned_segments
+from rowtensor.lowlevel import SegmentPlan, accumulator, planned_segments
 from sparse_grad.autodiff._authoring import cast, is_traced, plain, record, resolve, select
 
 

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sparse_grad.autodiff._authoring import implements, plain, primitive, rule_for, select
+from sparse_grad.autodiff._authoring import (
+    constant,
+    implements,
+    is_traced,
+    plain,
+    primitive,
+    rule_for,
+    select,
+)
 
 from ._shape import as_operand
 from ._support import masked
@@ -18,10 +26,10 @@ def _extremum_rule(loses: Callable[[Any, Any], Any]) -> Any:
     def share(g: Any, mine: Any, other: Any) -> Any:
         g = masked(g, ~loses(mine, other))
         tied = np.equal(mine, other)
-        return g * (1 - tied * np.float32(0.5)) if tied.any() else g
+        return g * (1 - tied * np.float32(0.5)) if is_traced(tied) or tied.any() else g
 
     def rule(out: Any, x: Any, y: Any) -> Any:
-        x, y = plain(x), plain(y)
+        x, y = constant(x), constant(y)
         return lambda g: share(g, x, y), lambda g: share(g, y, x)
 
     return rule
@@ -35,9 +43,9 @@ rule_for(np.fmin)(_extremum_rule(lambda x, y: np.greater(x, y) | np.isnan(x)))
 
 @primitive(np.clip, "clip")
 def _clipped(out: Any, a: Any, low: Any, high: Any) -> Any:
-    a = plain(a)
-    low = -np.inf if low is None else plain(low)
-    high = np.inf if high is None else plain(high)
+    a = constant(a)
+    low = -np.inf if low is None else constant(low)
+    high = np.inf if high is None else constant(high)
     return (
         lambda g: masked(g, np.greater_equal(a, low) & np.less_equal(a, high)),
         lambda g: masked(g, np.less(a, low) & np.less_equal(low, high)),
@@ -98,6 +106,19 @@ def _sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: bool | Non
         a, axis = a.reshape(-1), 0
     if kind is None and stable is None:
         stable = True  # so that the gradients of equal values don't depend on the instruction set
+    return _reordered(a, np.argsort(plain(a), axis, kind, stable=stable), axis)
+
+
+@implements(np.partition)
+def _partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
+    if axis is None:
+        a, axis = a.reshape(-1), 0
+    # `argpartition` may order the two sides differently, so entries are matched by rank.
+    places = np.argsort(np.partition(plain(a), kth, axis), axis, stable=True)
+    return _reordered(_sort(a, axis), np.argsort(places, axis), axis)
+
+
+def _reordered(a: Any, order: np.ndarray, axis: int) -> Any:
     key = list(np.indices(a.shape, sparse=True))
-    key[normalize_axis_index(axis, a.ndim)] = np.argsort(plain(a), axis, kind, stable=stable)
+    key[normalize_axis_index(axis, a.ndim)] = order
     return select(a, tuple(key), False)

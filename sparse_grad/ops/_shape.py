@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rowtensor import COOTensor, RowTensor, _memory
-from rowtensor._checks import as_array
-from rowtensor._dtypes import is_inexact
+from rowtensor import COOTensor, RowTensor, lowlevel
+from rowtensor.lowlevel import as_array, entries_of, from_entries, is_inexact
 from sparse_grad.autodiff._authoring import (
+    Joint,
     cast,
+    fused,
     implements,
     is_sparse,
+    is_traced,
     keeps_sparse,
     make_sparse,
     plain,
     primitive,
-    record_joint,
+    record,
     resolve,
     rule_for,
 )
@@ -35,7 +37,7 @@ _RECYCLED = (np.dtype(np.float32), np.dtype(np.float64))
 def as_operand(x: Any) -> Any:
     """Return `x` as an array, traced or not."""
     x = resolve(x)
-    return x if plain(x) is not x else as_array(x, "an operand")
+    return x if is_traced(x) else as_array(x, "an operand")
 
 
 def _reshape_sparse(g: Any, shape: tuple[int, ...]) -> Any:
@@ -45,8 +47,8 @@ def _reshape_sparse(g: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(g, COOTensor):
         return g.reshape(shape)
     if isinstance(g, RowTensor):
-        source = g._entries.source  # a bag's gradient stays unexpanded
-        return RowTensor._wrap(g._entries.with_source(source.reshape(len(source), *shape[1:])))
+        entries = entries_of(g)  # a bag's gradient stays unexpanded
+        return from_entries(entries.with_source(entries.source.reshape(len(entries.source), *shape[1:])))
     if g.indices.ndim == 1:
         return make_sparse(g.indices, g.values.reshape(len(g.indices), *shape[1:]), shape)
     flat = np.ravel_multi_index(tuple(g.indices.T), g.shape)
@@ -76,20 +78,25 @@ def _ravel(a: Any, order: str = "C") -> Any:
     return _reshape(a, -1, order)
 
 
+def _shape_of(a: Any) -> np.ndarray:
+    """Return an array without memory, on which NumPy can work out a shape."""
+    return np.broadcast_to(False, a.shape)
+
+
 @implements(np.expand_dims)
 def _expand_dims(a: Any, axis: Any) -> Any:
-    return _reshaped(a, np.expand_dims(plain(a), axis).shape)
+    return _reshaped(a, np.expand_dims(_shape_of(a), axis).shape)
 
 
 @implements(np.squeeze)
 def _squeeze(a: Any, axis: Any = None) -> Any:
-    return _reshaped(a, np.squeeze(plain(a), axis).shape)
+    return _reshaped(a, np.squeeze(_shape_of(a), axis).shape)
 
 
 def _at_least(function: Any) -> None:
     @implements(function)
     def reshape_each(*arys: Any) -> Any:
-        results = tuple(_reshaped(a, function(plain(a)).shape) for a in map(as_operand, arys))
+        results = tuple(_reshaped(a, function(_shape_of(a)).shape) for a in map(as_operand, arys))
         return results[0] if len(results) == 1 else results
 
 
@@ -161,7 +168,7 @@ def _joined(arrays: list[Any], axis: int, dtype: Any) -> np.ndarray:
         shape, axis = list(arrays[0].shape), normalize_axis_index(axis, arrays[0].ndim)
         shape[axis] = sum(a.shape[axis] for a in arrays)
         if worth_recycling(shape, *arrays):
-            return np.concatenate(arrays, axis, out=_memory.empty(tuple(shape), arrays[0].dtype))
+            return np.concatenate(arrays, axis, out=lowlevel.empty(tuple(shape), arrays[0].dtype))
     return np.concatenate(arrays, axis, dtype=dtype)
 
 
@@ -170,22 +177,29 @@ def _concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = No
     arrays = [as_operand(a) for a in arrays]
     if axis is None:
         arrays, axis = [a.reshape(-1) for a in arrays], 0
-    out = _joined([plain(a) for a in arrays], axis, dtype)
-    before = (slice(None),) * normalize_axis_index(axis, out.ndim)
-    bounds = list(itertools.accumulate((a.shape[axis] for a in arrays), initial=0))
 
-    def pullback(g: Any) -> list[Any]:
-        return [g[(*before, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]
+    def rule(out: Any, *parts: Any) -> Joint:
+        before = (slice(None),) * normalize_axis_index(axis, out.ndim)
+        bounds = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+        return Joint(
+            lambda g: [g[(*before, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]
+        )
 
-    return record_joint("concatenate", out, arrays, lambda *_: pullback)
+    if (out := fused("concatenate", rule, arrays, axis=axis, dtype=dtype)) is not None:
+        return out
+    return record("concatenate", _joined([plain(a) for a in arrays], axis, dtype), arrays, rule)
 
 
 @implements(np.stack)
 def _stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Any:
+    def rule(out: Any, *parts: Any) -> Joint:
+        before, count = (slice(None),) * normalize_axis_index(axis, out.ndim), len(parts)
+        return Joint(lambda g: [g[(*before, i)] for i in range(count)])
+
     arrays = list(arrays)
-    out = np.stack([plain(a) for a in arrays], axis, dtype=dtype)
-    before, count = (slice(None),) * normalize_axis_index(axis, out.ndim), len(arrays)
-    return record_joint("stack", out, arrays, lambda *_: lambda g: [g[(*before, i)] for i in range(count)])
+    if (out := fused("stack", rule, arrays, axis=axis, dtype=dtype)) is not None:
+        return out
+    return record("stack", np.stack([plain(a) for a in arrays], axis, dtype=dtype), arrays, rule)
 
 
 @implements(np.vstack)
@@ -210,7 +224,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]
     if np.ndim(indices_or_sections):
         bounds = [0, *indices_or_sections, None]
     else:
-        parts = np.array_split(plain(ary), indices_or_sections, axis)
+        parts = np.array_split(_shape_of(ary), indices_or_sections, axis)
         bounds = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
     return [ary[(*before, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]
 

@@ -7,11 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._elementwise import common_dtype
-from sparse_grad.autodiff._authoring import cast, implements, is_sparse, make_sparse
+from rowtensor.lowlevel import common_dtype
+from sparse_grad.autodiff._authoring import (
+    TracedSparse,
+    cast,
+    implements,
+    is_sparse,
+    make_sparse,
+    record,
+    source_of,
+)
 
 from ._embedding import embedding_bag
 from ._shape import as_operand
+from ._sparse_plans import planned_product
 
 
 def sparse_matmul(a: Any, table: Any) -> Any:
@@ -19,12 +28,24 @@ def sparse_matmul(a: Any, table: Any) -> Any:
 
     The gradient of `table` is a RowTensor over the columns that `a` uses. The values of a COOTensor may be
     differentiated too. The result has the precision of a floating `table`, whatever that of `a`.
+    Passing the same `a` again is quicker, unless it has been changed in between.
     """
     _check_matrix(a)
-    table = as_operand(table)
-    if not table.ndim or a.shape[1] != len(table):
-        raise ValueError(f"a of shape {a.shape} needs a table of {a.shape[1]} rows, got shape {table.shape}")
-    columns, offsets, weights = _compressed_rows(a)
+    return _product(a, as_operand(table), transpose=False)
+
+
+def _product(a: Any, table: Any, transpose: bool) -> Any:
+    shape = a.shape[::-1] if transpose else a.shape
+    if not table.ndim or shape[1] != len(table):
+        raise ValueError(f"a of shape {shape} needs a table of {shape[1]} rows, got shape {table.shape}")
+
+    def rows() -> tuple[np.ndarray, np.ndarray, Any]:
+        return _compressed_rows(_transposed(a) if transpose else a)
+
+    if a.dtype.kind != "c" and not isinstance(a, TracedSparse):
+        out, plan = planned_product(a, (transpose, table.shape), source_of(table), rows)
+        return record("sparse_matmul", out, (table,), lambda *_: plan.gradient)
+    columns, offsets, weights = rows()
     if weights.dtype.kind == "c":  # a bag's weights are real
         real, imag = (embedding_bag(table, columns, offsets, weights=w) for w in (weights.real, weights.imag))
         return real + 1j * imag
@@ -39,7 +60,7 @@ def _matmul(a: Any, b: Any) -> Any:
     _check_matrix(sparse)
     if dense.ndim not in (1, 2):
         raise ValueError(f"@ multiplies a sparse matrix by a vector or a matrix, got shape {dense.shape}")
-    product = sparse_matmul(_transposed(sparse), dense.T).T if is_reflected else sparse_matmul(sparse, dense)
+    product = _product(sparse, dense.T, True).T if is_reflected else _product(sparse, dense, False)
     return cast(product, common_dtype(sparse, dense))
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._dtypes import accumulator, is_half
+from rowtensor.lowlevel import accumulator, is_half
 from sparse_grad.autodiff._authoring import cast, implements, is_traced, primitive
+
+from ._support import entries_where, masked, narrow, widen
 
 _FILL_UP_TO = 4096  # elements; below this, filling an array is quicker than making a broadcast view
 
@@ -37,17 +39,33 @@ def _widening(method: str) -> Any:
     return forward
 
 
-@implements(np.sum)
 @primitive(_widening("sum"))
 def _sum(out: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     shape = a.shape
     return lambda g: spread(g, shape, axis, keepdims)
 
 
-@implements(np.mean)
 @primitive(_widening("mean"))
 def _mean(out: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     shape = a.shape
     count = max(a.size // max(out.size, 1), 1)
     # A count above 65504 would be infinite in float16.
     return lambda g: spread(cast(g, accumulator(g.dtype)) / count, shape, axis, keepdims)
+
+
+@implements(np.sum)
+def _sum_where(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Any:
+    return _sum(a if where is True else masked(a, entries_where(a, where)), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.mean)
+def _mean_where(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Any:
+    if where is True:
+        return _mean(a, axis, dtype, keepdims=keepdims)
+    a, mask = a if dtype is None else a.astype(dtype, copy=False), entries_where(a, where)
+    total = _sum(masked(widen(a), mask), axis, keepdims=keepdims)
+    return narrow(total / mask.sum(axis, keepdims=keepdims).astype(total.dtype), a.dtype)

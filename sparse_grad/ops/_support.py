@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import _memory
-from rowtensor._dtypes import accumulator, is_half, is_inexact
-from sparse_grad.autodiff._authoring import cast, plain, primitive
+from rowtensor import lowlevel
+from rowtensor.lowlevel import accumulator, is_half, is_inexact
+from sparse_grad.autodiff._authoring import cast, plain, primitive, record
 
 from ._shape import as_operand
 
@@ -23,7 +23,7 @@ def _mask(x: Any, keep: Any) -> Any:
         return np.where(keep, x, np.zeros((), x.dtype))
     # np.where branches on each element, which is slow for a random mask, and a product of floats would
     # turn inf into NaN. A product of the bit patterns does neither.
-    out = _memory.empty(np.broadcast_shapes(x.shape, np.shape(keep)), x.dtype)
+    out = lowlevel.empty(np.broadcast_shapes(x.shape, np.shape(keep)), x.dtype)
     np.multiply(x.view(integers), keep, out=out.view(integers))
     return out
 
@@ -73,3 +73,19 @@ def narrow(result: Any, dtype: np.dtype[Any]) -> Any:
 def along(axis: int, key: Any) -> tuple[Any, ...]:
     """Return the index that applies `key` to the non-negative `axis`."""
     return (*[slice(None)] * axis, key)
+
+
+def with_value(name: str, value: Any, formula: Any) -> Any:
+    """Return the plain `value` with the derivatives of `formula`, which equals it but for rounding."""
+    return record(name, value, (formula,), lambda *_: lambda g: g)
+
+
+def entries_where(a: Any, where: Any) -> np.ndarray:
+    """Return the `where` of a reduction in the shape of `a`. It is a copy: the caller may refill its own."""
+    mask = np.array(plain(where))
+    if mask.dtype != bool:
+        raise TypeError(f"where must hold booleans, got dtype {mask.dtype}")
+    try:
+        return np.broadcast_to(mask, a.shape)
+    except ValueError:
+        raise ValueError(f"where of shape {mask.shape} does not broadcast to shape {a.shape}") from None

@@ -13,7 +13,8 @@ empty_like.checks = np.empty_like
 
 UNARY = """all any isfinite isinf isnan isposinf isneginf signbit logical_not sign floor ceil trunc rint round
 around argmax argmin argsort nonzero flatnonzero argwhere count_nonzero shape ndim size result_type
-iscomplexobj isrealobj tril_indices_from triu_indices_from diag_indices_from zeros_like ones_like where"""
+iscomplexobj isrealobj tril_indices_from triu_indices_from diag_indices_from zeros_like ones_like where
+iscomplex isreal"""
 BINARY = """equal not_equal less less_equal greater greater_equal isclose allclose array_equal isin
 intersect1d logical_and logical_or logical_xor floor_divide"""
 

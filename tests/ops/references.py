@@ -120,3 +120,16 @@ def softmax_cross_entropy(logits, target, mask=True):
         target = np.eye(logits.shape[-1])[target]
     log_p = logits - np.log(np.sum(np.exp(logits) * mask, axis=-1, keepdims=True))
     return -np.sum(target * log_p * mask, axis=-1)
+
+
+def gelu(x, approximate):
+    if approximate == "tanh":
+        return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    return x * (1 + special.erf(x / np.sqrt(2))) / 2
+
+
+def attention(query, key, value, mask=True, causal=False, scale=None):
+    scores = np.einsum("...id,...jd->...ij", query, key) * (scale or query.shape[-1] ** -0.5)
+    weights = np.exp(scores) * mask
+    weights = np.tril(weights) if causal else weights
+    return weights @ value / np.maximum(weights.sum(-1, keepdims=True), 1e-300)

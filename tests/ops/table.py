@@ -5,7 +5,7 @@ import operator
 import numpy as np
 from scipy import special
 
-from tests.ops.rows import array, between, invertible, positive, real, real_row, row, with_zeros
+from tests.ops.rows import Input, array, between, invertible, positive, real, real_row, row, with_zeros
 
 BROADCASTS = [((2, 3), (2, 3)), ((2, 1, 3), (4, 1)), ((), (3,)), ((), ()), ((0, 3), (3,))]
 MASK = np.array([[True, False, True], [False, True, True]])
@@ -30,12 +30,28 @@ def reductions(functions, make=row):
     ]
 
 
+def wrapping(function):
+    """Make the decorated call a row's stand-in for `function`."""
+
+    def rename(call):
+        call.__name__, call.checks = function.__name__, function
+        return call
+
+    return rename
+
+
 def method(name):
     def call(x, *args, **kwargs):
         return getattr(x, name)(*args, **kwargs)
 
     call.__name__ = f"ndarray.{name}"
     return call
+
+
+@wrapping(np.partition)
+def kth_smallest(x, kth, axis):
+    """The order of the other entries depends on the dtype and the processor."""
+    return np.take(np.partition(x, kth, axis), kth, axis)
 
 
 ARITHMETIC = [
@@ -64,10 +80,15 @@ COMPLEX = [
 SPECIAL = [
     *unary([special.expit, special.log_expit, special.erf, special.erfc], make=real_row),
     *unary([special.ndtr, special.log_ndtr], make=real_row),
-    *unary([special.logit, special.erfinv, special.ndtri], 0.1, 0.9, real_row),
+    *unary([special.logit, special.erfinv, special.erfcinv, special.ndtri], 0.1, 0.9, real_row),
     *unary([special.gamma, special.gammaln, special.digamma], 0.5, 3, real_row),
     *unary([special.gammaln, special.digamma], -1.8, -1.2, real_row),
-    *binary([special.xlogy, special.xlog1py, special.betaln], positive, real_row),
+    *binary([special.xlogy, special.xlog1py, special.beta, special.betaln], positive, real_row),
+    *unary([special.i0, special.i1, special.j0, special.j1], make=real_row),
+    *unary([special.y0, special.y1], 0.5, 3, real_row),
+    *(real_row(f, with_zeros(1, 3)) for f in (special.i1, special.j1, np.sinc)),
+    *unary([np.sinc, np.real_if_close]),
+    real_row(np.sinc, between(-0.2, 0.2, 8)),
 ]
 
 SELECTION = [
@@ -82,6 +103,7 @@ SELECTION = [
     *unary([np.nan_to_num]),
     *(row(f, array(*s), k) for f in (np.triu, np.tril) for s, k in [((3, 4), 0), ((2, 3, 3), -1), ((3,), 1)]),
     *(row(np.sort, array(3, 4), axis) for axis in (0, -1, None)),
+    *(real_row(kth_smallest, array(3, 4), *args) for args in [(1, -1), ([0, 2], 0), (5, None)]),
     row(np.sort, array(0, 2), kind="stable"),
 ]
 
@@ -109,6 +131,12 @@ REDUCTIONS = [
     row(np.average, array(2, 3), 0, positive(2)),
     row(np.average, array(2, 3), weights=positive(2, 3), keepdims=True),
     *(row(np.diff, array(3, 4), *args) for args in [(), (2, 0), (0,), (5,)]),
+    *(row(np.gradient, array(2, 4), *args) for args in [(), (0.5,)]),
+    row(np.gradient, array(4)),
+    real_row(np.gradient, array(2, 3, 4), positive(), 2, axis=(-1, 0)),
+    *(row(np.linspace, array(), array(), num) for num in (0, 1, 5)),
+    row(np.linspace, array(2, 1), array(3), 4, endpoint=False, axis=-1),
+    row(np.linspace, 0, array(), 3),
     row(np.diff, array(2, 3), prepend=array(), append=array(2, 2)),
 ]
 
@@ -151,6 +179,8 @@ SHAPE = [
     row(np.pad, array(0, 2), 1, constant_values=3.0),
     row(np.pad, array(1, 2), 2, mode="reflect"),
     *(row(np.flip, array(2, 3, 4), axis) for axis in (-1, (0, 2))),
+    *(row(np.rot90, array(2, 3, 4), *args) for args in [(), (2,), (-1, (2, 0))]),
+    *(row(np.rollaxis, array(2, 3, 4), *args) for args in [(2,), (0, 3), (-1, 1), (0, -1)]),
     row(np.fliplr, array(2, 3)),
     row(np.flipud, array(2, 3)),
     *(row(np.roll, array(3, 4), *args) for args in [(2,), (-5, -1), ((1, 2), (0, 1))]),
@@ -191,6 +221,7 @@ PRODUCTS = [
     row(np.vecdot, array(3, 2), array(3), axis=0),
     *(row(np.kron, array(*a), array(*b)) for a, b in [((2, 3), (3, 2)), ((2,), (2, 3))]),
     row(np.cross, array(2, 3), array(3)),
+    row(np.cross, array(3, 2), array(2, 3), axisa=0, axisc=0),
     *(row(np.tensordot, array(2, 3, 2), array(2, 3, 2), axes) for axes in (0, 1, ([1, -1], [1, 0]), (0, 2))),
     row(np.tensordot, array(4, 2, 3), array(2, 3)),
     row(np.einsum, "ij,jk->ik", array(2, 3), array(3, 4)),
@@ -209,11 +240,7 @@ PRODUCTS = [
 
 
 def hermitian(function):
-    def call(x, **kwargs):
-        return function(x @ np.conj(np.swapaxes(x, -1, -2)), **kwargs)
-
-    call.__name__, call.checks = function.__name__, function
-    return call
+    return wrapping(function)(lambda x, **kwargs: function(x @ np.conj(np.swapaxes(x, -1, -2)), **kwargs))
 
 
 LINEAR_ALGEBRA = [
@@ -227,6 +254,173 @@ LINEAR_ALGEBRA = [
         row(np.linalg.solve, invertible(*a), array(*b))
         for a, b in [((3, 3), (3,)), ((2, 3, 3), (3,)), ((2, 1, 3, 3), (2, 3, 2)), ((3, 3), (3, 0))]
     ),
+]
+
+
+def projectors(vectors):
+    """Return ``v vᴴ`` for each column, which does not depend on its phase."""
+    return vectors[..., :, None, :] * np.conj(vectors[..., None, :, :])
+
+
+@wrapping(np.linalg.eigh)
+def eigh(a, uplo):
+    values, vectors = np.linalg.eigh(a, uplo)
+    return values, projectors(vectors) if np.iscomplexobj(a) else vectors
+
+
+@wrapping(np.linalg.svd)
+def svd(a, full_matrices):
+    u, s, vh = np.linalg.svd(a, full_matrices)
+    k = s.shape[-1]
+    terms = u[..., :, None, :k] * vh.mT[..., None, :, :k]
+    return s, terms, projectors(u[..., k:]).sum(-1), projectors(vh.mT[..., k:]).sum(-1)
+
+
+@wrapping(np.linalg.qr)
+def complete_qr(a):
+    q, r = np.linalg.qr(a, "complete")
+    return q[..., : a.shape[-1]], projectors(q[..., a.shape[-1] :]).sum(-1), r
+
+
+@wrapping(np.linalg.lstsq)
+def lstsq(a, b, **kwargs):
+    x, residuals, _, s = np.linalg.lstsq(a, b, **kwargs)
+    return x, residuals, s
+
+
+@wrapping(np.linalg.pinv)
+def pinv_of_product(a, b):
+    return np.linalg.pinv(a @ b, rtol=1e-5)
+
+
+def graded(*shape):
+    """Singular values near 1, 4, 7 and so on."""
+    return Input(shape, -0.3, 0.3, lambda x: x + np.eye(*shape[-2:]) * (1 + 3 * np.arange(shape[-1])))
+
+
+RECTANGLES = [(3, 3), (4, 2), (2, 2, 4), (1, 1), (0, 2, 2), (2, 0)]
+DECOMPOSITIONS = [
+    *(
+        row(f, graded(*shape), uplo)
+        for f in (eigh, np.linalg.eigvalsh)
+        for shape, uplo in [((3, 3), "L"), ((2, 3, 3), "U"), ((1, 1), "L"), ((0, 0), "L")]
+    ),
+    *(row(svd, graded(*shape), full) for shape in RECTANGLES for full in (False, True)),
+    *(real_row(np.linalg.svd, graded(*shape)) for shape in [(3, 3), (2, 3)]),
+    row(np.linalg.svd, graded(3, 2), compute_uv=False),
+    *(
+        row(f, graded(*shape))
+        for f in (np.linalg.svdvals, np.linalg.qr, np.linalg.pinv)
+        for shape in RECTANGLES
+    ),
+    row(np.linalg.qr, graded(3, 2), "r"),
+    row(complete_qr, graded(4, 2)),
+    row(np.linalg.pinv, graded(4, 3), 0.3),
+    row(pinv_of_product, graded(4, 2), graded(2, 3)),
+    *(row(lstsq, graded(*a), array(*b)) for a, b in [((4, 2), (4,)), ((4, 2), (4, 3)), ((2, 3), (2,))]),
+    row(lstsq, graded(4, 3), array(4), rcond=0.3),
+    *(row(np.linalg.matrix_power, between(-0.7, 0.7, 2, 2, 2), n) for n in (0, 1, 2, 5)),
+    row(np.linalg.matrix_power, invertible(3, 3), -3),
+    *(row(np.linalg.norm, graded(2, 3), ord) for ord in ("nuc", 2, -2)),
+    row(np.linalg.norm, array(3, 2, 2), "nuc", (2, 0), True),
+    *(row(np.linalg.matrix_norm, graded(2, 2, 3), ord=ord) for ord in ("fro", 2, 1)),
+    *(row(f, array(2, 3, 3), offset=1) for f in (np.linalg.diagonal, np.linalg.trace)),
+    *(row(f, array(3), array(3)) for f in (np.linalg.outer, np.linalg.cross)),
+    row(np.linalg.tensordot, array(2, 3), array(3, 2), axes=1),
+    *(
+        row(np.linalg.multi_dot, [array(*shape) for shape in shapes])
+        for shapes in [[(2, 3), (3,)], [(3,), (3, 2), (2,)], [(4, 1), (1, 3), (3, 2), (2, 1)]]
+    ),
+]
+
+WEIGHTS = np.array([1, 3, 0, 2, 1])
+KNOTS = Input((4,), -0.1, 0.1, lambda x: x + np.array([-1.5, -0.5, 0.5, 1.25]), real_only=True)
+STATISTICS = [
+    *reductions([np.median], real_row),
+    *(real_row(np.median, array(*shape)) for shape in [(5,), ()]),
+    real_row(np.quantile, array(5), 0.3),
+    real_row(np.quantile, array(3, 4, 2), [[0, 0.4], [0.5, 1]], (0, 2), keepdims=True),
+    real_row(np.quantile, array(1, 2), 0.5, 0),
+    real_row(np.quantile, array(2, 4), between(0.4, 0.6, 2), -1),
+    *(
+        real_row(np.quantile, array(6), [0.1, 0.5], method=m)
+        for m in ("lower", "nearest", "midpoint", "hazen")
+    ),
+    real_row(np.percentile, array(4), between(40, 60)),
+    real_row(np.percentile, array(2, 4), [25, 90], 1),
+    *(
+        row(f, *args)
+        for f in (np.cov, np.corrcoef)
+        for args in [(array(5),), (array(3, 5),), (array(5), array(2, 5)), (array(5, 2), array(5), False)]
+    ),
+    row(np.cov, array(2, 5), bias=True, fweights=WEIGHTS),
+    real_row(np.cov, array(2, 5), ddof=2, fweights=WEIGHTS, aweights=positive(5)),
+    real_row(np.bincount, WEIGHTS, array(5), minlength=6),
+    *(
+        row(f, array(n), array(m), mode)
+        for f in (np.convolve, np.correlate)
+        for n, m in [(5, 2), (4, 3), (2, 5), (4, 4)]
+        for mode in ("full", "same", "valid")
+    ),
+    row(np.convolve, array(), array(3)),
+    row(np.interp, real(3, 4), KNOTS, array(4)),
+    real_row(np.interp, between(-4, 4, 9), KNOTS, array(4), 5, -7),
+    real_row(np.interp, between(-6, 6, 9), KNOTS, array(4), period=3.5),
+    real_row(np.interp, array(), [0.5], array(1)),
+]
+
+
+def ufunc_method(name):
+    return wrapping(getattr(np.ufunc, name))(lambda f, *args, **kwargs: getattr(f, name)(*args, **kwargs))
+
+
+OUTER, REDUCE, ACCUMULATE, REDUCEAT = map(ufunc_method, ["outer", "reduce", "accumulate", "reduceat"])
+UFUNC_METHODS = [
+    *(row(OUTER, f, array(2, 2), array(3)) for f in (np.multiply, np.subtract)),
+    real_row(OUTER, np.maximum, np.float16([0, 1]), array(3)),
+    *(
+        real_row(REDUCE, f, array(2, 3), **kwargs)
+        for f in (np.add, np.multiply, np.maximum, np.minimum, np.logaddexp)
+        for kwargs in [{}, {"axis": -1, "keepdims": True}, {"axis": 1, "where": MASK, "initial": 0.5}]
+    ),
+    row(REDUCE, np.add, array(2, 3), None),
+    *(real_row(ACCUMULATE, f, array(2, 3), -1) for f in (np.add, np.multiply, np.logaddexp)),
+    *(real_row(REDUCEAT, f, array(2, 5), [0, 3, 1, 1, 4], 1) for f in (np.multiply, np.maximum, np.minimum)),
+    *(row(REDUCEAT, np.add, array(5, 2), starts) for starts in ([1, 3], [4, 0], WEIGHTS[:0])),
+]
+
+WHERE = [
+    *(
+        row(f, array(2, 2, 3), where=MASK, **kwargs)
+        for f in (np.sum, np.mean, np.prod, np.var, np.std, np.nansum, np.nanmean)
+        for kwargs in [{}, {"axis": -1, "keepdims": True}, {"axis": (0, 1)}]
+    ),
+    *(row(f, array(2, 3), 1, ddof=1, where=MASK) for f in (np.var, np.std)),
+    *(real_row(f, array(2, 3), 0, where=MASK, initial=0.25) for f in (np.max, np.min)),
+    real_row(np.max, array(2, 0), 1, initial=3),
+]
+
+STACKING = [
+    row(np.dstack, [array(2, 3), array(2, 3, 2)]),
+    *(row(f, array(2, 4, 2), at) for f in (np.hsplit, np.vsplit, np.dsplit) for at in (2, [1])),
+    row(np.hsplit, array(4), 2),
+    row(np.broadcast_arrays, array(2, 1), array(3), array(2, 3)),
+    row(np.meshgrid, array(2), array(3)),
+    row(np.meshgrid, array(2), array(3), array(), indexing="ij", sparse=True),
+]
+if hasattr(np, "unstack"):  # from NumPy 2.1
+    STACKING += [
+        row(np.unstack, array(2, 3), axis=-1),
+        *(row(f, array(3)) for f in (np.cumulative_sum, np.cumulative_prod)),
+        *(
+            row(f, array(2, 3), axis=-1, include_initial=True)
+            for f in (np.cumulative_sum, np.cumulative_prod)
+        ),
+    ]
+
+ENTROPIES = [
+    *unary([special.entr], 0.2, 2, real_row),
+    *binary([special.rel_entr, special.kl_div], positive, real_row),
 ]
 
 FFT = [
@@ -258,4 +452,5 @@ FFT = [
 ROWS = [
     *(*ARITHMETIC, *COMPLEX, *SPECIAL, *SELECTION, *REDUCTIONS),
     *(*SHAPE, *INDEXING, *PRODUCTS, *LINEAR_ALGEBRA, *FFT),
+    *(*DECOMPOSITIONS, *STATISTICS, *UFUNC_METHODS, *WHERE, *STACKING, *ENTROPIES),
 ]

@@ -176,6 +176,18 @@ IMAGES = [
     real_row(ops.ps_roi_pool, array(1, 4, 2, 2), ROIS[:0], 2).equals(ref.ps_roi_pool),
 ]
 
+ATTENTION = [
+    *(
+        real_row(ops.gelu, array(*shape), kind).equals(ref.gelu)
+        for shape in [(2, 3), ()]
+        for kind in ("none", "tanh")
+    ),
+    *(
+        real_row(ops.attention, array(2, 2, 4), array(3, 4), array(2, 3, 2), **kwargs).equals(ref.attention)
+        for kwargs in [{}, {"mask": MASK, "scale": 0.7}, {"causal": True}, {"mask": ~MASK, "causal": True}]
+    ),
+]
+
 LOSSES = [
     real_row(getattr(losses, name), *args, **kwargs, **common).equals(getattr(ref, name))
     for name, args, kwargs in [
@@ -199,4 +211,4 @@ LOSSES = [
     ]
 ]
 
-ROWS = [*INDEXING, *SPARSE, *ACTIVATIONS, *NORMS, *SPECIAL, *SOLVES, *IMAGES, *LOSSES]
+ROWS = [*INDEXING, *SPARSE, *ACTIVATIONS, *NORMS, *SPECIAL, *SOLVES, *IMAGES, *ATTENTION, *LOSSES]

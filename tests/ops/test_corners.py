@@ -108,3 +108,10 @@ def test_gradient_is_pytorchs(name):
     wanted = torch.autograd.grad(expected, tensors, torch.tensor(dout))
     for gradient, tensor in zip(pullback(dout), wanted, strict=True):
         np.testing.assert_allclose(gradient, tensor.resolve_conj().numpy(), rtol=1e-9, atol=1e-12)
+
+
+def test_partition_keeps_numpys_order_and_each_entry_its_gradient():
+    x = np.random.default_rng(0).normal(size=600)
+    out, pullback = sg.vjp(lambda x: np.partition(x, 100), x)
+    np.testing.assert_array_equal(out, np.partition(x, 100))
+    np.testing.assert_array_equal(pullback(out)[0], x)

@@ -1,5 +1,7 @@
 """Every row of the op table against its oracle and against finite differences."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -126,22 +128,41 @@ def test_single_precision_stays_single(rows, dtype):
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3, err_msg=str(row))
 
 
+# What NumPy itself has no loop for. Nothing else may refuse half precision.
+REFUSED = {
+    "float16": {
+        *("cholesky", "det", "inv", "slogdet", "solve", "eigh", "eigvalsh", "svd", "svdvals", "qr", "pinv"),
+        *("lstsq", "matrix_power", "norm", "matrix_norm"),
+    },
+    "bfloat16": {f"{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")},
+}
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", [np.dtype(np.float16), bfloat16], ids=str)
-def test_tracing_does_not_change_the_dtype_of_a_half_precision_result(dtype):
-    rng = np.random.default_rng(5)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.dtype(np.float16), 0.004), (bfloat16, 0.03)], ids=str)
+def test_half_precision_keeps_its_dtype_and_follows_double_precision(dtype, tolerance):
+    rng, refused = np.random.default_rng(5), set()
     for row in ROWS:
         inputs, function, _ = row.draw(rng, np.float32)
         inputs = [x.astype(dtype) for x in inputs]
-        if row.function is np.einsum and dtype == bfloat16:  # NumPy's own depends on `optimize`
-            continue
         try:
-            expected = results(function(*inputs))
-        except TypeError:  # NumPy's linear algebra, for one, takes no half precision
+            out, gradients = with_gradients(function, inputs)
+        except TypeError:
+            refused.add(row.name)
+            with pytest.raises(TypeError):  # and so does the plain call
+                function(*inputs)
             continue
-        out, gradients = with_gradients(function, inputs)
-        assert [x.dtype for x in out] == [x.dtype for x in expected], row
-        assert all(gradient.dtype == dtype for gradient in gradients), row
+        _, exact = with_gradients(function, [x.astype(np.float64) for x in inputs])
+        for found, expected in zip(gradients, exact, strict=True):
+            assert found.dtype == dtype, row
+            atol = tolerance * (1 + np.abs(expected).max(initial=0))
+            np.testing.assert_allclose(
+                found.astype(np.float64), expected, rtol=0, atol=atol, err_msg=str(row)
+            )
+        # In bfloat16 the plain einsum depends on `optimize`, and SciPy's sparse product refuses it.
+        if dtype != bfloat16 or row.function not in (np.einsum, operator.matmul):
+            assert [x.dtype for x in out] == [x.dtype for x in results(function(*inputs))], row
+    assert refused == REFUSED[dtype.name]
 
 
 @pytest.mark.parametrize("row", PLAIN_ROWS, ids=lambda row: row.name)
