@@ -1,11 +1,9 @@
 """Optimizers for dense and sparse gradients. A sparse step costs by the rows that it lists."""
 
-from ._adagrad import Adagrad, RowWiseAdagrad
-from ._adam import Adam, AdamW
+from rowtensor.lowlevel import publish as _publish
+
+from ._algorithms import SGD, Adadelta, Adagrad, Adam, AdamW, Ftrl, ProximalAdagrad, RMSprop, RowWiseAdagrad
 from ._optimizer import Optimizer
-from ._proximal import Ftrl, ProximalAdagrad
-from ._rmsprop import Adadelta, RMSprop
-from ._sgd import SGD
 
 __all__ = [
     "SGD",
@@ -19,3 +17,5 @@ __all__ = [
     "RMSprop",
     "RowWiseAdagrad",
 ]
+
+_publish(__name__)

@@ -1,25 +1,24 @@
 """What all optimizers share: groups, state, step counts, and a step that checks before it writes."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from abc import ABC
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor._checks import as_int
-from rowtensor._dtypes import accumulator, is_floating
-from rowtensor._rules import Rule
-from rowtensor._updates import apply_updates, prepare_update
+from rowtensor.lowlevel import Directory, RowState, Rule, Step, rules, stored_state, uninterrupted
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._owners import owned
+from sparse_grad.autodiff._fusing import before_write
 
-from ._arguments import Params, as_gradient, as_pairs, describe, in_order, parse_groups
-from ._settings import LearningRate, ParamGroup, as_flag, as_number, check_keys, checked_settings
-from ._state import Directory, new_state
+from ._arguments import Params, as_gradient, describe, in_order, parse_groups
+from ._saved import as_count, as_state_like, check_outline, completed, loaded_settings, saved_group
+from ._settings import SHARED, LearningRate, ParamGroup, as_flag, as_number, check_keys, checked_settings
 
 
-class Optimizer(ABC):
+class Optimizer(ABC):  # noqa: B024
     """The base of the optimizers. Each takes dense and sparse gradients, together, and these arguments.
 
     params: Modules, Parameters, or groups such as `{"params": [...], "lr": 0.1}`.
@@ -28,30 +27,73 @@ class Optimizer(ABC):
     maximize: ascend instead.
     lazy: a sparse gradient updates only the rows that it lists, decay and momentum included. With False the
         result is that of the dense gradient.
+    deferred: the result of `lazy=False` at the cost of the listed rows; it overrides `lazy`. The other rows
+        catch up when they are next read. Only an array that you took earlier can be stale: see `flush`.
     stochastic_rounding, seed: float16 and bfloat16 Parameters are rounded up or down at random, so that
         small updates are kept on average. With False they are rounded to nearest.
     state_dir: keep the state in temporary files in this directory, not in memory.
 
     Attributes: `params`; `param_groups`, whose hyperparameters may be set between steps; `state`, a dict of
     arrays for each of `params`; and `steps`, the number of steps applied.
+
+    For an optimizer of your own, subclass this, set `state_names` and define `update_rows`.
     """
 
+    state_names: ClassVar[tuple[str, ...]] = ()
+    _algorithm: ClassVar[rules.Algorithm | None] = None  # None if the formula is `update_rows`
+    # For programs of release 0.1, whose Modules listed fewer Parameters: see `newly_listed`.
+    _repeats: Sequence[int] = ()
+    _newly_listed: Sequence[int] = ()
+
     def __init__(
-        self, params: Params, stochastic_rounding: bool, seed: int, state_dir: Directory, **defaults: Any
+        self,
+        params: Params,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+        state_dir: Directory = None,
+        **defaults: Any,
     ) -> None:
+        if self._algorithm is None and type(self).update_rows is Optimizer.update_rows:
+            raise TypeError(f"{type(self).__name__} has no formula; a subclass must define update_rows")
+        if "size" in defaults:
+            raise ValueError("a hyperparameter can't be named 'size', which a state dict has for each group")
         self._stochastic_rounding = as_flag(stochastic_rounding, "stochastic_rounding")
-        self._seed = _as_count(seed, "seed")
+        self._seed = as_count(seed, "seed")
         self.params: list[Parameter] = []
-        self.state: list[dict[str, np.ndarray]] = []
         self.steps = 0
+        self._states: list[RowState] = []
         self._group_of: list[ParamGroup] = []
         self._names: list[str] = []
-        defaults = checked_settings(defaults, {})
-        self.param_groups = tuple(
-            self._add_group(members, options, defaults, state_dir)
-            for members, options in parse_groups(params)
-        )
+        defaults |= {name: value for name, value in SHARED.items() if name not in defaults}
+        defaults = checked_settings(defaults, only_shared=self._algorithm is None)
+        groups, self._repeats, self._newly_listed = parse_groups(params)
+        self.param_groups = tuple(self._add_group(*group, defaults, state_dir) for group in groups)
         self._parameter_steps = [0] * len(self.params)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        from_a_mixin = cls._algorithm is not None and cls.update_rows is not Optimizer.update_rows
+        if "update_rows" in vars(cls) or from_a_mixin:
+            cls._algorithm = None
+
+    @property
+    def state(self) -> list[dict[str, np.ndarray]]:
+        """For each of `params`, its live state arrays by name."""
+        self.flush()
+        for state in self._states:
+            state.is_zero = False  # the caller may write to them
+        return _States(self)
+
+    @state.setter
+    def state(self, state: Iterable[dict[str, np.ndarray]]) -> None:
+        state = list(state)
+        if len(state) != len(self.params):
+            raise ValueError(
+                f"state must have a dict for each of the {len(self.params)} Parameters, got {len(state)}"
+            )
+        self.flush()
+        for own, arrays in zip(self._states, state, strict=True):
+            own.arrays, own.is_zero = arrays, False
 
     @property
     def lr(self) -> LearningRate:
@@ -64,106 +106,176 @@ class Optimizer(ABC):
             group["lr"] = lr
 
     def step(self, grads: Any) -> None:
-        """Update the Parameters in place. If it raises, nothing has changed.
+        """Update the Parameters in place. If it raises an error, nothing has changed.
 
         `grads` is a Gradients, for some or all of `params` or for more than those, or a sequence in the order
         of `params`. Each is an array, a RowTensor, a COOTensor (whole rows update), or None, which skips that
         Parameter and its step count.
         """
-        updates, updated = [], []
+        try:
+            step, updated = self._prepare_step(grads)
+        except BaseException:
+            for param in self.params:
+                param._store.end_step(applied=False)
+            raise
+        if not updated:
+            return
+        with uninterrupted:
+            step.apply()
+            for i in updated:
+                self._parameter_steps[i] += 1
+            self.steps += 1
+
+    def _prepare_step(self, grads: Any) -> tuple[Step, list[int]]:
+        """The checked updates, and the positions of their Parameters."""
+        before_write()
+        step, updated = Step(), []
         last_group, last_count = None, 0
-        for i, grad in enumerate(in_order(grads, self.params)):
+        for i, grad in enumerate(in_order(grads, self.params, self._repeats)):
             if grad is None:
+                self.params[i]._store.end_step(applied=False)
                 continue
-            group, count = self._group_of[i], self._parameter_steps[i] + 1
-            settings, name, table, state = group._settings, self._names[i], self.params[i].data, self.state[i]
+            group, count, name = self._group_of[i], self._parameter_steps[i] + 1, self._names[i]
             if group is not last_group:
-                lr = settings["lr"]
-                if callable(lr):
-                    lr = as_number(lr(self.steps), f"lr({self.steps})")
+                settings = group._settings
+                if callable(lr := settings["lr"]):
+                    settings = {**settings, "lr": as_number(lr(self.steps), f"lr({self.steps})")}
             if group is not last_group or count != last_count:
-                rule = self._rule(lr, count, settings)
+                rule = self._rule(settings, count)
                 last_group, last_count = group, count
             if type(grad) is not RowTensor or grad.dtype.kind != "f":
                 grad = as_gradient(grad, name)
-            if table.dtype.kind == "c":
-                table, grad = _complex_operands(table, grad, name)
-            rounding = (self._seed, i, count) if table.itemsize == 2 and self._stochastic_rounding else None
-            arrays = [state[slot] for slot in rule.state]
-            updates.append(
-                prepare_update(rule, table, grad, arrays, lazy=settings["lazy"], rounding=rounding, name=name)
+            rounding = (self._seed, i, count) if self._stochastic_rounding else None
+            store, state = self.params[i]._store, self._states[i]
+            step.add(
+                store,
+                rule,
+                grad,
+                state,
+                lazy=settings["lazy"],
+                deferred=settings["deferred"],
+                rounding=rounding,
+                name=name,
             )
             updated.append(i)
-        if not updates:
-            return
-        apply_updates(updates)
-        for i in updated:
-            self._parameter_steps[i] += 1
-            self.params[i]._mark_updated()
-        self.steps += 1
+        return step, updated
+
+    def flush(self) -> None:
+        """Bring every row of the Parameters, and of the state, up to date with the deferred steps.
+
+        Reads through the library do that by themselves. Call it before you read an array that you took
+        before those steps, such as a memory map that a Parameter wraps.
+        """
+        for param in self.params:
+            param._store.settle()
+
+    def update_rows(
+        self,
+        weights: np.ndarray,
+        gradient: np.ndarray,
+        state: dict[str, np.ndarray],
+        settings: Mapping[str, Any],
+        step: int,
+    ) -> None:
+        """The formula of your own optimizer: change `weights` in place, and `state` in place or by key.
+
+        The arrays are copies, in float32 or float64, of the rows that are to be updated. `state` has one for
+        each of `state_names`, which starts at zero. In `gradient`, duplicates are summed, and `maximize` and
+        `weight_decay` are applied. `settings` are the group's hyperparameters, with `lr` as a number, and
+        `step` counts this Parameter's steps from 1.
+        """
+        raise NotImplementedError(f"the formula of {type(self).__name__} is not written in NumPy")
 
     def state_dict(self) -> dict[str, Any]:
         """The step counts, the hyperparameters, and the live state arrays, under keys such as "0.exp_avg".
 
-        A schedule is code, so its `lr` is given as None.
+        A schedule is code, so its `lr` is given as None. `deferred` is given as `lazy=False`, which has its
+        result, so any optimizer of this class can go on from here.
         """
-        groups = [
-            {
-                **group._settings,
-                "lr": None if callable(group["lr"]) else group["lr"],
-                "size": len(group["params"]),
-            }
-            for group in self.param_groups
-        ]
+        arrays = {
+            f"{i}.{slot}": stored_state(self.params[i]._store, array)
+            for i, state in enumerate(self.state)
+            for slot, array in state.items()
+        }
         return {
             "optimizer": self._kind(),
             "steps": self.steps,
             "parameter_steps": list(self._parameter_steps),
             "seed": self._seed,
-            "groups": groups,
-            **self._arrays(),
+            "groups": list(map(saved_group, self.param_groups)),
+            **arrays,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` gave, hyperparameters too; a schedule stays. Checks before it writes."""
-        kind = self._kind()
-        if isinstance(state, Mapping) and state.get("optimizer", kind) != kind:
-            raise ValueError(f"the state is that of {state['optimizer']}, not of {kind}")
-        check_keys(state, self.state_dict(), kind)
-        steps, seed = _as_count(state["steps"], "steps"), _as_count(state["seed"], "seed")
-        parameter_steps = [_as_count(count, "parameter_steps") for count in state["parameter_steps"]]
+        check_outline(state, self._kind())
+        present, lacking = self.state_dict(), self._newly_listed
+        is_older = bool(lacking) and len(state["parameter_steps"]) + len(lacking) == len(self.params)
+        if is_older:
+            state = completed(state, present, lacking)
+        check_keys(state, present, self._kind())
+        steps, seed = as_count(state["steps"], "steps"), as_count(state["seed"], "seed")
+        parameter_steps = [as_count(count, "parameter_steps") for count in state["parameter_steps"]]
         if len(parameter_steps) != len(self.params):
             raise ValueError(f"the state is for {len(parameter_steps)} Parameters, not {len(self.params)}")
-        settings = self._saved_settings(state["groups"])
-        copies = [(array, _like(array, state[key], key)) for key, array in self._arrays().items()]
+        settings = loaded_settings(self.param_groups, state["groups"])
+        targets, copies = [], []
+        for i, (param, own) in enumerate(zip(self.params, self._states, strict=True)):
+            own.check_writable()
+            given = {slot: state[f"{i}.{slot}"] for slot in own.arrays}
+            targets.append(param._store.arrays_to_load(own, given))
+            copies += [
+                (array, as_state_like(array, given[slot], f"{i}.{slot}"))
+                for slot, array in targets[i].items()
+            ]
+        if is_older:
+            names = ", ".join(self._names[i] for i in lacking)
+            warnings.warn(
+                f"state is from release 0.1, and has none for {names}", RuntimeWarning, stacklevel=2
+            )
 
-        for array, saved in copies:
-            if saved is not array:
-                np.copyto(array, saved, casting="unsafe")
-        for group, saved_settings in zip(self.param_groups, settings, strict=True):
-            group._settings = saved_settings
-        self.steps, self._seed, self._parameter_steps = steps, seed, parameter_steps
+        with uninterrupted:
+            for own, arrays in zip(self._states, targets, strict=True):
+                own.arrays.update(arrays)
+                own.is_loaded = True
+            for array, saved in copies:
+                np.copyto(array, saved, casting="unsafe")  # which costs nothing if they are the same memory
+            for group, saved_settings in zip(self.param_groups, settings, strict=True):
+                group._settings = saved_settings
+            self.steps, self._seed, self._parameter_steps = steps, seed, parameter_steps
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "state" in state:  # pickled by release 0.1
+            state["_states"] = list(map(RowState, state.pop("state")))
+        vars(self).update(state)
+        for param, own in zip(self.params, self._states, strict=True):
+            if hasattr(param, "_store"):  # not yet, if the Parameter refers to this optimizer
+                param._store.reattach(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return vars(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.params)} Parameters, lr={self.lr!r}, steps={self.steps})"
 
-    @staticmethod
-    @abstractmethod
-    def _rule(lr: float, step: int, settings: dict[str, Any]) -> Rule:
-        """The update of one step. It raises ValueError for hyperparameters that don't go together."""
-
-    @classmethod
-    def _first_rule(cls, settings: dict[str, Any]) -> Rule:
-        return cls._rule(1.0 if callable(settings["lr"]) else settings["lr"], 1, settings)
+    def _rule(self, settings: dict[str, Any], step: int) -> Rule:
+        if (algorithm := type(self)._algorithm) is not None:
+            return algorithm(step=step, **settings)
+        formula = partial(self.update_rows, settings=dict(settings), step=step)
+        return Rule(formula, (), self.state_names, settings["weight_decay"], settings["maximize"], True)
 
     @classmethod
     def _slots_for(cls, settings: dict[str, Any]) -> tuple[str, ...]:
-        return tuple(cls._first_rule(settings).state)
+        """The state that these hyperparameters need. Pickles of release 0.1 name this method."""
+        if cls._algorithm is None:
+            return cls.state_names
+        return cls._algorithm(step=1, **_with_numeric_rate(settings)).state
 
     @classmethod
     def _kind(cls) -> str:
-        """The name of the library's class, so that a user's subclass shares its checkpoints."""
-        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(f"{__package__}."))
+        """The name of the class that has the formula, so that its subclasses share its checkpoints."""
+        return next(base.__name__ for base in cls.__mro__ if "_algorithm" in vars(base))
 
     def _add_group(
         self,
@@ -172,64 +284,33 @@ class Optimizer(ABC):
         defaults: dict[str, Any],
         state_dir: Directory,
     ) -> ParamGroup:
-        group_name = options.pop("name", None)
-        settings = checked_settings(defaults, options)
-        rule = self._first_rule(settings)
-        group = ParamGroup(members, settings, tuple(rule.state), self._slots_for, group_name)
-        initial = dict.fromkeys(("sum", "accumulator"), settings.get("initial_accumulator_value", 0.0))
+        group = ParamGroup(members, defaults, options, type(self))
+        rule = self._rule(_with_numeric_rate(group._settings), 1)
         for param in members:
-            name = describe(param, len(self.params))
-            table = as_pairs(param.data) if param.data.dtype.kind == "c" else param.data
-            if not is_floating(table.dtype):
-                raise TypeError(f"{name} must be floating or complex, got {table.dtype}")
-            shape, dtype = table.shape[:1] if rule.row_wise else table.shape, accumulator(table.dtype)
-            self.state.append(
-                {slot: new_state(shape, dtype, initial.get(slot, 0), state_dir) for slot in rule.state}
-            )
-            self.params.append(param)
-            self._names.append(name)
+            self._states.append(param._store.attach(rule, state_dir))
+            self._names.append(describe(param, len(self.params)))
             self._group_of.append(group)
+            self.params.append(param)
         return group
 
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {
-            f"{i}.{slot}": owned(array, self.params[i])
-            for i, state in enumerate(self.state)
-            for slot, array in state.items()
-        }
 
-    def _saved_settings(self, saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        saved_sizes = [saved["size"] for saved in saved_groups]
-        sizes = [len(group["params"]) for group in self.param_groups]
-        if saved_sizes != sizes:
-            raise ValueError(f"the state is for groups of {saved_sizes} Parameters, not {sizes}")
-        settings = []
-        for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            changes = {key: value for key, value in saved.items() if key != "size"}
-            if changes.get("lr") is None or callable(group["lr"]):
-                changes.pop("lr", None)
-            settings.append(group._changed(changes))
-        return settings
+class _States(list[dict[str, np.ndarray]]):
+    """`Optimizer.state`, in which an item may be replaced."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(state.arrays for state in optimizer._states)
+        self._optimizer = optimizer
+
+    def __setitem__(self, where: Any, arrays: Any) -> None:
+        present = list(self._optimizer.state)
+        present[where] = arrays
+        self._optimizer.state = present
+        super().__setitem__(where, arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
-def _as_count(value: Any, name: str) -> int:
-    count = as_int(value, name, minimum=0)
-    if count >= 2**63:
-        raise ValueError(f"{name} must be below 2**63, got {count}")
-    return count
-
-
-def _like(array: np.ndarray, saved: Any, key: str) -> np.ndarray:
-    saved = np.asanyarray(saved)
-    if not is_floating(saved.dtype):
-        raise TypeError(f"state {key!r} must be floating, got {saved.dtype}")
-    if saved.shape != array.shape:
-        raise ValueError(f"state {key!r} has shape {saved.shape}, expected {array.shape}")
-    return saved
-
-
-def _complex_operands(table: np.ndarray, grad: Any, name: str) -> tuple[np.ndarray, Any]:
-    """As in PyTorch, the real and the imaginary parts are updated as separate numbers."""
-    if grad.shape != table.shape:
-        raise ValueError(f"the gradient of {name} has shape {grad.shape}, expected {table.shape}")
-    return as_pairs(table), as_pairs(grad if grad.dtype.kind == "c" else grad.astype(table.dtype))
+def _with_numeric_rate(settings: dict[str, Any]) -> dict[str, Any]:
+    """For checks and allocation, which must not call a schedule."""
+    return {**settings, "lr": 1.0} if callable(settings["lr"]) else settings

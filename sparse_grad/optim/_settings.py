@@ -71,18 +71,20 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "lr_power": partial(as_number, within="finite and at most 0"),
     **dict.fromkeys(("alpha", "dampening", "rho"), partial(as_number, within="in [0, 1]")),
     **dict.fromkeys(
-        ("amsgrad", "centered", "decoupled_weight_decay", "lazy", "maximize", "nesterov"), as_flag
+        ("amsgrad", "centered", "decoupled_weight_decay", "deferred", "lazy", "maximize", "nesterov"), as_flag
     ),
 }
 
 
-def checked_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `settings` with `changes` made, each checked by itself."""
-    for name in changes:
-        if name not in settings:
-            raise ValueError(f"unknown hyperparameter {name!r}; there are {', '.join(settings)}")
+# What every optimizer takes, a user's own too, with the defaults.
+SHARED = {"lr": 1e-3, "weight_decay": 0.0, "maximize": False, "lazy": True, "deferred": False}
+
+
+def checked_settings(settings: Mapping[str, Any], *, only_shared: bool) -> dict[str, Any]:
+    """A checked copy. The meaning of a user's own hyperparameters is not known, so those pass as they are."""
     return {
-        name: _CHECKS.get(name, as_number)(value, name) for name, value in {**settings, **changes}.items()
+        name: value if only_shared and name not in SHARED else _CHECKS.get(name, as_number)(value, name)
+        for name, value in settings.items()
     }
 
 
@@ -90,23 +92,40 @@ class ParamGroup(MutableMapping[str, Any]):
     """Some Parameters, under "params", and their hyperparameters, which are checked when they are set."""
 
     def __init__(
-        self,
-        params: list[Parameter],
-        settings: dict[str, Any],
-        slots: tuple[str, ...],
-        slots_for: Callable[[dict[str, Any]], tuple[str, ...]],
-        name: str | None = None,
+        self, params: list[Parameter], defaults: dict[str, Any], options: dict[str, Any], kind: Any
     ) -> None:
+        name = options.pop("name", None)
         self._fixed = {"params": tuple(params)} | ({} if name is None else {"name": name})
-        self._settings, self._slots, self._slots_for = settings, slots, slots_for
+        self._kind = kind  # the optimizer's class
+        self._settings = self._checked(defaults, options)
+        self._slots = kind._slots_for(self._settings)
+
+    def _checked(self, settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        for name in changes:
+            if name not in settings:
+                raise ValueError(f"unknown hyperparameter {name!r}; there are {', '.join(settings)}")
+        is_users = self._kind._algorithm is None
+        settings = checked_settings({**settings, **changes}, only_shared=is_users)
+        if not is_users and settings.get("nesterov") and (settings["dampening"] or not settings["momentum"]):
+            raise ValueError(
+                "nesterov needs a momentum above 0 and no dampening, "
+                f"got momentum={settings['momentum']} and dampening={settings['dampening']}"
+            )
+        return settings
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        settings = checked_settings(self._settings, changes)
-        if missing := [slot for slot in self._slots_for(settings) if slot not in self._slots]:
+        settings = self._checked(self._settings, changes)
+        if missing := [slot for slot in self._kind._slots_for(settings) if slot not in self._slots]:
             raise ValueError(
                 f"{dict(changes)} needs the state {missing}, which this optimizer was built without"
             )
         return settings
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_slots_for" in state:  # pickled by release 0.1
+            state["_kind"] = state.pop("_slots_for").__self__
+            state["_settings"]["deferred"] = False
+        vars(self).update(state)
 
     def __getitem__(self, key: str) -> Any:
         return self._fixed[key] if key in self._fixed else self._settings[key]

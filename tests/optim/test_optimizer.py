@@ -126,6 +126,10 @@ P = zeros(2)
         (lambda: setattr(optim.SGD([P]), "lr", -1), ValueError, "lr must be"),
         (lambda: optim.SGD([P]).param_groups[0].update(momentum=0.9), ValueError, "momentum_buffer"),
         (lambda: optim.SGD([P]).step(None), TypeError, "grads must be"),
+        (lambda: optim.SGD([P]).load_state_dict([1]), TypeError, "must be a dict, got list"),
+        (lambda: optim.SGD([P]).load_state_dict({}), ValueError, "lacks the keys.*groups"),
+        (lambda: optim.SGD([P]).load_state_dict({"parameter_steps": 3, "groups": []}), TypeError, "got 3"),
+        (lambda: optim.SGD([P]).load_state_dict({"parameter_steps": [], "groups": [7]}), TypeError, r"\[7\]"),
     ],
 )
 def test_bad_arguments(build, error, message):
@@ -191,3 +195,17 @@ def test_stochastic_rounding_keeps_small_updates_on_average(dtype):
     assert_array_equal(trained(), tables)
     assert (trained(seed=1) != tables).any()
     assert (trained(stochastic_rounding=False) == 1).all()
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_state_may_be_replaced(whole):
+    param = sg.Parameter(np.zeros(2))
+    optimizer = sg.optim.Adagrad([param], lr=1, eps=0)
+    if whole:
+        optimizer.state = [{"sum": np.full(2, 16.0)}]
+    else:
+        optimizer.state[0] = {"sum": np.full(2, 16.0)}
+    optimizer.step([np.full(2, 3.0)])
+    assert param.data.tolist() == pytest.approx([-0.6, -0.6])
+    with pytest.raises(ValueError, match="each of the 1 Parameters, got 0"):
+        optimizer.state = []
