@@ -1,8 +1,11 @@
 """Modules and layers."""
 
+from rowtensor.lowlevel import publish as _publish
+
 from ._collection import EmbeddingBagCollection, EmbeddingCollection
 from ._dense import MLP, Dropout, LayerNorm, Linear
 from ._embedding import Embedding, EmbeddingBag
+from ._keyed import KeyedEmbedding, KeyedEmbeddingBag
 from ._module import Module
 
 __all__ = [
@@ -12,7 +15,11 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "KeyedEmbedding",
+    "KeyedEmbeddingBag",
     "LayerNorm",
     "Linear",
     "Module",
 ]
+
+_publish(__name__)

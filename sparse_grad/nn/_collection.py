@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor._checks import as_ids, as_int
+from rowtensor.lowlevel import as_ids, as_int
 from sparse_grad.autodiff import Parameter
 from sparse_grad.ops._embedding import bag, lookup
 from sparse_grad.ops._shape import as_operand
@@ -43,7 +43,8 @@ class _Collection(TableLayer):
             raise ValueError(
                 f"rows_per_field adds up to {fields[-1]}, but weight has {len(self.weight)} rows"
             )
-        self._fields = self.weight._fields = fields
+        self._fields, store = fields, self.weight._store
+        store.layout = store.layout._replace(fields=self.rows_per_field)
 
     @property
     def rows_per_field(self) -> tuple[int, ...]:

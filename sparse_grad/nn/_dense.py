@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowtensor._checks import as_int
-from rowtensor._dtypes import cast, is_floating
+from rowtensor.lowlevel import as_int, cast, is_floating
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._authoring import resolve
 from sparse_grad.ops import relu

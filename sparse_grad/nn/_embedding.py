@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor._checks import as_int
+from rowtensor.lowlevel import as_int
 from sparse_grad.autodiff import Parameter
 from sparse_grad.ops._embedding import embedding_bag, lookup
 

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor import _memory
-from rowtensor._checks import as_int
-from rowtensor._dtypes import cast, is_inexact
+from rowtensor import lowlevel
+from rowtensor.lowlevel import as_int, cast, is_inexact
 
 Init = float | Callable[[np.random.Generator, tuple[int, int]], ArrayLike]
 Seed = int | np.random.Generator | None
@@ -40,9 +39,9 @@ def new_table(
     draw = init if callable(init) else _normal(init)
     keep = range(rows) if keep is None else keep
     if not callable(init) and init == 0:
-        return _memory.zeros((len(keep), dim), dtype)
+        return lowlevel.zeros((len(keep), dim), dtype)
 
-    table = _memory.empty((len(keep), dim), dtype)
+    table = lowlevel.empty((len(keep), dim), dtype)
     block_rows = max(1, _BLOCK_ELEMENTS // dim)
     filled = 0
     while filled < len(keep):

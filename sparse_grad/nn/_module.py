@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rowtensor._checks import as_values
-from rowtensor._dtypes import accumulator
+from rowtensor.lowlevel import KeyedStore, StoredArray, accumulator, as_values, stored_rows
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._owners import owned
+from sparse_grad.autodiff._in_records import note_listing
+from sparse_grad.autodiff._tree import children, is_container_type, is_record
 
 from ._random_state import pack_state, unpack_state
 
@@ -21,8 +22,8 @@ M = TypeVar("M", bound="Module")
 class Module:
     """A part of a model. Subclasses assign Parameters and Modules to attributes, and define `forward`.
 
-    These are found in attributes, lists, tuples and dicts, in order of assignment, under dotted names such as
-    ``"layers.0.weight"``. One that appears twice counts once, under its first name.
+    These are found in attributes, lists, tuples, mappings and dataclasses, in order of assignment, under
+    dotted names such as ``"layers.0.weight"``. One that appears twice counts once, under its first name.
     """
 
     training: bool = True
@@ -36,11 +37,15 @@ class Module:
 
     def parameters(self) -> list[Parameter]:
         """Return the Parameters of this module and of those inside it."""
-        return [member for _, member in _members(self) if isinstance(member, Parameter)]
+        return [param for _, param in Module.named_parameters(self)]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Return each Parameter with its dotted name."""
-        return [(name, member) for name, member in _members(self) if isinstance(member, Parameter)]
+        members, in_records = _search(self)
+        named = [(name, member) for name, member in members if isinstance(member, Parameter)]
+        if in_records:
+            note_listing([p for _, p in named], [p for name, p in named if name in in_records])
+        return named
 
     def train(self: M, mode: bool = True) -> M:
         """Set `training` on this module and on those inside it, and return this one."""
@@ -54,20 +59,41 @@ class Module:
         return self.train(False)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Return the array of each Parameter, not a copy, and the state of each NumPy Generator as bytes."""
-        return {
-            name: owned(member.data, member) if isinstance(member, Parameter) else pack_state(member)
-            for name, member in _stateful_members(self).items()
-        }
+        """Return the array of each Parameter, not a copy, and the state of each NumPy Generator as bytes.
+
+        A keyed table adds its keys, ages, counts and seed, under names such as ``"weight.keys"``.
+        """
+        state: dict[str, np.ndarray] = {}
+        for name, member in _stateful_members(self).items():
+            if _is_keyed(member):
+                state |= member._store.state_dict(name)
+            else:
+                state[name] = (
+                    stored_rows(member._store) if isinstance(member, Parameter) else pack_state(member)
+                )
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy `state` into the module's own arrays. If a name or a shape differs, nothing is changed."""
-        members = _stateful_members(self)
-        missing, unexpected = [n for n in members if n not in state], [n for n in state if n not in members]
+        """Copy `state` into the module's own arrays. If a name or a shape differs, nothing is changed.
+
+        A keyed table takes on the number of rows that `state` has for it.
+        """
+        if not hasattr(state, "keys"):
+            raise TypeError(f"state must be a dict of arrays, got {type(state).__name__}")
+        members, names = _stateful_members(self), Module.state_dict(self)
+        missing, unexpected = [n for n in names if n not in state], [n for n in state if n not in names]
+        if missing and not unexpected and set(missing) == names_in_records(self) & names.keys():
+            warnings.warn(
+                f"state is from release 0.1, so {missing} keep their values", RuntimeWarning, stacklevel=2
+            )
+            state, missing = {**names, **state}, []
         if missing or unexpected:
             raise ValueError(f"state does not fit the module: missing {missing}, unexpected {unexpected}")
         own_arrays = [member.data for member in members.values() if isinstance(member, Parameter)]
         values = {name: _checked(name, member, state[name], own_arrays) for name, member in members.items()}
+        resizes = [m._store.prepare_state(state, name) for name, m in members.items() if _is_keyed(m)]
+        for resize in resizes:
+            resize()
         for name, member in members.items():
             if isinstance(member, Parameter):
                 if values[name] is not member.data:
@@ -77,27 +103,52 @@ class Module:
                 member.bit_generator.state = values[name]
 
 
-_SEARCHED = (Parameter, Module, np.random.Generator, list, tuple, dict)
+_MEMBERS = (Parameter, Module, np.random.Generator)
+
+
+def _search(root: Module) -> tuple[list[tuple[str, Any]], set[str]]:
+    """Return `_members` and `names_in_records`."""
+    direct: dict[int, Any] = {}
+    members = list(_walk("", root, direct, None))
+    if any(map(is_record, direct.values())):
+        # What is also held outside a record keeps that name and place, under which checkpoints have it.
+        members = list(_walk("", root, {}, direct))
+    return members, {name for name, member in members if id(member) not in direct}
 
 
 def _members(root: Module) -> list[tuple[str, Any]]:
     """Return the Modules, Parameters and Generators reached from `root`, depth first, each once."""
-    return list(_walk("", root, set()))
+    return _search(root)[0]
 
 
-def _walk(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    seen.add(id(item))
-    if not isinstance(item, (list, tuple, dict)):
+def names_in_records(root: Module) -> set[str]:
+    """Return the names of the members that only a record holds. Release 0.1 passed over those."""
+    return _search(root)[1]
+
+
+def _walk(
+    name: str, item: Any, seen: dict[int, Any], direct: dict[int, Any] | None, in_record: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Yield the members at or under `item`. Records are opened once `direct` has all that is outside them."""
+    seen[id(item)] = item
+    if isinstance(item, _MEMBERS):
         yield name, item
-        if not isinstance(item, Module):
+    elif is_record(item):
+        if direct is None or (isinstance(item, Mapping) and hasattr(item, "close")):  # a file, as of np.load
             return
-        item = _attributes(item)
+        in_record = True
+    items = _attributes(item) if isinstance(item, Module) else children(item) or {}
     # A vocabulary can be large; this passes over it without a Python loop.
-    kinds = set(map(type, item.values() if isinstance(item, dict) else item))
-    if any(issubclass(kind, _SEARCHED) for kind in kinds):
-        for key, child in item.items() if isinstance(item, dict) else enumerate(item):
-            if isinstance(child, _SEARCHED) and id(child) not in seen:
-                yield from _walk(f"{name}.{key}" if name else str(key), child, seen)
+    kinds = set(filter(_is_searched, set(map(type, items.values()))))
+    for key, child in items.items() if kinds else ():
+        if type(child) in kinds:
+            inner = child.__wrapped__ if hasattr(type(child), "_is_transparent") else child
+            if id(inner) not in seen and not (in_record and id(inner) in (direct or ())):
+                yield from _walk(f"{name}.{key}" if name else str(key), inner, seen, direct, in_record)
+
+
+def _is_searched(kind: type) -> bool:
+    return issubclass(kind, _MEMBERS) or is_container_type(kind) or hasattr(kind, "_is_transparent")
 
 
 def _attributes(module: Module) -> dict[str, Any]:
@@ -119,15 +170,26 @@ def _stateful_members(root: Module) -> dict[str, Any]:
     return members
 
 
+def _is_keyed(member: Any) -> bool:
+    return isinstance(member, Parameter) and isinstance(member._store, KeyedStore)
+
+
+def _is_view_of(value: Any, param: Parameter) -> bool:
+    return (
+        isinstance(value, StoredArray)
+        and np.asarray(value).__array_interface__ == param.data.__array_interface__
+    )
+
+
 def _checked(name: str, member: Any, value: Any, own_arrays: list[np.ndarray]) -> Any:
     """Return `value` in a form that can be stored into `member` without failing."""
     label = f"state[{name!r}]"
     is_parameter = isinstance(member, Parameter)
     current = member.data if is_parameter else pack_state(member)
-    if value is current:
-        return value
+    if value is current or (is_parameter and _is_view_of(value, member)):
+        return current
     value = as_values(value, label)
-    if value.shape != current.shape:
+    if value.shape != current.shape and not _is_keyed(member):
         raise ValueError(f"{label} must have shape {current.shape}, got {value.shape}")
     if not np.can_cast(accumulator(value.dtype), accumulator(current.dtype), "same_kind"):
         raise TypeError(f"{label} has dtype {value.dtype}, which cannot be stored as {current.dtype}")

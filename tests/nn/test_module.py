@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -106,6 +107,11 @@ def test_a_bad_state_changes_nothing(change, error, message):
     assert model.scale == 1
 
 
+def test_a_state_must_be_a_dict():
+    with pytest.raises(TypeError, match="state must be a dict of arrays, got list"):
+        Model().load_state_dict([np.ones(2)])
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_clones_keep_ties(clone):
     model = Model()
@@ -129,3 +135,14 @@ def test_a_frozen_table_takes_its_own_values_and_no_others():
     layer.load_state_dict({"weight": np.ones((3, 2))})
     with pytest.raises(ValueError, match="read-only"):
         layer.load_state_dict({"weight": np.zeros((3, 2))})
+
+
+def test_a_state_dict_from_before_records_were_searched_still_loads():
+    model = sg.nn.Module()
+    model.plain = sg.Parameter(np.zeros(2))
+    model.record = UserDict(a=sg.Parameter(np.zeros(1)), b=sg.Parameter(np.zeros(1)))
+    with pytest.warns(RuntimeWarning, match="record.a"):
+        model.load_state_dict({"plain": np.ones(2)})
+    assert [param.data.sum() for param in model.parameters()] == [2, 0, 0]
+    with pytest.raises(ValueError, match=r"missing \['record.b'\]"):
+        model.load_state_dict({"plain": np.ones(2), "record.a": np.ones(1)})

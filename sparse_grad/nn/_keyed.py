@@ -1,0 +1,126 @@
+"""Embedding layers that are called with raw keys, and whose tables grow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from rowtensor.lowlevel import MAX_CANDIDATES, NO_ROW, KeyedStore, as_keys, check_bag, new_roster, no_rows
+from sparse_grad.autodiff import Parameter
+from sparse_grad.autodiff._authoring import is_traced, plain
+from sparse_grad.ops._embedding import bag, lookup
+
+from ._embedding import checked_mode
+from ._init import DEFAULT_INIT, Init, Seed
+from ._module import Module
+
+
+class KeyedLayer(Module):
+    """A layer whose only Parameter, `weight`, has a row for each key that it has admitted."""
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        init: Init = DEFAULT_INIT,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+        max_candidates: int = MAX_CANDIDATES,
+    ) -> None:
+        self.weight = Parameter(no_rows(dim, dtype))
+        roster = new_roster(min_count, max_rows, max_candidates, init, seed)
+        self.weight._store = KeyedStore(self.weight.data, roster)
+
+    def __len__(self) -> int:
+        return len(self._table.roster)
+
+    def keys(self) -> np.ndarray:
+        """Return the keys that have a row, as int64, in the order of their rows."""
+        return self._table.keys()
+
+    def vectors(self, keys: ArrayLike) -> np.ndarray:
+        """Return a copy of the vectors of `keys`, with zeros for unknown ones. It admits and counts none."""
+        return self._table.vectors(keys)
+
+    def remove(self, keys: ArrayLike) -> int:
+        """Forget these keys and their counts, and return how many had a row."""
+        return self._table.remove(keys)
+
+    def evict(self, idle_steps: int) -> int:
+        """Forget the keys that were not used in the last `idle_steps` updates, and return how many."""
+        return self._table.evict(idle_steps)
+
+    def __repr__(self) -> str:
+        mode = f", mode={self.mode!r}" if hasattr(self, "mode") else ""
+        return f"{type(self).__name__}({self._table.describe()}{mode})"
+
+    @property
+    def _table(self) -> KeyedStore:
+        if not isinstance(store := self.weight._store, KeyedStore):
+            raise ValueError(f"weight must be the Parameter that a keyed layer made, got {self.weight!r}")
+        return store
+
+    def _rows_for(self, keys: np.ndarray, **options: Any) -> np.ndarray:
+        differentiated = is_traced(self.weight)
+        return self._table.rows_for(keys, training=self.training, differentiated=differentiated, **options)
+
+
+class KeyedEmbedding(KeyedLayer):
+    """Vectors of length `dim`, looked up by 64-bit integers or by text, with no vocabulary.
+
+    In training mode a key gets a row of `weight` in the call that brings its `min_count`-th occurrence. A key
+    without a row gives zeros and no gradient. At `max_rows`, the least recently used keys make room.
+    Occurrences are counted for `max_candidates` waiting keys at most.
+
+    A new row's values depend only on `seed` and the key. `init` is their deviation, or a function
+    ``init(rng, shape)`` that is called for each new key.
+
+    >>> table = KeyedEmbedding(4, min_count=2)
+    >>> table(["ada", "bob", "ada"]).any(axis=1), len(table)
+    (array([ True, False,  True]), 1)
+    """
+
+    def forward(self, keys: ArrayLike) -> Any:
+        """Return the vectors of `keys`, in shape ``keys.shape + (dim,)``."""
+        return lookup(self.weight, self._rows_for(as_keys(keys)), None, NO_ROW)
+
+
+class KeyedEmbeddingBag(KeyedLayer):
+    """A `KeyedEmbedding` whose vectors are reduced over bags by `mode`: ``"sum"``, ``"mean"`` or ``"max"``.
+
+    A key without a row counts as padding.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        mode: str = "sum",
+        min_count: int = 1,
+        max_rows: int | None = None,
+        init: Init = DEFAULT_INIT,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+        max_candidates: int = MAX_CANDIDATES,
+    ) -> None:
+        self.mode = checked_mode(mode)
+        super().__init__(
+            dim,
+            min_count=min_count,
+            max_rows=max_rows,
+            init=init,
+            dtype=dtype,
+            seed=seed,
+            max_candidates=max_candidates,
+        )
+
+    def forward(self, keys: ArrayLike, offsets: ArrayLike | None = None, weights: Any = None) -> Any:
+        """Return one vector for each bag: ``keys[offsets[b]:offsets[b + 1]]``, or a row of 2-D `keys`."""
+        keys = as_keys(keys)
+        check_bag(keys, offsets, self.mode, plain(weights))  # before any key is admitted
+        rows = self._rows_for(keys)
+        return bag(self.weight, rows, offsets, mode=self.mode, weights=weights, padding_idx=NO_ROW)
