@@ -1,0 +1,186 @@
+"""From a graph of lazy arrays to a program for blocks of examples.
+
+The graph is given without its values and without the size of the batch, so that one program serves every
+step. Shapes here are those of one example; strides also have the batch, first.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowtensor.lowlevel import SCRATCH, BlockProgram, Opcode, Place
+
+Shape = tuple[int, ...]
+Region = tuple[tuple[int, int, int], ...]  # for each axis: start, step, length
+# The op, the result's shape and dtype, the op's settings, and the numbers of earlier steps that it reads.
+# The settings of an "array" are its strides.
+Step = tuple[Any, Shape, np.dtype[Any], Any, tuple[int, ...]]
+
+VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+
+
+class _Value(NamedTuple):
+    array: int
+    offset: int
+    strides: tuple[int, ...]
+    shape: Shape
+    itemsize: int
+
+    def at(self, *strides: int) -> Place:
+        return Place(self.array, self.offset, strides)
+
+    def place(self) -> Place:
+        """Return its place, in which it broadcasts along axes of length 1."""
+        strides = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides[1:], strict=True)]
+        return self.at(self.strides[0], *strides)
+
+    def part(self, region: Region) -> _Value:
+        starts, steps, lengths = zip(*region, strict=True) if region else ((), (), ())
+        batch, *inner = self.strides
+        return self._replace(
+            offset=self.offset + sum(start * stride for start, stride in zip(starts, inner, strict=True)),
+            strides=(batch, *(step * stride for step, stride in zip(steps, inner, strict=True))),
+            shape=lengths,
+        )
+
+
+def _packed_strides(shape: Shape, itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis:]) for axis in range(len(shape) + 1))
+
+
+@functools.lru_cache(maxsize=256)
+def program_for(steps: tuple[Step, ...], stored: tuple[int, ...]) -> tuple[BlockProgram, tuple[int, ...]]:
+    """Return a program, and the looked-up rows that it writes for the sake of a gradient.
+
+    Its arrays are those of the "array" steps, then one for each `stored` step, then one for each of those.
+    """
+    spares = tuple(sorted(_factors_of_gradients(steps).difference(stored)))
+    return _Compiler(steps, stored + spares).program, spares
+
+
+def _factors_of_gradients(steps: tuple[Step, ...]) -> set[int]:
+    """Find the looked-up rows that, with a number for each, are the whole gradient of other such rows.
+
+    That is so where the others are used only in a dot product with them. It saves a backward pass.
+    """
+    origins: list[int] = []
+    for i, (op, *_, operands) in enumerate(steps):
+        origins.append(origins[operands[0]] if op == "reshape" else i)
+    uses = Counter(origins[i] for op, *_, operands in steps if op != "reshape" for i in operands)
+    pairs = [[origins[i] for i in operands] for op, *_, operands in steps if op == Opcode.DOT]
+    return {
+        factor
+        for pair in pairs
+        for factor, other in (pair, pair[::-1])
+        if steps[factor][0] == steps[other][0] == Opcode.ROWS
+        and uses[other] == 1
+        and math.prod(steps[factor][1]) <= math.prod(steps[other][1])
+    }
+
+
+class _Compiler:
+    def __init__(self, steps: tuple[Step, ...], stored: tuple[int, ...]) -> None:
+        inputs = [i for i, step in enumerate(steps) if step[0] == "array"]
+        array_of = {step: number for number, step in enumerate([*inputs, *stored])}
+        last_use = list(range(len(steps)))
+        for i in reversed(range(len(steps))):
+            for operand in steps[i][4]:
+                last_use[operand] = max(last_use[operand], last_use[i] if steps[i][0] in VIEWS else i)
+        widths = [
+            math.prod(shape) * dtype.itemsize
+            for op, shape, dtype, settings, _ in steps
+            if op != "array" or settings[0]
+        ]
+        self.program = BlockProgram(max(widths))
+        self.buffers: list[list[int]] = []  # bytes for each example, offset, and the last step that needs it
+        values: list[_Value] = []
+        for self.now, (op, shape, dtype, settings, numbers) in enumerate(steps):
+            operands, until = [values[number] for number in numbers], last_use[self.now]
+            if op == "array":
+                value = _Value(array_of[self.now], 0, settings, shape, dtype.itemsize)
+            elif op in VIEWS:
+                value = self.view(op, operands[0], shape, settings, until)
+            else:
+                if self.now in array_of:
+                    strides = _packed_strides(shape, dtype.itemsize)
+                    value = _Value(array_of[self.now], 0, strides, shape, dtype.itemsize)
+                else:
+                    value = self.scratch(shape, dtype.itemsize, until)
+                self.compute(op, value, operands, settings)
+            values.append(value)
+
+    def scratch(self, shape: Shape, itemsize: int, until: int) -> _Value:
+        strides = _packed_strides(shape, itemsize)
+        buffer = next((b for b in self.buffers if b[0] == strides[0] and b[2] < self.now), None)
+        if buffer is None:
+            self.buffers.append(buffer := [strides[0], self.program.reserve(strides[0]), until])
+        buffer[2] = until
+        return _Value(SCRATCH, buffer[1], strides, shape, itemsize)
+
+    def copy(self, out: _Value, x: _Value) -> _Value:
+        self.program.add(Opcode.COPY, out.itemsize, out.shape, out.place(), x.place())
+        return out
+
+    def packed(self, x: _Value, until: int) -> _Value:
+        return self.copy(self.scratch(x.shape, x.itemsize, until), x)
+
+    def adjacent(self, x: _Value, axis: int = -1, may_repeat: bool = False) -> _Value:
+        """Return `x`, or a copy if its elements lie apart along `axis`."""
+        stride = x.place().strides[axis]
+        is_fine = stride == x.itemsize or (may_repeat and not stride) or (axis and x.shape[axis] == 1)
+        return x if is_fine else self.packed(x, self.now)
+
+    def view(self, op: str, x: _Value, shape: Shape, settings: Any, until: int) -> _Value:
+        if op == "slice":
+            return x.part(settings)
+        if op == "broadcast":
+            return x._replace(shape=shape, strides=x.place().strides)
+        if op == "transpose":
+            return x._replace(shape=shape, strides=tuple(x.strides[axis] for axis in settings))
+        long_axes = [(n, stride) for n, stride in zip(x.shape, x.strides[1:], strict=True) if n != 1]
+        if [n for n, _ in long_axes] == [n for n in shape if n != 1]:
+            strides = [0 if n == 1 else long_axes.pop(0)[1] for n in shape]
+            return x._replace(shape=shape, strides=(x.strides[0], *strides))
+        is_packed = x._replace(strides=_packed_strides(x.shape, x.itemsize)).place().strides[1:]
+        if x.place().strides[1:] != is_packed:
+            x = self.packed(x, until)
+        return x._replace(shape=shape, strides=(x.strides[0], *_packed_strides(shape, x.itemsize)[1:]))
+
+    def compute(self, op: Any, out: _Value, operands: list[_Value], settings: Any) -> None:
+        add = functools.partial(self.program.add, op, out.itemsize)
+        if op == "assemble":
+            for x, region in zip(operands, settings, strict=True):
+                self.copy(out.part(region), x)
+        elif op == Opcode.COPY:
+            self.copy(out, *operands)
+        elif op == Opcode.ROWS:
+            rows, table = operands
+            add(out.shape, out.place(), rows.at(*rows.strides, 0), table.at(0, 0, settings))
+        elif op == Opcode.TAKE:
+            x, places = operands
+            add(out.shape, out.place(), self.adjacent(x).place(), places.place())
+        elif op == Opcode.PUT:
+            zero, x, places = operands
+            add(x.shape, self.copy(out, zero).place(), self.adjacent(x).place(), places.place())
+        elif op in (Opcode.DOT, Opcode.LARGEST):
+            shape = (*out.shape[:-1], operands[0].shape[-1])
+            add(shape, out.place(), *(self.adjacent(x).place() for x in operands))
+        elif op == Opcode.PRODUCT:
+            a, b = operands[0], self.adjacent(operands[1])
+            (*a_loops, a_row, a_term), (*b_loops, b_term, b_column) = a.place().strides, b.place().strides
+            add(
+                (*out.shape, a.shape[-1]),
+                out.at(*out.place().strides, 0),
+                a.at(*a_loops, a_row, 0, a_term),
+                b.at(*b_loops, 0, b_column, b_term),
+            )
+        else:
+            long_axes = [axis - len(out.shape) for axis, n in enumerate(out.shape) if n != 1]
+            columns = long_axes[-1] if long_axes else 0
+            operands = [self.adjacent(x, columns, may_repeat=op <= Opcode.TANH) for x in operands]
+            add(out.shape, out.place(), *(x.place() for x in operands))
