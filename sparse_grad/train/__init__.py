@@ -1,5 +1,7 @@
 """Clipping, loss scaling, whole training steps and checkpoints. All keep sparse gradients sparse."""
 
+from rowtensor.lowlevel import publish as _publish
+
 from ._checkpoint import load, save
 from ._clip import all_finite, clip_by_global_norm, clip_by_value
 from ._format import CheckpointError
@@ -22,3 +24,5 @@ __all__ = [
     "load",
     "save",
 ]
+
+_publish(__name__)

@@ -1,14 +1,13 @@
 """Turn the arguments of a step into micro-batches, each with its weight."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rowtensor import COOTensor, RowTensor
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._tree import tuple_like
-from sparse_grad.nn import Module
+from sparse_grad.autodiff._tree import children, leaves, map_tree
 from sparse_grad.optim._settings import as_number
 
 _ADVICE = "split the batch yourself and call accumulate(batches, weights)"
@@ -22,8 +21,8 @@ class MicroBatch(NamedTuple):
 
 def split(batch: tuple[Any, ...], pieces: int, *, shared: bool) -> list[MicroBatch]:
     """Cut each argument on axis 0. A batch that is `shared` with other processes may be short, or empty."""
-    size = next(_lengths(batch, _NO_SIZE), None)
-    lengths = list(_lengths(batch, size))
+    size = next(iter(_lengths(batch, _NO_SIZE)), None)
+    lengths = _lengths(batch, size)
     if pieces == 1 and not shared and (any(lengths) or not lengths):
         return [MicroBatch(batch, 1)]  # nothing depends on its size, so it may be ragged
     if len(set(lengths)) > 1:
@@ -61,39 +60,37 @@ def _has_rows(value: Any) -> bool:
     )
 
 
-def _fields_of(value: Any, size: int | None) -> dict[str, Any]:
-    """The fields of a dataclass of examples. One that has no field of the batch's `size` is settings."""
-    if not dataclasses.is_dataclass(value) or isinstance(value, type | Module):
-        return {}
-    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
-    return fields if any(size in (None, length) for length in _lengths(fields, None)) else {}
-
-
-def _lengths(value: Any, size: int | None) -> Iterator[int]:
+def _holds_examples(value: Any, size: int | None) -> bool:
+    """Tell whether to look inside `value`. A dataclass with no field of the batch's `size` is settings."""
     if isinstance(value, tuple | Mapping):
-        for item in value if isinstance(value, tuple) else value.values():
-            yield from _lengths(item, size)
-    elif _has_rows(value):
-        yield len(value) if isinstance(value, list | range) else value.shape[0]
-    elif fields := _fields_of(value, size):
-        yield from _lengths(fields, size)
+        return True
+    if _has_rows(value) or not dataclasses.is_dataclass(value):
+        return False
+    return any(size in (None, length) for length in _lengths(children(value), None))
 
 
-def _cut(value: Any, size: int | None, rows: slice) -> Any:
-    if isinstance(value, tuple):
-        return tuple_like(value, [_cut(item, size, rows) for item in value])
-    if isinstance(value, Mapping):
-        return {key: _cut(item, size, rows) for key, item in value.items()}
-    if not _has_rows(value):
-        fields = _fields_of(value, size)
-        return _rebuilt(value, _cut(fields, size, rows)) if fields else value
-    if isinstance(value, RowTensor | COOTensor):
-        raise TypeError(f"a {type(value).__name__} can't be cut into micro-batches; {_ADVICE}")
-    return (value.tocsr() if hasattr(value, "tocsr") else value)[rows]  # not every SciPy format can be sliced
+def _lengths(batch: Any, size: int | None) -> list[int]:
+    columns = filter(_has_rows, leaves(batch, lambda value: not _holds_examples(value, size)))
+    return [len(column) if isinstance(column, list | range) else column.shape[0] for column in columns]
 
 
-def _rebuilt(value: Any, fields: dict[str, Any]) -> Any:
-    is_plain = all(f.init for f in dataclasses.fields(value)) and not hasattr(value, "__post_init__")
-    if not is_plain or getattr(value, "__dict__", {}).keys() - fields.keys():
-        raise TypeError(f"a {type(value).__name__} has derived attributes, so it can't be cut; {_ADVICE}")
-    return dataclasses.replace(value, **fields)
+def _cut(batch: Any, size: int | None, rows: slice) -> Any:
+    def is_leaf(value: Any) -> bool:
+        if not _holds_examples(value, size):
+            return True
+        if not isinstance(value, tuple | Mapping) and _has_derived_attributes(value):
+            raise TypeError(f"a {type(value).__name__} has derived attributes, so it can't be cut; {_ADVICE}")
+        return False
+
+    return map_tree(lambda value: _rows_of(value, rows) if _has_rows(value) else value, batch, is_leaf)
+
+
+def _rows_of(column: Any, rows: slice) -> Any:
+    if isinstance(column, RowTensor | COOTensor):
+        raise TypeError(f"a {type(column).__name__} can't be cut into micro-batches; {_ADVICE}")
+    return (column.tocsr() if hasattr(column, "tocsr") else column)[rows]  # some SciPy formats have no slices
+
+
+def _has_derived_attributes(record: Any) -> bool:
+    given = {field.name for field in dataclasses.fields(record) if field.init}
+    return hasattr(record, "__post_init__") or not given.issuperset(children(record) or ())

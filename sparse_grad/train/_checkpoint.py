@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, **parts: Any) -> N
     A dict also gains the keys that it lacks, so an empty one receives all that was saved. With `grow`, an
     array with more rows than were saved keeps its new rows: a warm start on a larger vocabulary.
 
-    A truncated, foreign or mismatched file raises CheckpointError, and leaves every part as it was.
+    A damaged, foreign or mismatched file raises CheckpointError, and leaves every part as it was.
     """
     with Restore(path, _of_one_process(parts, "load"), grow) as restore:
         restore.apply()
@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, **parts: Any) -> N
 
 def _of_one_process(parts: dict[str, Any], call: str) -> Snapshot:
     snapshot = Snapshot(parts)
-    for name, owner in snapshot.owners.items():
-        if owner._is_shard_of_layer:
+    for name, layout in snapshot.layouts.items():
+        if layout.is_partial:
             raise ValueError(f"{name} holds only this rank's rows of a sharded table; call dist.{call}")
     return snapshot

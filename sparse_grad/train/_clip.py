@@ -1,21 +1,17 @@
 """Norms, finite checks and clipping, on any mix of dense and sparse gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any
 
 import numpy as np
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor._checks import as_values
-from rowtensor._dtypes import cast, is_inexact
-from rowtensor._measure import Measure, measure
-from sparse_grad.autodiff import Gradients
-from sparse_grad.autodiff._tree import tuple_like
+from rowtensor.lowlevel import Measure, as_values, cast, entries_of, from_entries, is_inexact, measure
+from sparse_grad.autodiff._tree import leaves, map_tree
 from sparse_grad.optim._arguments import widened
 from sparse_grad.optim._settings import as_number
 
-_SEQUENCES = (list, tuple, Iterator, ValuesView)
 _SMALLEST_FLOAT32 = float(np.finfo(np.float32).smallest_normal)
 
 
@@ -31,7 +27,7 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
     """
     max_norm = as_number(max_norm, "max_norm", "at least 0")
     grads = _mapped(grads, _checked)
-    norm = math.hypot(*map(norm_of, _leaves(grads)))
+    norm = math.hypot(*(norm_of(grad) for grad in leaves(grads) if grad is not None))
     if max_norm < norm < math.inf:
         grads = _mapped(grads, lambda grad: scaled(grad, max_norm / norm))
     return grads, norm
@@ -59,15 +55,15 @@ def clip_by_value(grads: Any, low: float | None, high: float | None) -> Any:
             return clipped_array(grad)
         if not low <= 0 <= high:
             raise ValueError(f"low={low} and high={high} exclude 0, so a sparse gradient would turn dense")
-        sums = grad._entries.summed()
-        return grad._with_values(sums, clipped_array(sums.values()))
+        sums = entries_of(grad).summed()
+        return from_entries(sums.with_row_values(clipped_array(sums.values())), like=grad)
 
     return _mapped(grads, clipped)
 
 
 def all_finite(grads: Any) -> bool:
     """Whether no gradient holds an inf or a NaN, once its duplicates are summed."""
-    return all(_measured(_checked(grad)).finite for grad in _leaves(grads))
+    return False not in leaves(_mapped(grads, lambda grad: _measured(_checked(grad)).finite))
 
 
 def norm_of(grad: Any) -> float:
@@ -79,7 +75,7 @@ def norm_of(grad: Any) -> float:
 def scaled(grad: Any, factor: float) -> Any:
     """`grad * factor` in the dtype of `grad`. A sparse gradient keeps its values and its grouping."""
     if not isinstance(grad, np.ndarray):
-        return grad._like(grad._entries.scaled(factor))
+        return from_entries(entries_of(grad).scaled(factor), like=grad)
     # A Python float would be rounded to float32 first, and a tiny one would lose its digits there.
     exact = np.float64(factor) if factor < _SMALLEST_FLOAT32 else factor
     return cast(np.asarray(widened(grad) * exact), grad.dtype)
@@ -87,7 +83,7 @@ def scaled(grad: Any, factor: float) -> Any:
 
 def _measured(grad: Any) -> Measure:
     if isinstance(grad, COOTensor):  # as a column, so that no row is filled in
-        grad = RowTensor._wrap(grad._entries)
+        grad = from_entries(entries_of(grad))
     return measure(grad)
 
 
@@ -97,21 +93,12 @@ def _checked(grad: Any) -> Any:
     return grad if is_inexact(grad.dtype) else grad.astype(np.float64)
 
 
-def _leaves(grads: Any) -> Iterator[Any]:
-    if isinstance(grads, (Mapping, *_SEQUENCES)):
-        for item in grads.values() if isinstance(grads, Mapping) else grads:
-            yield from _leaves(item)
-    elif grads is not None:
-        yield grads
-
-
 def _mapped(grads: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to each gradient but None, in containers of the same kinds."""
-    if isinstance(grads, Mapping):
-        return {key: _mapped(item, function) for key, item in grads.items()}
-    if not isinstance(grads, _SEQUENCES):
-        return None if grads is None else function(grads)
-    items = [_mapped(item, function) for item in grads]
-    if isinstance(grads, Gradients):
-        return Gradients(items, grads.params)
-    return tuple_like(grads, items) if isinstance(grads, tuple) else items
+    """Apply `function` to each gradient but None. An iterator, or the values of a dict, becomes a list."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Iterator | ValuesView):
+            return map_tree(visit, list(leaf))
+        return None if leaf is None else function(leaf)
+
+    return map_tree(visit, grads)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rowtensor._checks import as_int
+from rowtensor.lowlevel import as_int
 from sparse_grad.optim._settings import as_number, check_keys
 
 

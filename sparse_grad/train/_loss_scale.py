@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rowtensor._checks import as_int
+from rowtensor.lowlevel import as_int
 from sparse_grad.optim._settings import as_number, check_keys
 
 _LARGEST_SCALE = 2.0**127  # the largest power of two in float32

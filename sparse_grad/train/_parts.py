@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor.lowlevel import RowStore
 from sparse_grad.autodiff import Parameter
 
 
@@ -44,11 +45,10 @@ def set_state(part: Any, state: Mapping[str, Any]) -> None:
         part.load_state_dict(state)
 
 
-def owners_in(part: Any) -> dict[int, Parameter]:
-    """The Parameters that a part lists, by the `id` of their data."""
-    if callable(getattr(part, "parameters", None)):
-        return {id(param.data): param for param in part.parameters() if isinstance(param, Parameter)}
-    return {}
+def listed_stores(part: Any) -> list[RowStore]:
+    """The stores of the Parameters that a part lists."""
+    params = part.parameters() if callable(getattr(part, "parameters", None)) else ()
+    return [param._store for param in params if isinstance(param, Parameter)]
 
 
 def _fill(target: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:

@@ -1,24 +1,27 @@
 """Check a checkpoint against the objects that are to receive it, then read it into their arrays."""
 
-import math
 import os
-import stat
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._format import BLOCK_BYTES, CheckpointError, Tensor, blocks, parent_of, read_header
+from rowtensor.lowlevel import uninterrupted
+from sparse_grad.autodiff._tree import map_tree
+
+from ._file import CheckpointFile
+from ._format import CheckpointError, Header, Tensor, parent_of
+from ._keyed import keyed_loads
+from ._older import complete
 from ._parts import check_loadable, is_plain, set_state
 from ._snapshot import Snapshot
 
 # Arrays up to this size, random states among them, are backed up so that their part may still refuse them.
 _SMALL_BYTES = 4096
-
-Header = tuple[dict[str, Any], dict[str, Tensor]]
 
 
 class Shard(NamedTuple):
@@ -29,7 +32,7 @@ class Shard(NamedTuple):
 
 
 class Restore:
-    """An open checkpoint that was found to fit the parts of `snapshot`. Only `apply` changes them.
+    """An open checkpoint that has sound arrays that fit the parts of `snapshot`. Only `apply` changes them.
 
     `view` may rearrange the file's values and tensors before they are matched with the parts.
     """
@@ -40,31 +43,41 @@ class Restore:
         snapshot: Snapshot,
         grow: bool = False,
         shards: Mapping[str, Shard] | None = None,
-        view: Callable[[dict[str, Any], dict[str, Tensor]], Header] | None = None,
+        view: Callable[[Header], Header] | None = None,
     ) -> None:
         for name, part in snapshot.parts.items():
             check_loadable(name, part)
-        self._path, self._snapshot, self._grow, self._shards = os.fspath(path), snapshot, grow, shards or {}
-        self._reads: dict[str, Callable[[], None]] = {}
-        # Without O_NONBLOCK, opening a pipe would wait for a writer.
-        self._file = open(self._path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK))  # noqa: SIM115
-        try:
-            with self._naming_the_file():
-                if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
-                    raise CheckpointError("it is not a regular file")
-                header = read_header(self._file)
-                self._states, tensors = header if view is None else view(*header)
-                self._check_keys(tensors)
-                self._plan(tensors)
-        except BaseException:
-            self._file.close()
-            raise
+        self._snapshot, self._grow, self._shards = snapshot, grow, shards or {}
+        with ExitStack() as stack:
+            self._file = (
+                path if isinstance(path, CheckpointFile) else stack.enter_context(CheckpointFile(path))
+            )
+            with self._file.named_in_errors():
+                header = self._file.header() if view is None else view(self._file.header())
+                kept = complete(header, snapshot) if header.intact is None else set()
+                self._states, self._header_is_damaged = header.values, header.intact is False
+                tensors = {name: t for name, t in header.tensors.items() if t.path[0] in snapshot.parts}
+                wanted = [name for name in snapshot.arrays if name not in kept]
+                self._check_keys(wanted, tensors)
+                self._keyed = keyed_loads(snapshot)
+                keyed = {name for load in self._keyed for name in (*load.entries, *load.by_row)}
+                self._reads = {n: self._plan_read(n, tensors[n]) for n in wanted if n not in keyed}
+                self._file.verify(
+                    tensors, {n: s.global_ids for n, s in self._shards.items() if n not in keyed}
+                )
+                for load in self._keyed:
+                    load.prepare(self._file, tensors, snapshot)
+                self._place_arrays(tensors)
+            if kept:
+                lack = f"{os.fspath(path)} is of an older release, which did not save {sorted(kept)}"
+                warnings.warn(f"{lack}; they keep their present values", stacklevel=3)
+            self._opened = stack.pop_all()
 
     def __enter__(self) -> "Restore":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        self._opened.close()
 
     def apply(self, consent: AbstractContextManager[Any] | None = None) -> None:
         """Fill the parts. If one of them refuses its new state, all are left as they were.
@@ -72,48 +85,65 @@ class Restore:
         `consent` is entered around the parts' own checks, and may refuse too, by raising on its way out.
         """
         snapshot = self._snapshot
-        self._rehearse(consent or nullcontext())
-        for name, owner in snapshot.owners.items():
-            if snapshot.arrays[name] is owner.data:
-                owner._mark_updated()
-        with self._naming_the_file():
-            for read in self._reads.values():
-                read()
-        # Again, for the parts whose state_dict gave copies.
-        for name, part in snapshot.parts.items():
-            set_state(part, self._states[name])
+        with uninterrupted:  # half a load would be the state of no step
+            self._rehearse(consent or nullcontext())
+            for store in snapshot.tables.values():
+                store.mark_written()
+            with self._file.named_in_errors():
+                for read in self._reads.values():
+                    read()
+                if self._keyed:
+                    self._read_keyed()
+            # Again, for the parts whose state_dict gave copies.
+            for name, part in snapshot.parts.items():
+                set_state(part, self._states[name])
+
+    def _read_keyed(self) -> None:
+        """Until now the states have held the keyed tables' present arrays, which loading passes over."""
+        for load in self._keyed:
+            load.resize()
+        resized = Snapshot(self._snapshot.parts)
+        for load in self._keyed:
+            load.read(self._file, resized)
+            for name in (*load.entries, *load.by_row):
+                path = resized.tensors[name].path
+                parent_of(self._states, path)[path[-1]] = resized.leaves[name]
 
     def _rehearse(self, consent: AbstractContextManager[Any]) -> None:
         """Hand the parts all but their large arrays, while that can still be undone."""
         snapshot = self._snapshot
         small = [name for name in self._reads if snapshot.arrays[name].nbytes <= _SMALL_BYTES]
         backups = {name: snapshot.arrays[name].copy() for name in small}
-        touched = []
+        touched = {}
         try:
-            with consent, self._naming_the_file():
+            with consent, self._file.named_in_errors():
                 for name in backups:
                     self._reads.pop(name)()
                 for name, part in snapshot.parts.items():
                     if not is_plain(part):
-                        touched.append(name)
+                        # New containers, since a part may refill the very ones that its state_dict gave.
+                        touched[name] = map_tree(lambda leaf: leaf, snapshot.states[name])
                         _offer(name, part, self._states[name])
+                if self._header_is_damaged:  # last, as the other checks can say what is wrong with it
+                    raise CheckpointError("its header is damaged: the checksum differs")
         except BaseException:
             for name, backup in backups.items():
                 snapshot.arrays[name][...] = backup
-            for name in touched:
+            for name, state in touched.items():
                 with suppress(Exception):  # the first error is the one to report
-                    set_state(snapshot.parts[name], snapshot.states[name])
+                    set_state(snapshot.parts[name], state)
             raise
 
-    def _check_keys(self, tensors: dict[str, Tensor]) -> None:
+    def _check_keys(self, wanted: list[str], tensors: dict[str, Tensor]) -> None:
         snapshot = self._snapshot
         for name in snapshot.parts:
             if name not in self._states:
                 raise CheckpointError(f"it has no part {name!r}, only {sorted(self._states)}")
-        for name, tensor in snapshot.tensors.items():
+        for name in wanted:
+            tensor = snapshot.tensors[name]
             if name not in tensors or tensors[name].path != tensor.path:
                 raise CheckpointError(f"it has no array {name!r}")
-            owner, saved_owner = (snapshot.owners.get(t.state_of or "") for t in (tensor, tensors[name]))
+            owner, saved_owner = (snapshot.tables.get(t.state_of or "") for t in (tensor, tensors[name]))
             if owner is not None and saved_owner is not None and owner is not saved_owner:
                 raise CheckpointError(
                     f"{name} was saved for {tensors[name].state_of}, but is for {tensor.state_of} here; "
@@ -121,82 +151,49 @@ class Restore:
                 )
         for name, tensor in tensors.items():
             part, key = str(tensor.path[0]), tensor.path[1]
-            state = snapshot.states.get(part)
-            if state is not None and key not in state and not is_plain(snapshot.parts[part]):
+            if key not in snapshot.states[part] and not is_plain(snapshot.parts[part]):
                 raise CheckpointError(f"it has an array {name!r}, for which {part} has no place")
         for name, part in snapshot.parts.items():
             if is_plain(part) and (missing := sorted(part.keys() - self._states[name].keys())):
                 raise CheckpointError(f"its part {name!r} lacks the keys {missing}")
 
-    def _plan(self, tensors: dict[str, Tensor]) -> None:
-        """Put in the states the array that is to receive each tensor, and decide how it is read."""
-        snapshot = self._snapshot
-        for name, array in snapshot.arrays.items():
-            read = self._plan_read(name, tensors[name], np.asarray(array))
-            if array.flags.writeable:
-                self._reads[name] = read
-            elif not self._equals(tensors[name], np.asarray(array)):  # a frozen table needs no loading
-                raise CheckpointError(f"{name} is read-only here, and differs from what was saved")
-        for name, tensor in tensors.items():
-            if tensor.path[0] in snapshot.parts:
-                leaf: Any = snapshot.leaves.get(name)
-                if leaf is None:
-                    leaf = np.empty(tensor.shape, tensor.dtype)
-                    self._read(tensor, 0, leaf)
-                parent_of(self._states, tensor.path)[tensor.path[-1]] = leaf
+    def _place_arrays(self, tensors: dict[str, Tensor]) -> None:
+        """Put in the states the array that is to receive each tensor, or a new one that holds it."""
+        for name, saved in tensors.items():
+            leaf = self._snapshot.leaves.get(name)
+            if leaf is None:
+                leaf = np.empty(saved.shape, saved.dtype)
+                self._file.read(saved, leaf)
+            elif not (array := self._snapshot.arrays[name]).flags.writeable:
+                if not self._file.equals(saved, np.asarray(array)):
+                    raise CheckpointError(f"{name} is read-only here, and differs from what was saved")
+                del self._reads[name]  # a frozen table needs no loading
+            parent_of(self._states, saved.path)[saved.path[-1]] = leaf
 
-    def _plan_read(self, name: str, saved: Tensor, array: np.ndarray) -> Callable[[], None]:
+    def _plan_read(self, name: str, saved: Tensor) -> Callable[[], None]:
+        array = np.asarray(self._snapshot.arrays[name])
         wanted, shard = self._snapshot.tensors[name], self._shards.get(name)
         if shard is not None:
             wanted = replace(wanted, shape=(shard.n_rows, *wanted.shape[1:]))
         if saved.dtype != wanted.dtype:
             raise CheckpointError(f"{name} was saved as {saved.dtype}, but is {wanted.dtype} here")
         runs = _match_rows(name, saved, wanted, self._grow)
+        if runs is not None and name not in self._snapshot.layouts:
+            self._check_is_one_table(name, array)
         if shard is not None:
-            return partial(self._read_shard, saved, np.asarray(shard.global_ids), array)
-        if runs is None:
-            return partial(self._read, saved, 0, array)
-        return partial(self._read_runs, saved, runs, array)
+            return partial(self._file.read_rows, saved, array, np.asarray(shard.global_ids))
+        if runs is not None:
+            return partial(self._file.read_fields, saved, array, runs)
+        return partial(self._file.read, saved, array)
 
-    def _read_runs(self, saved: Tensor, runs: list[tuple[int, int]], array: np.ndarray) -> None:
-        first_saved = first = 0
-        for saved_rows, rows in runs:
-            self._read(saved, first_saved, array[first : first + saved_rows])
-            first_saved, first = first_saved + saved_rows, first + rows
-
-    def _read_shard(self, saved: Tensor, global_ids: np.ndarray, array: np.ndarray) -> None:
-        global_ids = global_ids[: np.searchsorted(global_ids, saved.shape[0])]  # the rest are new rows
-        span = max(1, BLOCK_BYTES * saved.shape[0] // max(1, saved.nbytes))
-        start = 0
-        while start < len(global_ids):
-            first = int(global_ids[start])
-            stop = int(np.searchsorted(global_ids, first + span))
-            block = np.empty((global_ids[stop - 1] - first + 1, *saved.shape[1:]), saved.dtype)
-            self._read(saved, first, block)
-            array[start:stop] = block[global_ids[start:stop] - first]
-            start = stop
-
-    def _read(self, saved: Tensor, first_row: int, array: np.ndarray) -> None:
-        self._file.seek(saved.start + first_row * math.prod(saved.shape[1:]) * saved.dtype.itemsize)
-        for block in blocks(array):
-            direct = block.flags.c_contiguous and block.dtype == saved.dtype
-            buffer = block if direct else np.empty(block.shape, saved.dtype)
-            if self._file.readinto(buffer.reshape(-1).view(np.uint8).data) != buffer.nbytes:
-                raise CheckpointError("it was truncated while it was being read")
-            if not direct:
-                block[...] = buffer
-
-    def _equals(self, saved: Tensor, array: np.ndarray) -> bool:
-        self._file.seek(saved.start)
-        pieces = (block.astype(saved.dtype, copy=False).tobytes() for block in blocks(array))
-        return saved.shape == array.shape and all(self._file.read(len(piece)) == piece for piece in pieces)
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError as error:
-            raise CheckpointError(f"can't load {self._path}: {error}") from error.__cause__
+    def _check_is_one_table(self, name: str, array: np.ndarray) -> None:
+        """An array of unknown origin grows at its end, which is wrong for a copy of a table with fields."""
+        for store in self._snapshot.stores:
+            if len(store.layout.fields or ()) > 1 and store.shape[0] == len(array):
+                raise CheckpointError(
+                    f"{name} may be a copy of a table with fields of {store.layout.fields} rows, so it can't "
+                    "grow; have state_dict return the layer's own arrays, or their copy()"
+                )
 
 
 def _offer(name: str, part: Any, state: Mapping[str, Any]) -> None:

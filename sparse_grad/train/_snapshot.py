@@ -3,16 +3,27 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from rowtensor.lowlevel import PLAIN, Layout, RowStore, StoredArray, logging_reads
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._owners import owner_of
 
 from ._atomic import replacing
-from ._format import MAX_DEPTH, Path, Tensor, blocks, encode_header, is_storable, little_endian, name_of
-from ._parts import owners_in, state_of
+from ._format import (
+    MAX_DEPTH,
+    PIECE_BYTES,
+    HeaderWriter,
+    Path,
+    Tensor,
+    blocks,
+    is_storable,
+    little_endian,
+    name_of,
+    new_checksum,
+)
+from ._parts import listed_stores, state_of
 
 
 class Stream(NamedTuple):
@@ -29,14 +40,16 @@ class Snapshot:
         if not parts:
             raise TypeError("name at least one part, as in model=model")
         self.parts = parts
-        self.states = {name: state_of(name, part) for name, part in parts.items()}
+        with logging_reads() as read:
+            self.states = {name: state_of(name, part) for name, part in parts.items()}
         self.leaves: dict[str, np.ndarray | Parameter] = {}
         self.arrays: dict[str, np.ndarray] = {}
-        self.owners: dict[str, Parameter] = {}
         self.tensors: dict[str, Tensor] = {}
-        self._owners_by_id = {key: p for part in parts.values() for key, p in owners_in(part).items()}
+        self.layouts: dict[str, Layout] = {}  # of the arrays that come from a table
+        self.tables: dict[str, RowStore] = {}  # of the arrays that are a table's own rows
+        self.stores = {*read, *(store for part in parts.values() for store in listed_stores(part))}
         self.values = self._split(self.states, ())
-        self._link_state_to_its_data()
+        self._find_tables()
         # With the widest types first, every array of the file is aligned.
         self.arrays = dict(sorted(self.arrays.items(), key=lambda item: -item[1].dtype.alignment))
 
@@ -46,27 +59,36 @@ class Snapshot:
         tensors = {name: self.tensors[name] for name in self.arrays}
         for name, stream in streams.items():
             tensors[name] = replace(tensors[name], shape=(stream.n_rows, *tensors[name].shape[1:]))
-        header = encode_header(self.values, list(tensors.values()))
+        header = HeaderWriter(self.values, list(tensors.values()))
         with replacing(path) as file:
-            file.write(header)
-            for name, tensor in tensors.items():
-                pieces = streams[name].blocks if name in streams else [self.arrays[name]]
-                written = sum(
-                    file.write(np.ascontiguousarray(block, tensor.dtype).reshape(-1).view(np.uint8).data)
-                    for piece in pieces
-                    for block in blocks(np.asarray(piece))
-                )
-                if written != tensor.nbytes:
-                    raise ValueError(f"{name} gave {written} bytes where {tensor.nbytes} were expected")
+            file.seek(header.nbytes)
+            checksums = [
+                _write_array(file, tensor, streams[name].blocks if name in streams else [self.arrays[name]])
+                for name, tensor in tensors.items()
+            ]
+            file.seek(0)
+            file.write(header.encode(checksums))
 
-    def _link_state_to_its_data(self) -> None:
-        names: dict[Parameter, str | None] = {}
-        for name, owner in self.owners.items():
-            if self.arrays[name] is owner.data:
-                names[owner] = None if owner in names else name  # of two names, a load may keep either
-        for name, owner in self.owners.items():
-            if self.arrays[name] is not owner.data:
-                self.tensors[name] = replace(self.tensors[name], state_of=names.get(owner))
+    def _find_tables(self) -> None:
+        """Note the fields of each array that comes from a table, and which table's state it is."""
+        by_rows = {id(store.unsettled): store for store in self.stores}
+        state_for: dict[str, RowStore] = {}
+        for name, array in self.arrays.items():
+            if isinstance(array, StoredArray):
+                if array.store is not None:
+                    (state_for if array.is_state else self.tables)[name] = array.store
+                if array.store is not None or array.layout != PLAIN:
+                    self.layouts[name] = array.layout
+            elif (store := by_rows.get(id(array))) is not None:
+                self.tables[name], self.layouts[name] = store, store.layout
+        names: dict[RowStore | None, str | None] = {}
+        for name, store in self.tables.items():
+            names[store] = None if store in names else name  # of two names, a load may keep either
+        for name, layout in self.layouts.items():
+            fields = None if layout.fields is None else list(layout.fields)
+            self.tensors[name] = replace(
+                self.tensors[name], fields=fields, state_of=names.get(state_for.get(name))
+            )
 
     def _split(self, value: Any, path: Path) -> Any:
         """`value` as JSON, with None in the place of each array."""
@@ -90,9 +112,11 @@ class Snapshot:
 
     def _add_array(self, leaf: np.ndarray | Parameter, path: Path) -> None:
         name = name_of(path)
-        array, owner = (leaf.data, leaf) if isinstance(leaf, Parameter) else (leaf, None)
-        if owner is None:
-            owner = self._owners_by_id.get(id(array), owner_of(array))
+        array = leaf.data if isinstance(leaf, Parameter) else leaf
+        if isinstance(leaf, Parameter):
+            self.stores.add(leaf._store)
+        elif isinstance(leaf, StoredArray) and leaf.store is not None:
+            self.stores.add(leaf.store)
         if name in self.arrays:
             raise ValueError(f"two arrays would both be saved as {name!r}; rename one of them")
         if not is_storable(array.dtype):
@@ -100,10 +124,23 @@ class Snapshot:
             raise TypeError(f"{name} has dtype {array.dtype}, which a checkpoint can't hold{hint}")
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array; save its data and its mask separately")
-        fields = None
-        if owner is not None:
-            self.owners[name] = owner
-            if owner._fields is not None:
-                fields = np.diff(owner._fields).tolist()
         self.leaves[name], self.arrays[name] = leaf, array
-        self.tensors[name] = Tensor(path, little_endian(array.dtype), array.shape, fields)
+        self.tensors[name] = Tensor(path, little_endian(array.dtype), array.shape, None)
+
+
+def _write_array(file: BinaryIO, tensor: Tensor, arrays: Iterable[np.ndarray]) -> list[str]:
+    """Write consecutive runs of a tensor's rows, and return the checksums of its pieces."""
+    checksums, written = [], 0
+    for array in arrays:
+        for block in blocks(np.asarray(array)):
+            data = np.ascontiguousarray(block, tensor.dtype).reshape(-1).view(np.uint8).data
+            while data:
+                if written % PIECE_BYTES == 0:
+                    checksums.append(new_checksum())
+                chunk = data[: PIECE_BYTES - written % PIECE_BYTES]
+                written += file.write(chunk)
+                checksums[-1].update(chunk)
+                data = data[len(chunk) :]
+    if written != tensor.nbytes:
+        raise ValueError(f"{name_of(tensor.path)} gave {written} bytes where {tensor.nbytes} were expected")
+    return [checksum.hexdigest() for checksum in checksums]

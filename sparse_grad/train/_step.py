@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._checks import as_int
+from rowtensor.lowlevel import as_int, uninterrupted
 from sparse_grad.autodiff import Gradients
 from sparse_grad.autodiff._run import Run
 from sparse_grad.autodiff._transforms import _first_of_pair, _seed
@@ -64,6 +64,8 @@ class TrainStep:
     `steps` counts the applied steps, and `skipped_steps` the others.
     """
 
+    _reached: int | None = None  # the `id` of an optimizer that a loss has depended on; a copy has another
+
     def __init__(
         self,
         loss_fn: Callable[..., Any],
@@ -91,7 +93,7 @@ class TrainStep:
         )
         self.guard = _optional(guard, "guard", "a SpikeGuard", "rejects", "update")
         self.steps = self.skipped_steps = self._futile_skips = 0
-        if reducer is None and any(param._is_shard_of_layer for param in optimizer.params):
+        if reducer is None and any(param._store.layout.is_partial for param in optimizer.params):
             message = (
                 "the optimizer has a sharded table, so ranks need reducer=dist.GradReducer() to stay in step"
             )
@@ -146,6 +148,15 @@ class TrainStep:
             raise
 
     def _step(self, pieces: list[MicroBatch], lists_aux: bool) -> StepResult:
+        result = None
+        try:
+            return (result := self._attempt(pieces, lists_aux))
+        finally:
+            if result is None or result.skipped:
+                for param in self.optimizer.params:
+                    param._store.end_step(applied=False)
+
+    def _attempt(self, pieces: list[MicroBatch], lists_aux: bool) -> StepResult:
         reducer, params = _ALONE if self.reducer is None else self.reducer, self.optimizer.params
         scale = 1.0 if self.loss_scale is None else self.loss_scale.scale
         unit = reducer.example_weight(sum(piece.weight for piece in pieces))
@@ -165,17 +176,18 @@ class TrainStep:
         skipped = not finite or (self.guard is not None and self.guard.rejects(norm))
         if not finite and self.loss_scale is None:
             message = f"the step was skipped because its gradient is not finite (norm {norm}, loss {loss})"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        if skipped:
-            self.skipped_steps += 1
-        else:
-            clip = self.clip_norm / norm if self.clip_norm is not None and norm > self.clip_norm else 1.0
-            self.optimizer.step(_all_scaled(grads, clip / scale))
-            self.steps += 1
-        if self.loss_scale is not None:
-            self._update_scale(self.loss_scale, finite)
-        if self.guard is not None:
-            self.guard.update(norm)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        with uninterrupted:
+            if skipped:
+                self.skipped_steps += 1
+            else:
+                clip = self.clip_norm / norm if self.clip_norm is not None and norm > self.clip_norm else 1.0
+                self.optimizer.step(_all_scaled(grads, clip / scale))
+                self.steps += 1
+            if self.guard is not None:
+                self.guard.update(norm)
+            if self.loss_scale is not None:
+                self._update_scale(self.loss_scale, finite)
         aux = None if not self.has_aux else auxes if lists_aux else auxes[0]
         return StepResult(float(loss), aux, float(norm), bool(skipped))
 
@@ -188,7 +200,7 @@ class TrainStep:
                 f"{_FUTILE_SKIPS_TO_WARN} steps in a row were skipped because their gradient is not finite, "
                 f"and the loss scale stays at {scale}"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def _accumulated(
         self, pieces: list[MicroBatch], unit: float, scale: float
@@ -223,6 +235,13 @@ class TrainStep:
         run = Run(self.loss_fn, arguments, {}, list(self.optimizer.params))
         loss, aux = (_first_of_pair(run.value), run.value[1]) if self.has_aux else (run.value, None)
         one = _seed(loss)
+        if run.outputs[0] is not None:
+            self._reached = id(self.optimizer)
+        elif self._reached != id(self.optimizer) and len(run.read) > len(self.optimizer.params):
+            raise ValueError(
+                "loss_fn depends on none of the optimizer's Parameters, but on others, so nothing would be "
+                "trained. Copy a model and its optimizer together, as in deepcopy((model, optimizer))"
+            )
         with np.errstate(over="ignore", invalid="ignore"):  # the check that follows deals with these
             douts = [] if factor is None else [(one * np.float64(factor)).astype(one.dtype)]
             grads = run.gradients(douts, keep_tape=False)

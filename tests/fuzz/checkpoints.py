@@ -1,7 +1,8 @@
 """Fuzz sg.load with damaged files: `python -m tests.fuzz.checkpoints --calls N --seed S`.
 
-A file must be refused with CheckpointError, every part left as it was, or load the very bytes that the
-safetensors library finds in it.
+A file must be refused with CheckpointError, every part left as it was, or load what was saved. Half of the
+files lack checksums, as older ones do, so that the damage reaches the other checks. Such a file, if it is not
+refused, must load the very bytes that the safetensors library finds in it.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import safetensors
 
 import sparse_grad as sg
 from tests.train.runs import frozen, new_run, train
+from tests.train.stored import joined, split, without_checksums
 
 HOSTILE = [
     *(
@@ -79,25 +81,24 @@ def mutate(data, rng):
         for _ in range(rng.randint(1, 3)):
             damaged[rng.randrange(rng.choice([8 + length, len(data)]))] ^= 1 << rng.randrange(8)
         return bytes(damaged)
-    header = json.loads(data[8 : 8 + length])
+    header, arrays = split(data)
     if action < 6:
         mutate_tree(header, rng)
     else:
-        key = "parts" if action < 9 else "arrays"
+        key = rng.choice(
+            [key for key in ("parts", "parts", "arrays", "checksums") if key in header["__metadata__"]]
+        )
         tree = json.loads(header["__metadata__"][key])
         mutate_tree(tree, rng)
-        header["__metadata__"][key] = json.dumps(tree)
-    text = json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data[8 + length :]
+        header["__metadata__"][key] = json.dumps(tree, separators=(",", ":"))
+    return joined(header, arrays)
 
 
 def check_loaded(data, parts):
     # The library is stricter about metadata, which it has no need of here.
-    length = int.from_bytes(data[:8], "little")
-    header = json.loads(data[8 : 8 + length])
+    header, arrays = split(data)
     del header["__metadata__"]
-    text = json.dumps(header).encode()
-    tensors = dict(safetensors.deserialize(len(text).to_bytes(8, "little") + text + data[8 + length :]))
+    tensors = dict(safetensors.deserialize(joined(header, arrays)))
     for part in ("model", "optimizer", "fields"):
         for key, array in parts[part].state_dict().items():
             if isinstance(array, np.ndarray):
@@ -111,14 +112,14 @@ def fuzz(calls, seed):
     parts = new_parts(0)
     with tempfile.TemporaryDirectory() as directory:
         path, pristine = Path(directory, "damaged"), Path(directory, "pristine")
-        sg.save(
-            path, **new_parts(1), meta={"ids": np.array(["a", "bc"]), "more": [np.ones((0, 2), complex), 1]}
-        )
+        saved = new_parts(1) | {"meta": {"ids": np.array(["a", "bc"]), "more": [np.ones((0, 2), complex), 1]}}
+        sg.save(path, **saved)
         sg.save(pristine, **parts)
         original, before = path.read_bytes(), frozen(parts)
         for call in range(calls):
             rng = random.Random(f"{seed}/{call}")
-            path.write_bytes(data := mutate(original, rng))
+            guarded = rng.random() < 0.5
+            path.write_bytes(data := mutate(original if guarded else without_checksums(original), rng))
             meta = {}
             try:
                 try:
@@ -127,6 +128,8 @@ def fuzz(calls, seed):
                     assert (frozen(parts), meta) == (before, {}), "a refused file changed something"
                     outcomes["refused"] += 1
                 else:
+                    if guarded:
+                        assert frozen(parts | {"meta": meta}) == frozen(saved), "damage went unnoticed"
                     check_loaded(data, parts)
                     outcomes["loaded"] += 1
                     sg.load(pristine, **parts)

@@ -1,6 +1,8 @@
+import copy
 import dataclasses
 import gc
 import multiprocessing
+import sys
 import tracemalloc
 
 import numpy as np
@@ -253,6 +255,7 @@ def traced_memory(function):
     try:
         function()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 of the attribute names that NumPy makes afresh
         return tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -348,3 +351,17 @@ def test_a_dataclass_with_derived_attributes_is_not_cut():
 
     with pytest.raises(TypeError, match=r"Batch has derived attributes.*accumulate"):
         regression(micro_batches=2)(Batch(IDS), TARGETS)
+
+
+def test_a_model_that_was_copied_apart_from_its_optimizer_is_refused():
+    model = sg.nn.Embedding(4, 2, seed=0)
+    optimizer = sg.optim.SGD(model)
+    twin = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="none of the optimizer's Parameters"):
+        sg.TrainStep(lambda ids: twin(ids).sum(), copy.deepcopy(optimizer))([0])
+
+    step = sg.TrainStep(lambda ids, layer: layer(ids).sum(), optimizer)
+    step([0], model)
+    assert not step([0], twin).skipped  # later, a batch may well pass the trained part by
+    with pytest.raises(ValueError, match="none of the optimizer's Parameters"):
+        copy.deepcopy(step)([0], model)
