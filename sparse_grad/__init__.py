@@ -1,6 +1,6 @@
 """Sparse gradients for models written in NumPy."""
 
-from . import losses, nn, ops, optim, train
+from . import _job, losses, nn, ops, optim, train
 from .autodiff import (
     DensifyWarning,
     Gradients,
@@ -15,6 +15,7 @@ from .autodiff import (
     value_and_grad,
     vjp,
 )
+from .fusion import fuse
 from .ops import (
     embedding_bag,
     embedding_lookup,
@@ -55,6 +56,7 @@ __all__ = [
     "dout_cast",
     "embedding_bag",
     "embedding_lookup",
+    "fuse",
     "grad",
     "grad_hook",
     "jvp",
@@ -75,3 +77,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+_job.end_job_on_uncaught_exception()

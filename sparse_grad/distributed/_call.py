@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor._checks import as_int, as_values
+from rowtensor.lowlevel import as_int, as_values
 from sparse_grad.autodiff._authoring import is_sparse, is_traced, plain, record_joint, resolve
 from sparse_grad.autodiff._trace import active_traces
 

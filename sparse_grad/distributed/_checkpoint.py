@@ -4,27 +4,29 @@ Rank 0 writes what `sg.save` would for one process, with sharded arrays in globa
 differs on another rank, such as a random state or a local Parameter, goes into one more part.
 """
 
-import hashlib
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128
 
-from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Tensor, blocks, name_of, parent_of
+from sparse_grad.train._file import CheckpointFile
+from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Header, blocks, name_of, parent_of
 from sparse_grad.train._restore import Restore, Shard
 from sparse_grad.train._snapshot import Snapshot, Stream
 
 from ._agreement import agreement, share
 from ._group import Group, as_bytes
-from ._partition import Consecutive, DealtParameter, Partition
+from ._partition import Consecutive, Partition, check_fits
 from ._world import Comm, group_of
 
 _RANKS = "_ranks"
+_OPEN_ATTEMPTS = 100
 
 
 class _Spread(NamedTuple):
@@ -74,8 +76,8 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, comm: Comm = None,
     """Fill the parts on every rank from a file that `save` or `sg.save` wrote. Collective.
 
     Each rank reads its own rows of the sharded arrays. With as many ranks as saved the file, each gets back
-    its own local Parameters, Generators and dicts; otherwise all get those of rank 0. If the file doesn't fit
-    on some rank, all raise and nothing has changed. `grow` is as in `sg.load`.
+    its own local Parameters, Generators and dicts; otherwise all get those of rank 0. If the file is damaged
+    or doesn't fit on some rank, all raise and nothing has changed. `grow` is as in `sg.load`.
     """
     group = group_of(comm)
     snapshot, partitions = _surveyed(group, "load", parts)
@@ -84,18 +86,38 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, comm: Comm = None,
         for partition in set(partitions.values())
     }
     shards = {name: Shard(partition.n_rows, rows[partition]) for name, partition in partitions.items()}
-    with ExitStack() as stack:
+    with _opened_by_all(group, path) as file:
         with agreement(group, "load") as terms:
             terms.same["grow"] = bool(grow)
-            restore = stack.enter_context(
-                Restore(path, snapshot, grow, shards, view=partial(_seen_by, group))
-            )
+            restore = Restore(file, snapshot, grow, shards, view=partial(_seen_by, group))
         with agreement(group, "load"):
             restore.apply(consent=agreement(group, "load"))
 
 
+@contextmanager
+def _opened_by_all(group: Group, path: str | os.PathLike[str]) -> Iterator[CheckpointFile]:
+    """Open one and the same file on every rank, though a save may replace it at any moment."""
+    for _ in range(_OPEN_ATTEMPTS):
+        with ExitStack() as stack:
+            with agreement(group, "load") as terms:
+                file = stack.enter_context(CheckpointFile(path))
+                terms.own = [os.path.abspath(path), file.fingerprint()]
+            # A file that is still in place after all have opened theirs is the one that all have. But a
+            # network file system may answer from its cache, so the headers under one path must match too.
+            with agreement(group, "load") as verdicts:
+                name, fingerprint = terms.own
+                differs = any(other == name and seen != fingerprint for other, seen in terms.each)
+                verdicts.own = differs or file.was_replaced()
+            if not any(verdicts.each):
+                yield file
+                return
+    raise CheckpointError(
+        f"can't load {os.fspath(path)}: the ranks found different files there in {_OPEN_ATTEMPTS} attempts"
+    )
+
+
 def _placement(snapshot: Snapshot, name: str) -> str | None:
-    return snapshot.owners[name].placement if name in snapshot.owners else None
+    return snapshot.layouts[name].placement if name in snapshot.layouts else None
 
 
 def _surveyed(group: Group, call: str, parts: dict[str, Any]) -> tuple[Snapshot, dict[str, Partition]]:
@@ -121,16 +143,18 @@ def _surveyed(group: Group, call: str, parts: dict[str, Any]) -> tuple[Snapshot,
         terms.own = [len(snapshot.arrays[name]) for name in sharded]
     partitions: dict[str, Partition] = {}
     for name, counts in zip(sharded, zip(*terms.each, strict=True), strict=True):
-        owner = snapshot.owners[name]
-        partitions[name] = owner.partition if isinstance(owner, DealtParameter) else Consecutive(counts)
+        shard = snapshot.layouts[name].shard
+        partitions[name] = (
+            Consecutive(counts) if shard is None or shard.partition is None else shard.partition
+        )
     return snapshot, partitions
 
 
 def _check_shard(group: Group, name: str, snapshot: Snapshot) -> None:
     if snapshot.arrays[name].ndim == 0:
         raise ValueError(f"{name} is sharded, so it needs an axis of rows, but has shape ()")
-    if isinstance(owner := snapshot.owners[name], DealtParameter):
-        owner.check_fits(group, name)
+    if (shard := snapshot.layouts[name].shard) is not None:
+        check_fits(shard, group, name)
 
 
 def _records_of_other_ranks(group: Group, snapshot: Snapshot, spreads: dict[str, _Spread]) -> dict[str, Any]:
@@ -168,9 +192,9 @@ def _stored_name(rank: int, number: int) -> str:
 
 
 def _fingerprint(group: Group, snapshot: Snapshot, name: str) -> str:
-    if group.size == 1 or name in snapshot.owners:  # local Parameters are meant to differ, and may be large
+    if group.size == 1 or name in snapshot.layouts:  # local Parameters are meant to differ, and may be large
         return f"rank {group.rank}"
-    digest = hashlib.blake2b(digest_size=16)
+    digest = xxh3_128()
     for block in blocks(snapshot.arrays[name]):
         digest.update(as_bytes(np.ascontiguousarray(block)).data)
     return digest.hexdigest()
@@ -198,15 +222,14 @@ def _collected(group: Group, spread: _Spread) -> Iterator[np.ndarray]:
         yield block
 
 
-def _seen_by(
-    group: Group, values: dict[str, Any], tensors: dict[str, Tensor]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _seen_by(group: Group, header: Header) -> Header:
     """Return the contents of a file with this rank's own state in the place of rank 0's."""
+    values, tensors = header.values, header.tensors
     try:
         saved = values.get(_RANKS)
         record = saved and saved["size"] == group.size and saved["own"].get(str(group.rank))
         if not record:
-            return values, tensors
+            return header
         values = {name: dict(state) for name, state in record["values"].items()}
         seen = {name: t for name, t in tensors.items() if t.path[0] != _RANKS and name not in record["lacks"]}
         for number, entry in enumerate(record["arrays"]):
@@ -218,4 +241,4 @@ def _seen_by(
             raise ValueError("an array has no place")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"its record of rank {group.rank} is damaged: {error}") from None
-    return values, seen
+    return header._replace(values=values, tensors=seen)

@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import _threads
+from rowtensor import get_num_threads, lowlevel
 
 from ._group import Group
+from ._timeout import watchdog
 
 _BLAS_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
 
 def divide_cores(mpi: Any, comm: Any) -> None:
     """Lower the default thread counts of the kernels and of BLAS to this rank's share. Collective."""
-    host = comm.Split_type(mpi.COMM_TYPE_SHARED)
+    with watchdog("the other ranks to name their hosts"):
+        host = comm.Split_type(mpi.COMM_TYPE_SHARED)
     rivals = _count_rivals(Group(host))
     host.Free()
     if rivals > 1:
-        _threads.share_cores(rivals)
-        _limit_blas(_threads.get_num_threads())
+        lowlevel.share_cores(rivals)
+        _limit_blas(get_num_threads())
 
 
 def _count_rivals(host: Group) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowtensor import _dtypes, _memory
+from rowtensor import lowlevel
 
 from ._group import Group
 from ._rounds import Plan, complete, even_counts, split, stacked, trade
@@ -34,18 +34,18 @@ class Reduction(NamedTuple):
         """Return the reduction of values of `dtype`."""
         if dtype.kind == "c" and op in ("max", "min"):
             raise TypeError(f"op {op!r} isn't defined for dtype {dtype}")
-        if op == "mean" and not _dtypes.is_inexact(dtype):
+        if op == "mean" and not lowlevel.is_inexact(dtype):
             return cls(op, np.dtype(np.float64))
         if dtype.kind == "b" and op in ("sum", "prod"):
             return cls(op, np.dtype(np.int64))
-        if wire is None or not _dtypes.is_floating(dtype):
+        if wire is None or not lowlevel.is_floating(dtype):
             return cls(op, dtype)
-        return cls(op, dtype, dtype if _dtypes.is_half(dtype) else wire)
+        return cls(op, dtype, dtype if lowlevel.is_half(dtype) else wire)
 
     @property
     def accumulator(self) -> np.dtype:
         """The dtype of the arithmetic."""
-        return _dtypes.accumulator(self.dtype)
+        return lowlevel.accumulator(self.dtype)
 
     @property
     def sent(self) -> np.dtype:
@@ -57,7 +57,7 @@ def contiguous(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """Return `array` in C order and native byte order, copied only if need be."""
     with np.errstate(over="ignore"):
         return np.asarray(
-            _dtypes.cast(array, np.dtype(array.dtype.name) if dtype is None else dtype), order="C"
+            lowlevel.cast(array, np.dtype(array.dtype.name) if dtype is None else dtype), order="C"
         )
 
 
@@ -67,13 +67,13 @@ def fold(parts: Sequence[np.ndarray], reduction: Reduction, out: np.ndarray) -> 
     total = out if out.dtype == wide else np.empty(out.shape, wide)
     # Overflow and NaN are results here; a warning turned into an error would stop only some ranks.
     with np.errstate(all="ignore"):
-        so_far = _dtypes.cast(parts[0], wide)
+        so_far = lowlevel.cast(parts[0], wide)
         for part in parts[1:]:
-            so_far = FOLDS[reduction.op](so_far, _dtypes.cast(part, wide), out=total)
+            so_far = FOLDS[reduction.op](so_far, lowlevel.cast(part, wide), out=total)
         if reduction.op == "mean":
             so_far = np.divide(so_far, len(parts), out=total)
         if so_far is not out:
-            out[...] = _dtypes.cast(so_far, out.dtype)
+            out[...] = lowlevel.cast(so_far, out.dtype)
     return out
 
 
@@ -82,7 +82,7 @@ def reduce_pieces(
 ) -> Plan[np.ndarray]:
     """Reduce-scatter: fill `out` on rank r with the reduction of all ranks' `pieces[r]`."""
     own = pieces[group.rank]
-    parts = split(_memory.empty((group.size * len(own), *own.shape[1:]), own.dtype), [len(own)] * group.size)
+    parts = split(lowlevel.empty((group.size * len(own), *own.shape[1:]), own.dtype), [len(own)] * group.size)
     parts[group.rank] = own
     yield trade(group, (pieces, parts))
     return fold(parts, reduction, out)
@@ -91,7 +91,7 @@ def reduce_pieces(
 def allreduce_array(group: Group, array: np.ndarray, reduction: Reduction) -> Plan[np.ndarray]:
     """Reduce an array over the ranks, into a new one."""
     flat = contiguous(array, reduction.sent).reshape(-1)
-    result = _memory.empty(flat.shape, flat.dtype)
+    result = lowlevel.empty(flat.shape, flat.dtype)
     if flat.nbytes * group.size <= _ONE_ROUND_BYTES:
         fold(list((yield from stacked(group, flat))), reduction, result)
     else:
@@ -99,4 +99,4 @@ def allreduce_array(group: Group, array: np.ndarray, reduction: Reduction) -> Pl
         shares = split(result, counts)
         yield from reduce_pieces(group, split(flat, counts), reduction, shares[group.rank])
         yield complete(group, shares)
-    return _dtypes.cast(result, reduction.dtype).reshape(array.shape)
+    return lowlevel.cast(result, reduction.dtype).reshape(array.shape)

@@ -1,12 +1,19 @@
 """The transport: raw buffers between the ranks of one communicator."""
 
 import os
+import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+
+from sparse_grad._job import end_job
+
+from ._departures import has_departed
+from ._timeout import timeout_seconds, waited_too_long
 
 # MPI counts are C ints, and Linux copies less than 2 GiB between processes in one call.
 MAX_MESSAGE_BYTES = 2**30
@@ -19,6 +26,8 @@ MAIL_TAG = 32766
 
 _SPIN_SECONDS = 0.02
 _NAP_SECONDS = 0.0002
+# About a second. The name service is one process, which all the waiting ranks ask.
+_NAPS_BETWEEN_LOOKUPS = 4000
 
 Transfer = tuple[int, np.ndarray]
 
@@ -44,11 +53,38 @@ def _small_and_large(transfers: Iterable[Transfer]) -> tuple[dict[int, list[np.n
     return small, large
 
 
-class Group:
-    """The ranks of an mpi4py communicator; without one, a world of one."""
+def check_callable(mpi: Any) -> None:
+    """Raise where a call of MPI would abort the process, or corrupt MPI's state."""
+    if not mpi.Is_initialized():
+        raise RuntimeError(
+            "MPI is not initialized, because mpi4py.rc.initialize is off; "
+            "initialize MPI with MPI.Init_thread() first"
+        )
+    if mpi.Is_finalized():
+        raise RuntimeError("MPI has been finalized, so the ranks can't communicate any more")
+    if not mpi.Is_thread_main() and mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+        raise RuntimeError(
+            "MPI was initialized for calls from one thread only, and this is another; "
+            "set mpi4py.rc.thread_level to 'serialized' or 'multiple', or ask that of MPI.Init_thread()"
+        )
 
-    def __init__(self, comm: Any = None) -> None:
+
+def _give_up(reason: str) -> None:
+    traceback.print_stack()
+    end_job(reason)
+    raise RuntimeError(f"this rank {reason}")  # it is alone in its world, and waits for spawned processes
+
+
+class Group:
+    """The ranks of an mpi4py communicator; without one, a world of one.
+
+    Given their `world_ranks`, a wait looks up whether they have departed.
+    """
+
+    def __init__(self, comm: Any = None, world_ranks: list[int] | None = None) -> None:
         self.comm = comm
+        self._world_ranks = world_ranks
+        self._timeout = timeout_seconds()
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         # Each rank starts with its own successor, so that they don't all write to rank 0 at once.
@@ -64,19 +100,46 @@ class Group:
         """Start filling `array` from the matching `start_send`."""
         return [self.comm.Irecv(message, peer, tag) for message in _messages(array)]
 
-    def wait(self, requests: Iterable[Any], *, idle: bool = False) -> None:
-        """Complete `requests`; `idle` says that the peers may still be at other work.
+    def check_callable(self) -> None:
+        """Raise unless this thread may communicate now."""
+        if self.size > 1:
+            check_callable(sys.modules["mpi4py.MPI"])
+
+    def wait(self, requests: Iterable[Any], *, idle: bool = False, peer: int | None = None) -> None:
+        """Complete `requests`, which need `peer` or else any rank, or end the job if that is hopeless.
+
+        `idle` says that the others may still be at other work. A request can't be withdrawn from a
+        collective, so an exception would leave the communicator unusable.
+        """
+        for request in requests:
+            departed = self.wait_unless_departed(request, idle, peer)
+            if departed is not None:
+                _give_up(f"waits for rank {departed}, which has reached the end of its program")
+
+    def wait_unless_departed(self, request: Any, idle: bool, peer: int | None) -> int | None:
+        """Complete `request`, or return the number in the world of a rank that has left without doing so.
 
         MPI's own wait spins, which starves the very ranks it waits for when they share a core, and ignores
         Ctrl-C. Only an idle wait sleeps, because a transfer advances only while it is polled.
         """
-        nap_from = time.monotonic() + _SPIN_SECONDS
-        for request in requests:
-            while not request.Test():
-                if idle and time.monotonic() > nap_from:
-                    time.sleep(_NAP_SECONDS)
-                else:
-                    os.sched_yield()
+        start, naps, departed = time.monotonic(), 0, None
+        while not request.Test():
+            waited = time.monotonic() - start
+            if waited > self._timeout and not request.Test():  # this process may have been the one stopped
+                _give_up(waited_too_long(self._timeout, "other ranks" if peer is None else f"rank {peer}"))
+            if not idle or waited < _SPIN_SECONDS:
+                os.sched_yield()
+                continue
+            time.sleep(_NAP_SECONDS)
+            naps += 1
+            if self._world_ranks and naps % _NAPS_BETWEEN_LOOKUPS == 0:
+                if departed is not None:  # and what it sent before it left has had time to arrive
+                    return departed
+                # One at a time. Every rank begins with its successor, so together they soon ask about all.
+                awaited = self.others if peer is None else [peer]
+                suspect = self._world_ranks[awaited[(naps // _NAPS_BETWEEN_LOOKUPS - 1) % len(awaited)]]
+                departed = suspect if has_departed(suspect) else None
+        return None
 
     def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         """Move C-contiguous arrays to and from other ranks. Both ends list them in the same order."""
@@ -100,6 +163,7 @@ class Group:
 
     def stack(self, array: np.ndarray) -> np.ndarray:
         """Return every rank's small array, all of one shape, stacked in rank order."""
+        self.check_callable()
         stacked = np.empty((self.size, *array.shape), array.dtype)
         stacked[self.rank] = array
         own = stacked[self.rank : self.rank + 1]

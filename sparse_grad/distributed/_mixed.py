@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowtensor import COOTensor, RowTensor, _dtypes, _memory
-from rowtensor._entries import Entries
+from rowtensor import COOTensor, RowTensor, lowlevel
+from rowtensor.lowlevel import Entries
 from sparse_grad.autodiff._authoring import densify
 
 from ._agreement import agreement, common
@@ -104,9 +104,9 @@ def allreduce_values(
 
 def _as_array(value: Any, layout: Layout, op: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
-        return _dtypes.cast(value, layout.dtype)
+        return lowlevel.cast(value, layout.dtype)
     if value is None or len(value.indices) == 0:
-        return _memory.zeros(layout.shape, layout.dtype)
+        return lowlevel.zeros(layout.shape, layout.dtype)
     return densify(value, f"the {op} over ranks, of which another has a dense value,")
 
 
@@ -115,12 +115,12 @@ def _as_entries(value: Any, layout: Layout) -> Entries:
     shape = layout.shape if layout.kind == ROWS else (math.prod(layout.shape),)
     if value is None:
         return Entries(np.empty(0, np.int64), shape[0], np.empty((0, *shape[1:]), layout.dtype))
-    entries = (value if layout.kind == ROWS else value.reshape(shape)).to_row_tensor()._entries
-    if _dtypes.is_inexact(entries.dtype):
+    entries = lowlevel.entries_of((value if layout.kind == ROWS else value.reshape(shape)).to_row_tensor())
+    if lowlevel.is_inexact(entries.dtype):
         return entries
     return entries.summed()  # in the value's own integer type, as its dense equivalent is
 
 
 def _as_sparse(merged: Entries, layout: Layout) -> RowTensor | COOTensor:
-    rows = RowTensor._wrap(merged)
+    rows = lowlevel.from_entries(merged)
     return rows if layout.kind == ROWS else rows.to_coo().reshape(layout.shape).coalesce()

@@ -1,5 +1,6 @@
 """The collectives that only move values, each beside its gradient rule."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from rowtensor import _memory
-from rowtensor._checks import as_ids, as_int
+from rowtensor import lowlevel
+from rowtensor.lowlevel import as_ids, as_int
 from sparse_grad.autodiff._authoring import is_traced, resolve
-from sparse_grad.autodiff._tree import tuple_like
+from sparse_grad.autodiff._tree import children, map_tree
 
 from ._agreement import common
 from ._call import Call, as_rank, collective
@@ -24,7 +25,7 @@ Counts = Sequence[int] | np.ndarray
 
 def move_rows(group: Group, rows: np.ndarray, sent: Counts, received: Counts) -> np.ndarray:
     """Send `sent[r]` consecutive rows to rank r, and return those that arrive, in rank order."""
-    out = _memory.empty((int(np.sum(received)), *rows.shape[1:]), rows.dtype)
+    out = lowlevel.empty((int(np.sum(received)), *rows.shape[1:]), rows.dtype)
     outgoing, incoming = split(rows, sent), split(out, received)
     incoming[group.rank][...] = outgoing[group.rank]
     group.exchange(*trade(group, (outgoing, incoming)))
@@ -88,7 +89,7 @@ def broadcast(x: Any, root: int = 0, *, comm: Comm = None) -> Any:
     with collective(group, "broadcast") as call:
         array = _root_operand(group, call, x, root)
     dtype, shape = call.each[root]
-    out = _memory.empty(tuple(shape), np.dtype(dtype))
+    out = lowlevel.empty(tuple(shape), np.dtype(dtype))
     if array is not None:
         out[...] = array
     group.broadcast(out, root)
@@ -107,22 +108,33 @@ def _root_operand(group: Group, call: Call, x: Any, root: int) -> np.ndarray | N
 def shard(x: Any, axis: int = 0, *, comm: Comm = None) -> Any:
     """Return this rank's part of an array that all ranks have, split as by `np.array_split`.
 
-    It is a slice: nothing is copied or communicated, and the gradient is zero outside it. In a dict, or a
-    tuple of arrays, each is split by itself, and scalars stay.
+    It is a slice: nothing is copied or communicated, and the gradient is zero outside it. In a mapping, a
+    dataclass or a tuple of arrays, each is split by itself, and scalars stay.
     """
     group = group_of(comm)
-    if isinstance(x, Mapping):
-        return {key: shard(item, axis, comm=comm) if _has_parts(item) else item for key, item in x.items()}
-    if isinstance(x, tuple) and any(map(_has_parts, x)):
-        return tuple_like(x, [shard(item, axis, comm=comm) if _has_parts(item) else item for item in x])
-    x = _sliceable(x)
-    axis = normalize_axis_index(as_int(axis, "axis"), x.ndim)
-    counts = even_counts(x.shape[axis], group.size)
-    return _slice(getattr(x, "iloc", x), axis, sum(counts[: group.rank]), counts[group.rank])
+
+    def part_of(column: Any) -> Any:
+        column = _sliceable(column)
+        along = normalize_axis_index(as_int(axis, "axis"), column.ndim)
+        counts = even_counts(column.shape[along], group.size)
+        return _slice(getattr(column, "iloc", column), along, sum(counts[: group.rank]), counts[group.rank])
+
+    if not _holds_columns(x):
+        return part_of(x)
+    return map_tree(
+        lambda leaf: part_of(leaf) if _is_column(leaf) else leaf, x, lambda y: not _holds_columns(y)
+    )
 
 
-def _has_parts(x: Any) -> bool:
-    return isinstance(x, Mapping | tuple | list | range) or bool(getattr(x, "ndim", 0))
+def _is_column(x: Any) -> bool:
+    return isinstance(x, tuple | list | range) or bool(getattr(x, "ndim", 0))
+
+
+def _holds_columns(x: Any) -> bool:
+    """Tell whether to look inside `x`. A list, or a tuple of scalars, is itself a column."""
+    if isinstance(x, tuple):
+        return any(_is_column(item) or _holds_columns(item) for item in x)
+    return (isinstance(x, Mapping) or dataclasses.is_dataclass(x)) and children(x) is not None
 
 
 def _sliceable(x: Any) -> Any:
@@ -206,7 +218,7 @@ def neighbor_exchange(messages: Mapping[int, Any], *, comm: Comm = None) -> dict
         call.own = {str(peer): [array.dtype.name, array.shape] for peer, array in outgoing.items()}
     layouts = {peer: note[str(group.rank)] for peer, note in enumerate(call.each) if str(group.rank) in note}
     incoming = {
-        peer: _memory.empty(tuple(shape), np.dtype(dtype)) for peer, (dtype, shape) in layouts.items()
+        peer: lowlevel.empty(tuple(shape), np.dtype(dtype)) for peer, (dtype, shape) in layouts.items()
     }
     if group.rank in outgoing:
         incoming[group.rank][...] = outgoing[group.rank]
@@ -215,7 +227,8 @@ def neighbor_exchange(messages: Mapping[int, Any], *, comm: Comm = None) -> dict
     )
     senders, receivers = list(incoming), list(outgoing)
 
-    def pullback(gs: tuple[Any, ...]) -> list[Any]:
+    def pullback(gs: tuple[Any, ...] | None) -> list[Any]:
+        gs = gs or (None,) * len(senders)
         returned = neighbor_exchange(
             {peer: g for peer, g in zip(senders, gs, strict=True) if g is not None}, comm=comm
         )

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from sparse_grad.autodiff import Parameter
+from rowtensor.lowlevel import Shard
 
 from ._group import Group
 
@@ -65,19 +65,10 @@ class Dealt:
         return ((bits ^ (bits >> 31)) % self.size).astype(np.int64)
 
 
-class DealtParameter(Parameter):
-    """One rank's rows of a table that is dealt over the ranks."""
-
-    def __init__(self, rows: np.ndarray, partition: Dealt, rank: int) -> None:
-        super().__init__(rows, placement="sharded")
-        self.partition = partition
-        self.rank = rank
-        self._is_shard_of_layer = partition.size > 1
-
-    def check_fits(self, group: Group, name: str) -> None:
-        """Raise unless these are the rows that this rank of `group` should hold."""
-        if (self.rank, self.partition.size) != (group.rank, group.size):
-            raise ValueError(
-                f"{name} is the shard of rank {self.rank} of {self.partition.size}, but is used on rank "
-                f"{group.rank} of {group.size}; pass the comm that it was made with"
-            )
+def check_fits(shard: Shard, group: Group, name: str) -> None:
+    """Raise unless these are the rows that this rank of `group` should hold."""
+    if (shard.rank, shard.size) != (group.rank, group.size):
+        raise ValueError(
+            f"{name} is the shard of rank {shard.rank} of {shard.size}, but is used on rank "
+            f"{group.rank} of {group.size}; pass the comm that it was made with"
+        )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rowtensor._checks import as_int
+from rowtensor.lowlevel import as_int
 from sparse_grad.autodiff._authoring import is_traced, record_joint, resolve
 from sparse_grad.autodiff._trace import active_traces
 

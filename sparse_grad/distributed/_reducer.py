@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowtensor import COOTensor, RowTensor, _dtypes
-from rowtensor._checks import as_values
+from rowtensor import COOTensor, RowTensor, lowlevel
+from rowtensor.lowlevel import as_values
 from sparse_grad.autodiff import Gradients, Parameter
 
 from ._agreement import agreement, common, fail_next_call
 from ._call import as_choice
 from ._cost import ALGORITHMS
 from ._mixed import allreduce_values, joint_layout, note_on
+from ._replicas import refuse_keyed
 from ._world import Comm, group_of
 
 
@@ -38,7 +39,7 @@ class GradReducer:
     ) -> None:
         self.mean = bool(mean)
         self.wire_dtype = None if wire_dtype is None else np.dtype(np.dtype(wire_dtype).name)
-        if self.wire_dtype is not None and not _dtypes.is_half(self.wire_dtype):
+        if self.wire_dtype is not None and not lowlevel.is_half(self.wire_dtype):
             raise ValueError(f"wire_dtype must be float16, bfloat16 or None, got {self.wire_dtype}")
         self.algorithm = None if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
         self.comm = comm
@@ -55,6 +56,7 @@ class GradReducer:
                 raise TypeError(f"grads must be a sequence of gradients, got {type(grads).__name__}")
             results = [_checked(g, f"grads[{position}]") for position, g in enumerate(grads)]
             params = grads.params if isinstance(grads, Gradients) else None
+            refuse_keyed(params or (), group)
             placements = ["replicated"] * len(grads) if params is None else [p.placement for p in params]
             shared = [position for position, placement in enumerate(placements) if placement == "replicated"]
             terms.same["(mean, wire_dtype, algorithm)"] = [self.mean, str(self.wire_dtype), self.algorithm]

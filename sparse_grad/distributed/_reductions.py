@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import _dtypes, _memory
-from rowtensor._checks import as_values
+from rowtensor import lowlevel
+from rowtensor.lowlevel import as_values
 from sparse_grad.autodiff._authoring import (
     TracedSparse,
     cast,
@@ -109,7 +109,7 @@ def _own_share(group: Group, g: Any, x: Any, op: str) -> Any:
     if op in _LINEAR:
         return g
     x = x if hasattr(x, "dtype") else np.asarray(x)
-    wide = _dtypes.accumulator(x.dtype)
+    wide = lowlevel.accumulator(x.dtype)
     if op == "prod":
         # The product of the others: dividing the whole product by x would fail at zeros and on underflow.
         factors = _allgather(group, "the gradient of a product over ranks", np.expand_dims(x, 0))
@@ -136,7 +136,7 @@ def allgather(x: Any, *, comm: Comm = None) -> Any:
 def _allgather(group: Group, name: str, x: Any) -> Any:
     with collective(group, name) as call:
         array, shape = call.rows_to_join(x)
-    out = _memory.empty((sum(call.each), *array.shape[1:]), array.dtype)
+    out = lowlevel.empty((sum(call.each), *array.shape[1:]), array.dtype)
     pieces = split(out, call.each)
     pieces[group.rank][...] = array
     group.exchange(*complete(group, pieces))
@@ -165,7 +165,7 @@ def _reduce_scatter(group: Group, name: str, x: Any, op: str, counts: list[int] 
         call.same.update({"op": op, "the shape of x": array.shape, "the dtype of x": array.dtype.name})
     pieces = split(contiguous(array, reduction.sent), counts or even_counts(len(array), group.size))
     shape = pieces[group.rank].shape
-    out = run(group, reduce_pieces(group, pieces, reduction, _memory.empty(shape, reduction.dtype)))
+    out = run(group, reduce_pieces(group, pieces, reduction, lowlevel.empty(shape, reduction.dtype)))
 
     def rule(_: Any, x: Any) -> Callable[[Any], list[Any]]:
         def pullback(g: Any) -> list[Any]:

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from rowtensor.lowlevel import KeyedStore
 from sparse_grad.autodiff import Parameter
 from sparse_grad.train._format import blocks
 
 from ._agreement import agreement
 from ._call import as_rank
 from ._dense import contiguous
+from ._group import Group
 from ._world import Comm, group_of
 
 
@@ -23,6 +25,7 @@ def broadcast_parameters(module: Any, root: int = 0, *, comm: Comm = None) -> No
     with agreement(group, "broadcast_parameters") as terms:
         terms.same["root"] = root = as_rank(root, "root", group)
         params = [param for param in _parameters_of(module) if param.placement == "replicated"]
+        refuse_keyed(params, group)
         terms.same["the number of replicated Parameters"] = len(params)
         for number, param in enumerate(params):
             terms.same[f"the shape of replicated Parameter {number}"] = param.shape
@@ -36,6 +39,16 @@ def broadcast_parameters(module: Any, root: int = 0, *, comm: Comm = None) -> No
             if group.rank != root and buffer is not block:
                 block[...] = buffer
         param._mark_updated()
+
+
+def refuse_keyed(params: Iterable[Parameter], group: Group) -> None:
+    """Raise for a replicated keyed table: each rank gives its own rows to the keys that it meets."""
+    for param in params if group.size > 1 else ():
+        if isinstance(param._store, KeyedStore) and param.placement == "replicated":
+            raise ValueError(
+                f"{param!r} is a keyed table, whose rows belong to different keys on each rank, so it can't "
+                "be replicated; use dist.ShardedKeyedEmbedding"
+            )
 
 
 def _parameters_of(module: Any) -> list[Parameter]:

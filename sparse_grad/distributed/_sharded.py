@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import rowtensor
-from rowtensor._checks import as_ids, as_int
-from rowtensor._entries import Entries
-from rowtensor._lookup import resolve as resolve_ids
+from rowtensor.lowlevel import Entries, Layout, Shard, as_ids, as_int, planned_lookup, resolve_ids
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, make_sparse
+from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, make_sparse, select
 from sparse_grad.nn import Module
 from sparse_grad.nn._embedding import checked_mode, checked_padding
 from sparse_grad.nn._init import DEFAULT_INIT, Init, Seed, new_table
@@ -21,12 +18,12 @@ from ._agreement import agreement
 from ._call import collective
 from ._group import Group
 from ._moves import move_rows, route
-from ._partition import Dealt, DealtParameter
+from ._partition import Dealt, check_fits
 from ._rounds import incoming_counts, run
 from ._world import Comm, group_of
 
 _PADDING = -1
-_serial_numbers = itertools.count()
+serial_numbers = itertools.count()
 
 
 class ShardedTable(Module):
@@ -53,27 +50,37 @@ class ShardedTable(Module):
                 table[held == self.padding_idx] = 0
             terms.same["(rows, dim, padding_idx)"] = [partition.n_rows, table.shape[1], self.padding_idx]
             terms.same["dtype"] = table.dtype.name
-            terms.own = next(_serial_numbers)
+            terms.own = next(serial_numbers)
         self._serial_number = terms.each[0]  # tells tables of one shape apart
-        self.weight = DealtParameter(table, partition, group.rank)
+        self.weight = Parameter(table)
+        self.weight._store.layout = Layout(
+            placement="sharded", shard=Shard(partition, group.rank, group.size)
+        )
         self.comm = comm
+
+    @property
+    def _shard(self) -> Shard:
+        shard = self.weight._store.layout.shard
+        if shard is None:
+            raise ValueError(f"weight must be the Parameter that a sharded layer made, got {self.weight!r}")
+        return shard
 
     def global_ids(self) -> np.ndarray:
         """Return, in ascending order, the number in the whole table of each row of `weight`."""
-        partition = self.weight.partition
-        return partition.rows_of(self.weight.rank, 0, partition.n_rows)
+        partition, rank, _ = self._shard
+        return partition.rows_of(rank, 0, partition.n_rows)
 
     def __repr__(self) -> str:
-        partition, (held, dim) = self.weight.partition, self.weight.shape
+        partition, (held, dim) = self._shard.partition, self.weight.shape
         return (
             f"{type(self).__name__}({partition.n_rows}, {dim}, dtype={self.weight.dtype}; {held} rows here)"
         )
 
     def _fetch(self, ids: ArrayLike) -> tuple[Any, np.ndarray]:
         """Return the distinct rows that `ids` name, and for each id its position among them, or _PADDING."""
-        group, partition, name = group_of(self.comm), self.weight.partition, type(self).__name__
+        group, partition, name = group_of(self.comm), self._shard.partition, type(self).__name__
         with agreement(group, name) as terms:
-            self.weight.check_fits(group, "weight")
+            check_fits(self._shard, group, "weight")
             terms.same["the shape of the table"] = [partition.n_rows, self.weight.shape[1]]
             terms.same["the table, numbered in order of creation,"] = self._serial_number
             ids = as_ids(ids, "ids")
@@ -85,7 +92,7 @@ class ShardedTable(Module):
 
         answered = run(group, incoming_counts(group, asked))
         wanted_here = move_rows(group, distinct[by_owner] // group.size, asked, answered)
-        fetched = _exchange_rows(group, name, self.weight, wanted_here, answered, asked)
+        fetched = exchange_rows(group, name, self.weight, wanted_here, answered, asked)
 
         position_of = np.empty(len(distinct), np.int64)
         position_of[by_owner] = np.arange(len(distinct))
@@ -102,13 +109,16 @@ def _unique(ids: np.ndarray, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     return groups.rows, inverse
 
 
-def _exchange_rows(
+def exchange_rows(
     group: Group, name: str, shard: Parameter, wanted: np.ndarray, answered: np.ndarray, asked: np.ndarray
 ) -> Any:
-    """Send rank r the next `answered[r]` of the `wanted` rows, and return the `asked[r]` that each sends."""
+    """Send rank r the next `answered[r]` of the `wanted` rows, and return the `asked[r]` that each sends.
+
+    A row of -1 is sent as zeros, and has no gradient.
+    """
     with collective(group, name) as call:
         call.operands.append(shard)
-        answers = rowtensor.embedding_lookup(shard.data, wanted)
+        answers, plan = planned_lookup(shard._store, wanted, padding_idx=_PADDING)
 
     @keeps_sparse  # the gradient lists every fetched row, so making it dense deserves no DensifyWarning
     def pullback(g: Any) -> list[Any]:
@@ -122,7 +132,10 @@ def _exchange_rows(
             return [None]
         # Zeros from a rank that didn't use its rows would list them, and a lazy optimizer would move them.
         values = route(group, back, g_rows, asked * back.own, answered * back.each)
-        return [make_sparse(wanted[np.repeat(back.each, answered)], values, shard.shape)]
+        rows = wanted[np.repeat(back.each, answered)]
+        if plan.positions is not None:
+            rows, values = rows[rows >= 0], select(values, np.flatnonzero(rows >= 0), False)
+        return [make_sparse(rows, values, plan.table_shape)]
 
     return call.record(move_rows(group, answers, answered, asked), lambda *_: pullback)
 

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from rowtensor import _dtypes, _memory
-from rowtensor._entries import Entries
+from rowtensor import lowlevel
+from rowtensor.lowlevel import Entries
 
 from . import _cost
 from ._dense import Reduction
@@ -33,7 +33,7 @@ def allreduce_entries(
         indices, values = yield from _by_owner(group, local, counts, reduction)
     else:
         indices, values = yield from _by_table(group, local, reduction)
-    return Entries(indices, local.shape[0], _dtypes.cast(values, reduction.dtype), is_coalesced=True)
+    return Entries(indices, local.shape[0], lowlevel.cast(values, reduction.dtype), is_coalesced=True)
 
 
 def _part_dtype(reduction: Reduction) -> np.dtype:
@@ -42,7 +42,7 @@ def _part_dtype(reduction: Reduction) -> np.dtype:
 
 
 def _buffer(like: Entries, n_rows: int, dtype: np.dtype) -> np.ndarray:
-    return _memory.empty((int(n_rows), *like.shape[1:]), dtype)
+    return lowlevel.empty((int(n_rows), *like.shape[1:]), dtype)
 
 
 def _unmerged(
@@ -153,6 +153,6 @@ def _spread(summed: Entries) -> tuple[np.ndarray, np.ndarray]:
     listed[summed.indices] = True
     if len(summed.indices) == len(listed):
         return np.ascontiguousarray(summed.values()), listed
-    table = _memory.zeros(summed.shape, summed.dtype)
+    table = lowlevel.zeros(summed.shape, summed.dtype)
     table[summed.indices] = summed.values()
     return table, listed

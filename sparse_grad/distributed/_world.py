@@ -1,42 +1,39 @@
-"""Starting and ending a job, and finding the group behind a `comm` argument."""
+"""Joining and leaving a job, and finding the group behind a `comm` argument."""
 
 import atexit
 import contextlib
 import functools
 import os
-import signal
 import sys
-import time
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rowtensor._extras import require
+from rowtensor.lowlevel import require
+from sparse_grad import _job
 
 from ._agreement import wait_for_all_to_exit
 from ._cores import divide_cores
-from ._group import Group
-from ._mail import Mailbox
+from ._departures import announce_departure, ranks_in_world
+from ._group import Group, check_callable
+from ._mail import Mailbox, finish_sending
+from ._timeout import start_watchdog, timeout_seconds, watchdog
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 Comm: TypeAlias = "Intracomm | None"
 
-# What launchers set. Without one, MPI isn't started: that takes time and may need a daemon.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
-_LAUNCH_VARIABLES = (*_SIZE_VARIABLES, "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
-
-# A launcher drops the output that it hasn't forwarded when the job is aborted.
-_FORWARDING_SECONDS = 0.3
-
 
 class Ranks(Group):
     """A group with its point-to-point state."""
 
-    def __init__(self, comm: Any = None) -> None:
-        super().__init__(comm)
+    def __init__(self, comm: Any = None, world_ranks: list[int] | None = None) -> None:
+        super().__init__(comm, world_ranks)
         self.mailbox = Mailbox(self)
+
+
+_world: Ranks | None = None
+_has_left = False
 
 
 def rank(comm: Comm = None) -> int:
@@ -51,35 +48,34 @@ def size(comm: Comm = None) -> int:
 
 def group_of(comm: Comm) -> Ranks:
     """Return the group of a `comm` argument. The first use of the world is collective."""
-    mpi = sys.modules.get("mpi4py.MPI")
     if comm is None:
-        return _world() if mpi or _launched() else _alone()
+        return _world or _join()
+    mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
-        raise TypeError(f"comm must be None or a valid mpi4py intracommunicator, not {comm!r}")
+        raise TypeError(f"comm must be None or a valid mpi4py intracommunicator, not {_described(mpi, comm)}")
     if comm == mpi.COMM_WORLD:
-        return _world()
-    group = comm.Get_attr(_group_key())
+        return _world or _join()
+    check_callable(mpi)
+    group = comm.Get_attr(_group_key(mpi))
     if group is None:
-        group = Ranks(comm)
-        comm.Set_attr(_group_key(), group)
+        watch_for_the_end()
+        group = Ranks(comm, ranks_in_world(comm))
+        comm.Set_attr(_group_key(mpi), group)
     return group
 
 
-def _launched() -> bool:
-    return any(name in os.environ for name in _LAUNCH_VARIABLES)
-
-
-def _launched_size() -> int | None:
-    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), None)
-
-
-def _mpi() -> Any:
-    return require("mpi4py.MPI", "mpi")
+def _described(mpi: Any, comm: Any) -> str:
+    if mpi is None or not isinstance(comm, mpi.Comm):
+        return repr(comm)
+    if comm == mpi.COMM_NULL:
+        return "MPI.COMM_NULL, which is also what a freed communicator becomes"
+    return "an intercommunicator; Merge() it first" if isinstance(comm, mpi.Intercomm) else repr(comm)
 
 
 @functools.cache
-def _group_key() -> int:
-    return _mpi().Comm.Create_keyval()
+def _group_key(mpi: Any) -> int:
+    """Without a copy function, a duplicate of a communicator doesn't inherit its group."""
+    return mpi.Comm.Create_keyval()
 
 
 @functools.cache
@@ -87,80 +83,84 @@ def _alone() -> Ranks:
     return Ranks()
 
 
-@functools.cache
-def _world() -> Ranks:
-    world = _join()
-    atexit.register(_leave, world, os.getpid())
-    return world
-
-
 def _join() -> Ranks:
-    if _launched_size() == 1:
+    global _world
+    if not (_job.launched_with_others() or _job.running_with_others()):
         return _alone()
-    mpi = _mpi()
+    with watchdog("the other ranks to start MPI"):
+        mpi = require("mpi4py.MPI", "mpi")
+    check_callable(mpi)
     if mpi.COMM_WORLD.Get_size() == 1:
-        if _launched_size() is not None:
+        if _job.launched_size() is not None:
             raise RuntimeError(
-                f"the launcher started {_launched_size()} processes, but MPI sees a world of one: "
+                f"the launcher started {_job.launched_size()} processes, but MPI sees a world of one: "
                 f"use the mpiexec that belongs to mpi4py's MPI library, {mpi.get_vendor()[0]}"
             )
-        return _alone()
+        _world = _alone()
+        return _world
+    watch_for_the_end()
     # On a private copy, our messages can't meet those of the user's own MPI calls.
-    world = Ranks(mpi.COMM_WORLD.Dup())
-    divide_cores(mpi, world.comm)
-    return world
+    copy, copied = mpi.COMM_WORLD.Idup()
+    Group(mpi.COMM_WORLD, ranks_in_world(mpi.COMM_WORLD)).wait([copied], idle=True)
+    _world = Ranks(copy)
+    divide_cores(mpi, copy)
+    return _world
 
 
-def _leave(world: Ranks, pid: int) -> None:
-    """Keep `sys.exit` on one rank, which no exception hook sees, from hanging the others."""
-    if world.size > 1 and os.getpid() == pid and not _mpi().Is_finalized():
-        world.mailbox.say_farewell()
-        wait_for_all_to_exit(world)
-        world.mailbox.drain()
+def watch_for_the_end() -> None:
+    """Keep the others from waiting for this rank, however its program ends. A plain process is left alone."""
+    _job.end_job_on_uncaught_exception()
+    if _job.launched_with_others() or _job.running_with_others():
+        _leave_at_exit()
+    if _job.running_with_others():
+        _leave_at_finalize(_job.running_mpi())
 
 
-def _join_to_leave() -> None:
-    """MPICH's launcher lets the others wait in MPI_Init for ever for a rank that exits before starting MPI.
+@functools.cache
+def _leave_at_exit() -> None:
+    """No exception hook sees `sys.exit`."""
+    atexit.register(_exit, os.getpid())
 
-    Only its own child is a rank: a process that a rank starts inherits the launcher's variables.
-    """
-    if "mpi4py.MPI" in sys.modules or not _launched():
+
+@functools.cache
+def _leave_at_finalize(mpi: Any) -> None:
+    """The user may call MPI.Finalize, which deletes the attributes of COMM_SELF while MPI still works."""
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _leave()), True)
+
+
+def _exit(pid: int) -> None:
+    if os.getpid() != pid:
         return
-    with contextlib.suppress(OSError, ImportError):
-        if Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy"):
-            _leave(_join(), os.getpid())
+    try:
+        timeout_seconds()
+    except ValueError as error:
+        _job.end_job(f"found that {error}")
+        return
+    if "mpi4py.MPI" not in sys.modules and _is_child_of_mpich_launcher():
+        with contextlib.suppress(ImportError, RuntimeError):  # then this program doesn't use MPI
+            _join()  # that launcher lets the others wait in MPI_Init for a rank that has exited
+    if _job.running_with_others():
+        _leave()
+        start_watchdog("the other ranks to finalize MPI")
 
 
-def install_exit_hooks() -> None:
-    """Keep the others from waiting for a rank that has ended. An uncaught exception ends the whole job."""
-    atexit.register(_join_to_leave)
-    report, pid = sys.excepthook, os.getpid()
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        try:
-            report(kind, error, traceback)
-        finally:
-            if os.getpid() == pid:
-                _end_the_job()
-
-    sys.excepthook = hook
+def _is_child_of_mpich_launcher() -> bool:
+    """Only its own child is a rank: a process that a rank starts inherits the launcher's variables."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy")
+    return False
 
 
-def _end_the_job() -> None:
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized():
-        if not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
-            _last_words(f"rank {mpi.COMM_WORLD.Get_rank()}")
-            mpi.COMM_WORLD.Abort(1)
-    elif _launched() and _launched_size() != 1:
-        # The others may be waiting in MPI_Init. MPICH's launcher ends them for a signal, not an exit status.
-        _last_words("a rank")
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-
-
-def _last_words(who: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"{who} raised the exception above; ending the job", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-    time.sleep(_FORWARDING_SECONDS)
+def _leave() -> None:
+    """Tell the others that no more calls will come, and complete what is under way, as MPI_Finalize needs."""
+    global _has_left
+    if _has_left:
+        return
+    _has_left = True
+    announced = announce_departure()
+    if _world is not None:
+        _world.mailbox.say_farewell()
+        wait_for_all_to_exit(_world)
+        _world.mailbox.drain()
+    if announced:  # otherwise a letter that is never read couldn't be told from one that is read late
+        finish_sending()

@@ -220,6 +220,22 @@ def check_reducer_follows_placement():
 
 
 @several_ranks
+def check_the_default_algorithm_suits_the_data():
+    def traffic(gradient, algorithm):
+        comm.reset()
+        dist.allreduce(gradient, algorithm=algorithm, comm=comm)
+        return dist.allreduce([comm.messages, comm.received]).tolist()
+
+    comm = metered_world()
+    few_rows = random_rows(RANK, 20, (10**6, 64))
+    assert traffic(few_rows, None)[0] == min(traffic(few_rows, name)[0] for name in ALGORITHMS)
+    # Many rows of a large table, wide rows that fill a table, and narrow ones whose indices outweigh them.
+    for n, shape in [(4000, (10**5, 64)), (8000, (2000, 64)), (200_000, (50_000, 1))]:
+        gradient = random_rows(RANK, n, shape)
+        assert traffic(gradient, None)[1] <= 1.25 * min(traffic(gradient, name)[1] for name in ALGORITHMS)
+
+
+@several_ranks
 def check_reducer_messages_do_not_grow_with_parameters():
     def traffic(count, wire_dtype=None):
         comm = metered_world()
@@ -257,5 +273,35 @@ def check_other_communicators():
     assert_array_equal(table([8, RANK]), sg.nn.Embedding(9, 2, seed=0)([8, RANK]))
     assert dist.allreduce(1, comm=MPI.COMM_WORLD) == SIZE
     half.Free()
-    with pytest.raises(TypeError, match="comm must be"):
+    with pytest.raises(TypeError, match=r"comm must be.*freed"):
         dist.rank(half)
+
+
+@several_ranks
+def check_communicators_that_cannot_be_used():
+    from mpi4py import MPI
+
+    half = MPI.COMM_WORLD.Split(RANK % 2)
+    bridge = half.Create_intercomm(0, MPI.COMM_WORLD, 1 - RANK % 2)
+    left_out = MPI.COMM_WORLD.Split(MPI.UNDEFINED)
+    for comm, cause in [
+        (bridge, "Merge"),
+        (left_out, "COMM_NULL"),
+        (MPI.COMM_NULL, "COMM_NULL"),
+        (0, "not 0"),
+    ]:
+        with pytest.raises(TypeError, match=f"comm must be.*{cause}"):
+            dist.allreduce(1, comm=comm)
+    assert dist.allreduce(1, comm=bridge.Merge()) == SIZE
+    assert dist.allreduce(1, comm=MPI.COMM_SELF) == 1
+
+
+@several_ranks
+def check_a_duplicate_has_its_own_messages():
+    from mpi4py import MPI
+
+    first = MPI.COMM_WORLD.Dup()
+    dist.send(1, (RANK + 1) % SIZE, comm=first)
+    second = first.Dup()
+    dist.send(2, (RANK + 1) % SIZE, comm=second)
+    assert [dist.recv((RANK - 1) % SIZE, comm=comm) for comm in (second, first)] == [2, 1]

@@ -1,6 +1,7 @@
 """Data-parallel and sharded training against one process on the joined batch, and their checkpoints."""
 
 import tracemalloc
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -389,3 +390,21 @@ def check_shard_splits_each_array_of_a_container():
     nested, listed, nothing = dist.shard(({"ids": rows, "rate": 0.1}, rows.tolist(), None))
     assert_array_equal([nested["ids"], listed], [mine, mine])
     assert (nested["rate"], nothing) == (0.1, None)
+
+
+@cases(["replicated", "sharded"])
+def check_deferred_training_is_dense_training(layout, folder):
+    def build(sharded, reducer, seed=0, **options):
+        return trainer(sharded, reducer, partial(sg.optim.AdamW, **options), seed)
+
+    ours, step = build(layout == "sharded", dist.GradReducer(), deferred=True)
+    alone, reference = build(False, None, lazy=False)
+    for number in range(12):
+        got, expected = step(*own(batch(number, 3))), reference(*batch(number, 3))
+        assert_allclose(got.loss, expected.loss, 1e-6)
+        if number == 5:
+            dist.save(folder / "file", model=ours, optimizer=step.optimizer)
+            ours, step = build(layout == "sharded", dist.GradReducer(), seed=5, deferred=True)
+            dist.load(folder / "file", model=ours, optimizer=step.optimizer)
+    assert not ours.items.weight._store.is_settled
+    assert_same_model(ours, alone, 1e-6)

@@ -1,35 +1,34 @@
-import numpy as np
+"""The cost model at sizes that can't be launched. Its traffic is measured in checks_allreduce.py."""
+
+import json
+
 import pytest
 
-from sparse_grad.distributed._cost import choose
-from tests.distributed.launch import ROOT, launch
+from bench.traffic import CASES, PREDICTED_RANKS, table_row
+from tests.distributed.launch import launch
 
 
-@pytest.mark.parametrize(
-    ("ranks", "listed", "rows", "row_bytes", "expected"),
-    [
-        (8, 20, 10**6, 256, "allgather"),  # little data: one round
-        (2, 65_000, 4 * 10**6, 256, "allgather"),  # with two ranks owners save no traffic
-        (64, 25_000, 4 * 10**6, 256, "owner"),
-        (8, 19_000, 20_000, 256, "owner"),
-        (
-            8,
-            90_000,
-            100_000,
-            4,
-            "dense",
-        ),  # narrow rows that fill the table: indices would be most of the bytes
-        (2, 0, 0, 0, "allgather"),
-    ],
-)
-def test_choice(ranks, listed, rows, row_bytes, expected):
-    assert choose(np.full(ranks, listed), rows, row_bytes) == expected
+def cells(case, ranks, measured):
+    return table_row(case, ranks, measured).strip("| ").split(" | ")
 
 
-def test_the_manual_has_the_measured_and_the_predicted_traffic():
-    pytest.importorskip("mpi4py")
-    job = launch(None, "-m", "bench.traffic", "--ranks", "2")
+def megabytes(cell):
+    return float(cell.strip("()").replace(",", ""))
+
+
+@pytest.mark.parametrize("ranks", PREDICTED_RANKS)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_with_many_ranks_the_default_is_close_to_the_least_traffic(case, ranks):
+    *_, allgather, owner, dense, default = cells(case, ranks, {})
+    traffic = {"(allgather)": megabytes(allgather), "(owner)": megabytes(owner), "(dense)": megabytes(dense)}
+    assert traffic[default] <= 1.1 * min(traffic.values())
+
+
+def test_the_traffic_report_measures_what_it_predicts():
+    job = launch(2, "-m", "bench.traffic", "--worker")
     assert job.returncode == 0, job.stderr
-    rows = [line for line in job.stdout.splitlines() if " over " in line]
-    assert len(rows) == 9
-    assert set(rows) <= set((ROOT / "docs" / "distributed.md").read_text(encoding="utf-8").splitlines())
+    for case in CASES:
+        _, _, allgather, owner, dense, _ = cells(case, 2, json.loads(job.stdout)[case.name])
+        for cell in (allgather, owner, dense):
+            measured, predicted = map(megabytes, cell.split())
+            assert measured == pytest.approx(predicted, rel=0.01)

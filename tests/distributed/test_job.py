@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.distributed.launch import launch
+from tests.distributed.launch import is_open_mpi, launch
 
 PREAMBLE = "import os, sys, numpy as np; from sparse_grad import distributed as dist\n"
 LAUNCHED_RANK = "int(os.environ.get('PMI_RANK') or os.environ['PMIX_RANK'])"
@@ -68,6 +68,8 @@ def test_a_rank_that_exits_before_its_first_call_does_not_hang_the_others():
 
 
 def test_one_rank_alone_may_ask_for_its_number_and_a_child_is_no_rank():
+    if is_open_mpi():
+        pytest.skip("Open MPI ends a job in which only some ranks start MPI")
     child = f"subprocess.run([sys.executable, '-c', {PREAMBLE!r}], check=True, close_fds=False)"
     job = run(2, f"import subprocess; {child} if {LAUNCHED_RANK} else print(dist.rank(), dist.size())")
     assert (job.returncode, job.stdout) == (0, "0 2\n"), job.stderr
@@ -78,7 +80,8 @@ def test_a_job_ends_cleanly_with_messages_unread_and_a_forked_child():
         "dist.send(np.ones(10**6), 1 - dist.rank()); os.wait() if os.fork() else os._exit(0); sys.exit(2)"
     )
     job = run(2, program, PYTHONWARNINGS="ignore:This process:DeprecationWarning")  # MPI has threads
-    assert (job.returncode, job.stderr) == (2, "")
+    assert job.returncode == 2
+    assert "Traceback" not in job.stderr if is_open_mpi() else job.stderr == ""  # it reports the status
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

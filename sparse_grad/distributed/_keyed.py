@@ -1,0 +1,116 @@
+"""A keyed table whose keys are divided among the ranks by their hashes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from rowtensor.lowlevel import MAX_CANDIDATES, Layout, Shard, as_int, as_keys, distinct, owners_of
+from sparse_grad.nn._init import DEFAULT_INIT, Init, Seed
+from sparse_grad.nn._keyed import KeyedLayer
+from sparse_grad.ops import embedding_lookup
+
+from ._agreement import agreement
+from ._group import Group
+from ._moves import move_rows
+from ._partition import check_fits
+from ._rounds import incoming_counts, run
+from ._sharded import exchange_rows, serial_numbers
+from ._world import Comm, group_of
+
+
+class _Requests(NamedTuple):
+    """The distinct keys of each rank, once they have gone to their owners."""
+
+    keys: np.ndarray  # that this rank was asked for, in order of the asking ranks
+    occurrences: np.ndarray  # of each, in that rank's batch
+    answered: np.ndarray  # how many each rank asked of this one
+    asked: np.ndarray  # and this one of each
+    slots: np.ndarray  # for each key of this rank's batch, its place among the answers
+
+
+class ShardedKeyedEmbedding(KeyedLayer):
+    """An `nn.KeyedEmbedding` of which each rank holds the keys that hash to it.
+
+    Occurrences add up over the ranks. `max_rows`, `max_candidates`, `len` and `keys()` are per rank. Creating
+    it and all other methods are collective; a rank without keys passes an empty array. The gradient of
+    `weight` is summed over all ranks' lookups.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        init: Init = DEFAULT_INIT,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+        max_candidates: int = MAX_CANDIDATES,
+        comm: Comm = None,
+    ) -> None:
+        group = group_of(comm)
+        policy: dict[str, Any] = {
+            "min_count": min_count,
+            "max_rows": max_rows,
+            "max_candidates": max_candidates,
+        }
+        with agreement(group, type(self).__name__) as terms:
+            super().__init__(dim, init=init, dtype=dtype, seed=seed, **policy)
+            roster = self._table.roster
+            terms.same["(dim, min_count)"] = [self.weight.shape[1], roster.policy.min_count]
+            terms.same["dtype"] = self.weight.dtype.name
+            terms.own = [next(serial_numbers), roster.seed]
+        self._serial_number, roster.seed = terms.each[0]
+        self.weight._store.layout = Layout(placement="sharded", shard=Shard(None, group.rank, group.size))
+        self.comm = comm
+
+    def forward(self, keys: ArrayLike) -> Any:
+        """Return the vectors of `keys`, whichever ranks hold them, in shape ``keys.shape + (dim,)``."""
+        group, name = group_of(self.comm), type(self).__name__
+        requests = self._send(group, name, keys)
+        rows = self._rows_for(requests.keys, occurrences=requests.occurrences, consent=agreement(group, name))
+        fetched = exchange_rows(group, name, self.weight, rows, requests.answered, requests.asked)
+        return embedding_lookup(fetched, requests.slots)
+
+    def vectors(self, keys: ArrayLike) -> np.ndarray:
+        """Return a copy of the vectors of `keys`, with zeros for unknown ones. It admits and counts none."""
+        group = group_of(self.comm)
+        requests = self._send(group, f"{type(self).__name__}.vectors", keys)
+        answers = move_rows(group, self._table.vectors(requests.keys), requests.answered, requests.asked)
+        return np.take(answers, requests.slots, axis=0)
+
+    def remove(self, keys: ArrayLike) -> int:
+        """Forget the keys that any rank names, and return how many had a row, on all ranks together."""
+        name = f"{type(self).__name__}.remove"
+        requests = self._send(group_of(self.comm), name, keys)
+        return self._total(name, lambda: self._table.remove(requests.keys))
+
+    def evict(self, idle_steps: int) -> int:
+        """Forget the keys that no rank used in the last `idle_steps` updates, and return how many in all."""
+        name = f"{type(self).__name__}.evict"
+        with agreement(group_of(self.comm), name) as terms:
+            terms.same["idle_steps"] = as_int(idle_steps, "idle_steps", minimum=0)
+        return self._total(name, lambda: self._table.evict(idle_steps))
+
+    def _total(self, name: str, count: Callable[[], int]) -> int:
+        with agreement(group_of(self.comm), name) as terms:
+            terms.own = count()
+        return sum(terms.each)
+
+    def _send(self, group: Group, name: str, keys: ArrayLike) -> _Requests:
+        with agreement(group, name) as terms:
+            check_fits(self._table.layout.shard, group, "weight")  # type: ignore[arg-type]
+            terms.same["the table, numbered in order of creation,"] = self._serial_number
+            terms.same["training"] = self.training
+            keys = as_keys(keys)
+            unique, places = distinct(keys.ravel())
+            owners = owners_of(unique, group.size)
+            by_owner = np.argsort(owners.astype(np.min_scalar_type(group.size)), kind="stable")
+            asked = np.bincount(owners, minlength=group.size)
+        answered = run(group, incoming_counts(group, asked))
+        arrived = move_rows(group, np.stack([unique, np.bincount(places)], axis=1)[by_owner], asked, answered)
+        slot_of = np.empty(len(unique), np.int64)
+        slot_of[by_owner] = np.arange(len(unique))
+        return _Requests(arrived[:, 0], arrived[:, 1], answered, asked, slot_of[places].reshape(keys.shape))
