@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowtensor._dtypes import bfloat16
+from rowtensor.lowlevel import bfloat16
 
 KERNEL_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ._arrays import KERNEL_DTYPES, check_cpu
-from ._gradients import summed_tensor
-from ._sparse import row_entries
+from ._internals import uncompiled
+from ._sparse import row_entries, summed_tensor
 
 
 class _Summed(NamedTuple):
@@ -33,7 +33,7 @@ class _Summed(NamedTuple):
         torch.autograd.graph.increment_version(self.gradient)
 
 
-@torch.compiler.disable
+@uncompiled
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -65,7 +65,7 @@ def clip_grad_norm_(
     return norm
 
 
-@torch.compiler.disable
+@uncompiled
 @torch.no_grad()
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
@@ -86,7 +86,7 @@ def _split(parameters: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[_S
     """Return the parameters that have a dense gradient, and the sparse gradients."""
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, GeneratorType):
-        warnings.warn("parameters is an empty generator, so nothing is clipped", stacklevel=5)
+        warnings.warn("parameters is an empty generator, so nothing is clipped", stacklevel=6)
     dense, sparse = [], []
     for number, parameter in enumerate(listed):
         check_cpu(parameter, f"parameter {number}")

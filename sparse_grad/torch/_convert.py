@@ -1,13 +1,22 @@
 """Conversion of an existing model's embedding layers."""
 
+import warnings
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from rowtensor.lowlevel import DensifyWarning
+
 from ._arrays import KERNEL_DTYPES
-from ._layers import BAG_FREQUENCY_FAULT, Embedding, EmbeddingBag
+from ._guarded import Table
+from ._internals import has_gradient_hooks, is_distributed
+from ._layers import Embedding, EmbeddingBag
+from ._lookups import BAG_FREQUENCY_FAULT
+from ._sparse import sparse_tensor
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Embedding: Embedding,
@@ -66,7 +75,28 @@ def convert(model: nn.Module) -> ConversionReport:
             layer.__class__ = _REPLACEMENTS[type(layer)]  # type: ignore[assignment]
             vars(layer).update(sparse=True, _was_dense=not layer.sparse)
             report.converted.append(name)
+            if layer.weight.requires_grad and not has_gradient_hooks(layer.weight):
+                layer.weight.register_post_accumulate_grad_hook(_DenseWatch(layer, name))
     return report
+
+
+class _DenseWatch:
+    """Notices when a converted table gets a dense gradient after all, as from `F.linear(x, layer.weight)`."""
+
+    def __init__(self, layer: nn.Module, name: str) -> None:
+        self._layer, self._name, self._has_warned = weakref.ref(layer), name, False
+
+    def __call__(self, weight: Tensor) -> None:
+        gradient = weight.grad
+        if gradient is None or gradient.is_sparse or not getattr(self._layer(), "sparse", False):
+            return
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"the gradient of {_shown(self._name)} is dense, since its weight is also used whole"
+            warnings.warn(message, DensifyWarning, stacklevel=2)
+        # DistributedDataParallel refuses a dense gradient from a sparse layer.
+        if is_distributed() and not gradient.requires_grad:
+            weight.grad = sparse_tensor(np.arange(len(gradient)), gradient, gradient.shape, True)
 
 
 def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
@@ -77,8 +107,10 @@ def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
         return f"it is a subclass, {type(layer).__name__}"
     if "forward" in vars(layer):
         return "its forward method has been replaced"
-    if type(layer.weight) is not nn.Parameter:
+    if type(layer.weight) not in (nn.Parameter, Table):
         return f"its weight is a {type(layer.weight).__name__}"
+    if has_gradient_hooks(layer.weight) and not layer.sparse:
+        return "its weight has a hook, which may need a dense gradient"
     if not layer.weight.is_cpu:
         return f"its weight is on device '{layer.weight.device}'"
     if layer.weight.dtype not in KERNEL_DTYPES:

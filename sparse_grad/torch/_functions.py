@@ -1,6 +1,7 @@
-"""Lookups and bags as autograd functions whose table gradient is sparse.
+"""Lookups and bags as autograd functions whose table gradient lists rows.
 
-Each reads a detached `table`, and sends that table's gradient to `target`: see `gradient_target`.
+Each reads a `store`, and sends its gradient to `target` (see `gradient_target`): as a sparse tensor if
+`sparse` is set, and otherwise as a RowGradient.
 """
 
 from typing import Any, NoReturn
@@ -9,38 +10,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowtensor._bag import planned_bag
-from rowtensor._entries import Entries
-from rowtensor._lookup import planned_lookup
+from rowtensor.lowlevel import Entries, RowStore, entries_of, planned_bag, planned_lookup
 
 from ._arrays import as_array, as_tensor
-from ._gradients import summed_tensor
+from ._gradients import sparse_gradient
+from ._internals import has_storage
+from ._row_gradient import RowGradient
+from ._rows import Rows
 
 
-class SparseEmbedding(torch.autograd.Function):
+class Lookup(torch.autograd.Function):
     """`table[ids]`. As in PyTorch, the padding row is read like any other, and only lacks a gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, target: Tensor, table: Tensor, ids: np.ndarray, padding_idx: int | None, by_frequency: bool
+        ctx: Any,
+        target: Tensor,
+        store: RowStore,
+        ids: np.ndarray,
+        padding_idx: int | None,
+        by_frequency: bool,
+        wraps: bool,
+        sparse: bool,
     ) -> Tensor:
-        out, plan = planned_lookup(as_array(table), ids)
-        ctx.saved = target, plan.indices, padding_idx, by_frequency
+        out, plan = planned_lookup(store, ids, wrap=wraps)
+        ctx.saved = target, plan.table_shape, plan.indices, padding_idx, by_frequency, sparse
         return as_tensor(out)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None, None, None]:
-        target, indices, padding_idx, by_frequency = ctx.saved
-        rows, width = target.shape
-        dout = _strided(dout)
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        target, shape, indices, padding_idx, by_frequency, sparse = ctx.saved
+        dout, others = _strided(dout), (None,) * 6
         is_traced = torch.is_grad_enabled() and dout.requires_grad
-        if is_traced and not by_frequency:
+        if not (sparse and by_frequency) and (is_traced or not (sparse or has_storage(dout))):
             padding = -1 if padding_idx is None else padding_idx
-            ids = torch.from_numpy(indices.copy()).view(dout.shape[:-1])
-            gradient = torch.ops.aten.embedding_backward(dout, ids, rows, padding, False, True)
-            return gradient, None, None, None, None
+            rows = dout.reshape(len(indices), int(np.prod(shape[1:]))).clone()
+            ids = torch.from_numpy(indices.copy())
+            gradient = torch.ops.aten.embedding_backward(rows, ids, shape[0], padding, by_frequency, sparse)
+            return gradient if sparse else gradient.view(shape), *others
 
-        source = as_array(dout).reshape(len(indices), width)
+        source = as_array(dout).reshape(len(indices), *shape[1:])
         positions = factors = None
         if padding_idx is not None:
             positions = np.flatnonzero(indices != padding_idx)
@@ -48,44 +57,46 @@ class SparseEmbedding(torch.autograd.Function):
         if by_frequency:
             _, inverse, counts = np.unique(indices, return_inverse=True, return_counts=True)
             factors = 1 / counts[inverse]
-        entries = Entries(indices, rows, source, source_rows=positions, weights=factors)
-        gradient = summed_tensor(entries, target.dtype)
+        entries = Entries(indices, shape[0], source, source_rows=positions, weights=factors)
+        gradient = _table_gradient(entries, target, dout.dtype, sparse)
         if is_traced:
             gradient = _FirstOrderOnly.apply(gradient, "a sparse Embedding with scale_grad_by_freq", dout)
-        return gradient, None, None, None, None
+        return gradient, *others
 
 
-class SparseEmbeddingBag(torch.autograd.Function):
-    """A reduction of bags of rows. `offsets` end with the number of ids, or are None for 2-D ids."""
+class Bag(torch.autograd.Function):
+    """A reduction of bags of rows. `offsets` end with the number of ids, or are None for 2-D ids.
+
+    Only the gradient of `sample_weights` reads the `table` again, and so must notice an update in between.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         target: Tensor,
         sample_weights: Tensor | None,
-        table: Tensor,
+        table: Tensor | None,
+        store: RowStore,
         ids: np.ndarray,
         offsets: np.ndarray | None,
         mode: str,
         padding_idx: int | None,
+        sparse: bool,
     ) -> Tensor:
         weights = None if sample_weights is None else as_array(sample_weights)
-        out, plan = planned_bag(
-            as_array(table), ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx
-        )
-        ctx.saved = target, sample_weights, plan
-        if sample_weights is not None and sample_weights.requires_grad:
-            # Only their gradient reads the table again, and so must notice an update in between.
+        out, plan = planned_bag(store, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
+        ctx.saved = target, sample_weights, plan, sparse
+        if table is not None:
             ctx.save_for_backward(table)
         return as_tensor(out)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        target, sample_weights, plan = ctx.saved
+        target, sample_weights, plan, sparse = ctx.saved
         source = as_array(_strided(dout))
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
-            gradients[0] = summed_tensor(plan.gradient(source)._entries, target.dtype)
+            gradients[0] = _table_gradient(entries_of(plan.gradient(source)), target, dout.dtype, sparse)
         if ctx.needs_input_grad[1]:
             gradients[1] = as_tensor(plan.weights_gradient(as_array(ctx.saved_tensors[0]), source))
         if torch.is_grad_enabled():
@@ -94,6 +105,14 @@ class SparseEmbeddingBag(torch.autograd.Function):
                 g if g is None else _FirstOrderOnly.apply(g, "EmbeddingBag", *sources) for g in gradients
             )
         return tuple(gradients)
+
+
+def _table_gradient(entries: Entries, target: Tensor, dtype: torch.dtype, sparse: bool) -> Tensor:
+    """A gradient that no longer borrows the output's."""
+    if sparse:
+        return sparse_gradient(entries, target)
+    rows = Rows.of(entries.copy())
+    return rows.summed().to_dense() if torch.is_grad_enabled() else RowGradient.of(rows, dtype)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -111,4 +130,6 @@ class _FirstOrderOnly(torch.autograd.Function):
 
 def _strided(dout: Tensor) -> Tensor:
     """The output may itself have served as the table of a sparse lookup."""
+    if isinstance(dout, RowGradient):
+        return dout.content.dense("a lookup's backward pass")
     return dout if dout.layout is torch.strided else dout.to_dense()

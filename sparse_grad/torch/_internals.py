@@ -1,16 +1,38 @@
 """What we ask of PyTorch's private names. A release that lacks one gets a slower, public way instead."""
 
+import contextlib
+import functools
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+from rowtensor.lowlevel import uninterrupted
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _optimizer_module = import_module("torch.optim.optimizer")
 # Where we can't look, we assume that something is watching, and so leave the work to PyTorch's own methods.
 global_pre_hooks = getattr(_optimizer_module, "_global_optimizer_pre_hooks", True)
 global_post_hooks = getattr(_optimizer_module, "_global_optimizer_post_hooks", True)
 may_be_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+
+
+def uncompiled(function: F) -> F:
+    """`torch.compiler.disable`, except that it loads the compiler at the first call, not at our import."""
+    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+
+
+_frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+
+
+def may_be_compiling() -> bool:
+    """False where `uncompiled` isn't needed, which costs as much as a small update."""
+    return torch.compiler.is_compiling() or _frame_callback() is not None
 
 
 class _Probe(torch.autograd.Function):
@@ -32,3 +54,136 @@ def _refuses_our_functions() -> bool:
 is_in_func_transform: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", _refuses_our_functions
 )
+
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def run_last(node: Any) -> None:
+    """Have autograd put off a node while others are ready. It normally starts with the newest."""
+    if hasattr(node, "_set_sequence_nr"):
+        node._set_sequence_nr(0)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return any(getattr(tensor, name, True) for name in _HOOKS)
+
+
+# What follows has no public counterpart. Where a name is missing, `give_class` declines, so no tensor is ever
+# guarded, the rest is never called, and tables are swept.
+_NEEDED = ("_swap_tensor_impl", "_storage_Use_Count", "_DisableTorchDispatch", "DisableTorchFunctionSubclass")
+can_guard = all(hasattr(torch._C, name) for name in _NEEDED) and hasattr(torch, "_lazy_clone")
+without_torch_function: Any = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
+_without_dispatch: Any = getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)
+no_torch_function: Any = vars(torch.nn.Parameter)["__torch_function__"]
+
+
+class unguarded:
+    """A block in which tensor subclasses are plain tensors."""
+
+    def __enter__(self) -> None:
+        self._function, self._dispatch = without_torch_function(), _without_dispatch()
+        self._function.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._dispatch.__exit__(*error)
+        self._function.__exit__(*error)
+
+
+def give_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
+    """Make a leaf an instance of a subclass with `__torch_dispatch__`, unless it is in use.
+
+    Unlike `torch.utils.swap_tensors`, this keeps the gradient and the hooks, and earlier graphs still work.
+    """
+    if not can_guard or not tensor.is_leaf or tensor.is_inference() or weakref.getweakrefs(tensor):
+        return False
+    with torch.enable_grad():
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
+    if tensor_users(tensor) > 1 + (accumulator is not None):
+        return False
+    kept = {name: getattr(tensor, name, None) for name in ("grad_dtype", "grad", *_HOOKS)}
+    kept = {name: value for name, value in kept.items() if value is not None}
+    other = torch.Tensor._make_subclass(kind, tensor.detach(), tensor.requires_grad)
+    with uninterrupted:
+        for name in kept.keys() & _HOOKS:
+            setattr(tensor, name, OrderedDict())
+        tensor.grad = None
+        tensor.__class__, other.__class__ = kind, type(tensor)
+        torch._C._swap_tensor_impl(tensor, other)
+        with unguarded():
+            for name, value in kept.items():
+                setattr(tensor, name, value)
+        other.data = other.new_empty(0)
+        if accumulator is not None:
+            accumulator.register_prehook(functools.partial(_pass_on, tensor))
+    return True
+
+
+def _pass_on(tensor: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
+    if gradients[0] is not None:
+        tensor.backward(gradients[0], create_graph=torch.is_grad_enabled())
+    return (None,)
+
+
+def wrapper_tensor(kind: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """An instance of a subclass with `__torch_dispatch__` that has no memory."""
+    if torch.is_inference_mode_enabled():  # An inference tensor couldn't be the alias of an ordinary one.
+        with torch.inference_mode(False):
+            return wrapper_tensor(kind, shape, dtype)
+    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+
+
+def tensor_users(tensor: Any) -> int:
+    """The number of references to `tensor` from PyTorch's C++, plus one for its Python object."""
+    return tensor._use_count()
+
+
+def is_held(parameter: torch.Tensor) -> bool:
+    """Whether more refers to it than Python and the node that accumulates its gradient."""
+    return tensor_users(parameter) > 2
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The number of tensors over `storage`, plus one for its Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether PyTorch doesn't own the memory, as after `from_numpy`. It makes lazy copies only of its own."""
+    storage = tensor.untyped_storage()
+    if storage.resizable():
+        return False
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return True
+    storage.data_ptr()  # Takes the memory back from the copy, which is gone.
+    return False
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for the batched tensors of `vmap` and `is_grads_batched`."""
+    return torch._C._has_storage(tensor)
+
+
+def on_data_assignment(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Call back before `target.data = source` if either has `__torch_dispatch__`, while the result lives."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+        callback(target, source)
+        with without_torch_function():
+            return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def run_first(handle: torch.utils.hooks.RemovableHandle) -> None:
+    handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]

@@ -1,25 +1,23 @@
 """Embedding layers that subclass PyTorch's and run on our kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any, Optional
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional as F
 
-from rowtensor import _memory
-from rowtensor._checks import checked_ids
+from rowtensor import lowlevel
 
+from ._accumulation import counted, has_many_lookups
 from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_tensor, check_cpu
-from ._functions import SparseEmbedding, SparseEmbeddingBag
-from ._gradients import gradient_target
-from ._internals import is_in_func_transform
+from ._guarded import Table
+from ._internals import is_in_func_transform, is_tracing, uncompiled
+from ._lookups import Options, bag, lookup
+from ._scripting import settled
 
-BAG_FREQUENCY_FAULT = "PyTorch's CPU kernel for bags scales each row by the frequency of another row"
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-# A stock bag takes these too, as it promotes its ids and offsets to a common type.
-_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+_TABLE_TYPES = (*_PLAIN_TYPES, Table)
 # Up to this many numbers, an autograd function written in Python costs more than our kernels save.
 _SMALL_OUTPUT = 2**15
 
@@ -30,6 +28,8 @@ class Embedding(nn.Embedding):
     With `sparse=True` it runs on rowtensor's kernels, `weight.grad` is an ordinary sparse tensor, and
     `scale_grad_by_freq` works too. With `sparse=False` it computes as the stock layer does.
     """
+
+    __prepare_scriptable__ = settled
 
     def __init__(
         self,
@@ -64,10 +64,19 @@ class Embedding(nn.Embedding):
         """Return the rows that `input` names, with shape `(*input.shape, embedding_dim)`."""
         weight, sparse = self.weight, self.sparse
         if not torch.jit.is_scripting():
+            out = _small_lookup(self, weight, input) if sparse else None
+            if out is not None:
+                return out
             if _suits_kernels(weight, input) and self.sparse:
-                return _lookup(self, weight, input)
+                return _kernel_lookup(self, weight, input)
             sparse = sparse and not _is_dense_here(self)
         sparse = sparse and not self.scale_grad_by_freq
+        if sparse and self.padding_idx is None:
+            if self.max_norm is not None:
+                F.embedding(input, weight, None, self.max_norm, self.norm_type)  # Shrinks the rows.
+            # The gradient borrows the ids and the output's gradient, unless there is padding to leave out.
+            # So name a padding row that no id can equal; -1 would mean none.
+            return torch.embedding(weight, input, -2, False, True)
         return F.embedding(
             input, weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, sparse
         )
@@ -80,6 +89,8 @@ class EmbeddingBag(nn.EmbeddingBag):
     entry for each distinct id, and `mode="max"` works too. With `sparse=False` it computes as the stock layer
     does. As in PyTorch, `scale_grad_by_freq` needs `sparse=False`.
     """
+
+    __prepare_scriptable__ = settled
 
     def __init__(
         self,
@@ -113,7 +124,10 @@ class EmbeddingBag(nn.EmbeddingBag):
             self.reset_parameters()
 
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        self,
+        input: Tensor,
+        offsets: Optional[Tensor] = None,  # noqa: UP045, as torch.fx in PyTorch 2.7 fails on `|`
+        per_sample_weights: Optional[Tensor] = None,  # noqa: UP045
     ) -> Tensor:
         """Reduce each bag: a row of a 2-D `input`, or the run of a 1-D `input` that starts at an offset."""
         weight, sparse = self.weight, self.sparse
@@ -122,7 +136,7 @@ class EmbeddingBag(nn.EmbeddingBag):
                 return _bag(self, weight, input, offsets, per_sample_weights)
             sparse = sparse and not _is_dense_here(self)
         return F.embedding_bag(
-            input,
+            input.clone() if sparse else input,  # A sparse gradient borrows the ids.
             weight,
             offsets,
             self.max_norm,
@@ -140,13 +154,13 @@ def _new_table(rows: int, width: int, device: torch.device | str | None, dtype: 
     """Allocate a table on huge pages, which PyTorch doesn't ask for by default."""
     table = torch.empty((rows, width), device=device, dtype=dtype)
     if type(table) is Tensor and table.is_cpu and table.dtype in KERNEL_DTYPES and table.numel():
-        return as_tensor(_memory.empty((rows, width), KERNEL_DTYPES[table.dtype]))
+        return as_tensor(lowlevel.empty((rows, width), KERNEL_DTYPES[table.dtype]))
     return table
 
 
 def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
     """Tell plain tensors from what needs PyTorch's own operator: subclasses, capture and `torch.func`."""
-    if type(weight) not in _PLAIN_TYPES or type(input) not in _PLAIN_TYPES:
+    if type(weight) not in _TABLE_TYPES or type(input) not in _PLAIN_TYPES:
         return False
     if not (weight.is_cpu and input.is_cpu):
         check_cpu(weight, "weight")
@@ -164,114 +178,40 @@ def _is_dense_here(layer: nn.Module) -> bool:
     return getattr(layer, "_was_dense", False) and is_in_func_transform()
 
 
-def _lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
-    is_plain = layer.padding_idx is None and layer.max_norm is None and not layer.scale_grad_by_freq
-    is_small = not torch.compiler.is_compiling() and input.numel() * layer.embedding_dim <= _SMALL_OUTPUT
-    if is_plain and is_small and weight.dtype not in HALF_DTYPES:
-        try:
-            # The gradient would borrow the ids, which the caller may refill.
-            return torch.embedding(weight, input.clone(), -1, False, True)
-        except (IndexError, RuntimeError):
-            pass  # Our own checks say what is wrong.
-    return _kernel_lookup(layer, weight, input)
+def _small_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor | None:
+    """Run PyTorch's own operator where that is quicker than our kernels."""
+    if type(weight) is not nn.Parameter or type(input) is not Tensor or not (weight.is_cpu and input.is_cpu):
+        return None
+    if is_compiling() or is_tracing() or is_in_func_transform():
+        return None
+    notes = vars(layer)  # quicker than a Module's attributes
+    if notes["padding_idx"] is not None or notes["max_norm"] is not None or notes["scale_grad_by_freq"]:
+        return None
+    is_large = input.numel() * notes["embedding_dim"] > _SMALL_OUTPUT
+    if is_large or weight.dtype in HALF_DTYPES or has_many_lookups(notes):
+        return None
+    try:
+        # Its gradient borrows the ids and the output's gradient, so it gets copies of both. A flip of no
+        # dimensions is the cheapest operator whose backward pass copies.
+        out = torch.embedding(weight, input.clone(), -1, False, True).flip(())
+    except (IndexError, RuntimeError):
+        return None  # Our own checks say what is wrong.
+    return counted(notes, weight, out)
 
 
-@torch.compiler.disable
+@uncompiled
 def _kernel_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
-    padding = _padding_row(layer, weight)
-    ids = _integers(input, "input")
-    arguments = gradient_target(weight), weight.detach(), ids, padding, layer.scale_grad_by_freq
-    if layer.max_norm is None:
-        return SparseEmbedding.apply(*arguments)
-    with _renormalized(weight, ids, layer.max_norm, layer.norm_type):
-        return SparseEmbedding.apply(*arguments)
+    return counted(vars(layer), weight, lookup(weight, input, _options(layer)))
 
 
-@torch.compiler.disable
+@uncompiled
 def _bag(
     layer: EmbeddingBag, weight: Tensor, input: Tensor, offsets: Tensor | None, sample_weights: Tensor | None
 ) -> Tensor:
-    if layer.scale_grad_by_freq:
-        raise NotImplementedError(
-            f"scale_grad_by_freq=True needs sparse=False in an EmbeddingBag: {BAG_FREQUENCY_FAULT}"
-        )
-    ids = _integers(input, "input")
-    boundaries = _bag_boundaries(ids, offsets, layer.include_last_offset)
-    if sample_weights is not None:
-        _check_sample_weights(sample_weights, input, weight, layer.mode)
-    padding = _padding_row(layer, weight)
-    arguments = gradient_target(weight), sample_weights, weight.detach(), ids, boundaries, layer.mode, padding
-    if layer.max_norm is None:
-        return SparseEmbeddingBag.apply(*arguments)
-    with _renormalized(weight, ids, layer.max_norm, layer.norm_type):
-        return SparseEmbeddingBag.apply(*arguments)
+    options = _options(layer, mode=layer.mode, include_last_offset=layer.include_last_offset)
+    return counted(vars(layer), weight, bag(weight, input, offsets, sample_weights, options))
 
 
-def _integers(tensor: Tensor, name: str) -> np.ndarray:
-    check_cpu(tensor, name)
-    if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
-        if tensor.dtype not in _NARROW_INTEGERS:
-            raise TypeError(f"{name} must be of dtype torch.int64 or torch.int32, got {tensor.dtype}")
-        tensor = tensor.long()
-    return tensor.numpy()
-
-
-def _padding_row(layer: Embedding | EmbeddingBag, weight: Tensor) -> int | None:
-    row = layer.padding_idx
-    if row is None:
-        return None
-    rows = weight.shape[0]
-    if not -rows <= row < rows:
-        raise ValueError(f"padding_idx must be within the table's {rows} rows, got {row}")
-    return row % rows
-
-
-def _bag_boundaries(ids: np.ndarray, offsets: Tensor | None, include_last_offset: bool) -> np.ndarray | None:
-    """Turn PyTorch's offsets into ours, which always include the last."""
-    if ids.ndim == 2:
-        if offsets is not None:
-            raise ValueError(f"offsets must be None when input is 2-D, got input of shape {ids.shape}")
-        return None
-    if ids.ndim != 1:
-        raise ValueError(f"input must be 1-D or 2-D, got shape {ids.shape}")
-    if offsets is None:
-        raise ValueError("offsets must be a 1-D Tensor when input is 1-D, got None")
-    starts = _integers(offsets, "offsets")
-    if starts.ndim != 1:
-        raise ValueError(f"offsets must be 1-D, got shape {starts.shape}")
-    return starts if include_last_offset else np.concatenate([starts, [len(ids)]])
-
-
-def _check_sample_weights(sample_weights: Tensor, input: Tensor, weight: Tensor, mode: str) -> None:
-    check_cpu(sample_weights, "per_sample_weights")
-    if mode != "sum":
-        raise NotImplementedError(f"per_sample_weights need mode='sum', as in PyTorch, got mode={mode!r}")
-    if sample_weights.shape != input.shape:
-        raise ValueError(
-            f"per_sample_weights must have the shape of input, {tuple(input.shape)}, "
-            f"got {tuple(sample_weights.shape)}"
-        )
-    if sample_weights.dtype != weight.dtype:
-        raise TypeError(
-            f"per_sample_weights must have the dtype of weight, {weight.dtype}, got {sample_weights.dtype}"
-        )
-
-
-@contextmanager
-def _renormalized(weight: Tensor, ids: np.ndarray, max_norm: float, norm_type: float) -> Iterator[None]:
-    """Shrink the named rows to `max_norm` for good, unless the block raises.
-
-    This is `torch.embedding_renorm_` for all rows at once; that one dispatches several operators a row.
-    """
-    table = weight.detach()
-    rows = torch.from_numpy(np.unique(checked_ids(ids, len(table), "input")))
-    before = table[rows]
-    norms = torch.linalg.vector_norm(before, norm_type, dim=1).double()
-    too_long = norms > max_norm
-    rows, before = rows[too_long], before[too_long]
-    table[rows] = (before * (max_norm / (norms[too_long, None] + 1e-7))).to(table.dtype)
-    try:
-        yield
-    except BaseException:
-        table[rows] = before
-        raise
+def _options(layer: Embedding | EmbeddingBag, **others: Any) -> Options:
+    shared = layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse
+    return Options(*shared, is_one_of_many=has_many_lookups(vars(layer)), **others)

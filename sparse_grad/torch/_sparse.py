@@ -5,10 +5,9 @@ import torch
 from torch import Tensor
 
 import rowtensor as rt
-from rowtensor._checks import checked_ids
-from rowtensor._entries import Entries
+from rowtensor.lowlevel import Entries, checked_ids, from_entries
 
-from ._arrays import as_array, as_tensor, check_cpu
+from ._arrays import KERNEL_DTYPES, as_array, as_tensor, check_cpu
 
 
 def from_torch(tensor: Tensor) -> rt.RowTensor:
@@ -39,7 +38,7 @@ def to_torch(value: rt.RowTensor) -> Tensor:
 def as_rows(tensor: Tensor, name: str) -> rt.RowTensor:
     """Return a COO tensor as a RowTensor. PyTorch doesn't check its indices, so this does."""
     if tensor.sparse_dim() == 1:
-        return rt.RowTensor._wrap(row_entries(tensor, name))
+        return from_entries(row_entries(tensor, name))
     if tensor.sparse_dim() == 0:
         return rt.RowTensor.from_dense(as_array(tensor.to_dense()))
     indices, values = tensor._indices().numpy().T, as_array(tensor._values())
@@ -53,6 +52,17 @@ def row_entries(tensor: Tensor, name: str) -> Entries:
     rows = tensor.shape[0]
     indices = checked_ids(tensor._indices().numpy()[0], rows, name)
     return Entries(indices, rows, as_array(tensor._values()))
+
+
+def summed_tensor(entries: Entries, dtype: torch.dtype) -> Tensor:
+    """Return entries that are not marked as coalesced as a coalesced tensor with memory of its own.
+
+    Autograd stores a gradient without a copy, and `div_`, GradScaler and DistributedDataParallel then write
+    to it. Were it to borrow the incoming gradient, as that of a stock layer does, they would also change
+    every other gradient that borrows it: both of those in `users(u) + items(i)`, for one.
+    """
+    summed = entries.summed(KERNEL_DTYPES[dtype])
+    return sparse_tensor(summed.indices, as_tensor(summed.source), summed.shape, True)
 
 
 def sparse_tensor(indices: np.ndarray, values: Tensor, shape: tuple[int, ...], is_coalesced: bool) -> Tensor:

@@ -90,3 +90,32 @@ def test_a_converted_model_keeps_its_jacobians(kind):
     before = jacobian(layer.weight.detach())
     sgt.convert(layer)
     torch.testing.assert_close(jacobian(layer.weight.detach()), before)
+
+
+@pytest.mark.parametrize("after_accumulation", [False, True])
+def test_a_table_with_a_gradient_hook_stays_dense(after_accumulation):
+    def freeze_first_rows(gradient):
+        gradient = gradient.clone()
+        gradient[:3] = 0
+        return gradient
+
+    layer = nn.Embedding(4, 1)
+    if after_accumulation:
+        layer.weight.register_post_accumulate_grad_hook(
+            lambda p: setattr(p, "grad", freeze_first_rows(p.grad))
+        )
+    else:
+        layer.weight.register_hook(freeze_first_rows)
+    assert "hook" in sgt.convert(layer).skipped[""]
+    layer(torch.tensor([1, 3])).sum().backward()
+    assert layer.weight.grad.tolist() == [[0], [0], [0], [1]]
+
+
+def test_a_table_that_turns_out_dense_warns_once():
+    model = nn.ModuleDict({"words": nn.Embedding(4, 2)})
+    sgt.convert(model)
+    with pytest.warns(UserWarning, match="gradient of words is dense") as caught:  # noqa: PT031
+        for _ in range(3):
+            nn.functional.linear(model.words(torch.tensor([1])), model.words.weight).sum().backward()
+    assert len(caught) == 1
+    assert sgt.report(model) == {"words.weight": "it is also used whole"}

@@ -1,77 +1,62 @@
-"""A PyTorch release may drop any of the private names that we use."""
+"""A PyTorch release may drop any of the private names that we use, and the drop-ins must still work."""
 
-import runpy
+import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("torch")
 
+PROGRAM = """
+import sys
+from unittest import mock
+
 import torch
-from torch import nn, tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.testing import assert_close
 
-import sparse_grad.torch as sgt
-from sparse_grad.torch import _internals, _layers
-from sparse_grad.torch.optim import _overhead
+# PyTorch itself needs the names back once we have looked for them.
+optimizers = sys.modules["torch.optim.optimizer"]
+with (
+    mock.patch.dict(vars(optimizers)),
+    mock.patch.dict(vars(torch.autograd)),
+    mock.patch.dict(vars(torch._C)),
+):
+    del optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
+    del torch.autograd._profiler_enabled, torch._C._are_functorch_transforms_active
+    del torch._C._swap_tensor_impl
+    import sparse_grad.torch as sgt
+print("compiler loaded:", "torch._dynamo" in sys.modules)
 
-OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
+layer, ids = sgt.Embedding(5, 2, scale_grad_by_freq=True, sparse=True), torch.tensor([1, 3])
+gradient = torch.func.grad(lambda scale: (scale * layer(ids)).sum())(torch.tensor(1.0))
+print("torch.func:", torch.allclose(gradient, layer.weight[ids].sum()))
+layer(ids).sum().backward()
+print("sparse:", layer.weight.grad.is_sparse)
 
+optimizer = sgt.optim.SGD(layer.parameters())
+with register_optimizer_step_pre_hook(lambda *_: print("before")):
+    optimizer.step()
+with register_optimizer_step_post_hook(lambda *_: print("after")):
+    optimizer.step()
+with torch.autograd.profiler.profile() as profile:
+    optimizer.step()
+    optimizer.zero_grad()
+print(*sorted(event.name for event in profile.function_events if "#" in event.name))
 
-@pytest.fixture
-def without(monkeypatch):
-    """Load our module again while a name is missing. PyTorch itself needs the name back afterwards."""
-
-    def load(owner, name):
-        with monkeypatch.context() as patch:
-            patch.delattr(owner, name, raising=False)
-            loaded = runpy.run_path(_internals.__file__)
-        monkeypatch.setattr(_layers, "is_in_func_transform", loaded["is_in_func_transform"])
-        for imported in "global_pre_hooks", "global_post_hooks", "may_be_profiling":
-            monkeypatch.setattr(_overhead, imported, loaded[imported])
-
-    return load
-
-
-@pytest.mark.parametrize(
-    ("name", "register"),
-    [
-        ("_global_optimizer_pre_hooks", register_optimizer_step_pre_hook),
-        ("_global_optimizer_post_hooks", register_optimizer_step_post_hook),
-    ],
-)
-def test_global_hooks_still_run(without, name, register):
-    without(OPTIMIZER_MODULE, name)
-    parameter, calls = nn.Parameter(torch.zeros(1)), []
-    parameter.grad = torch.ones(1)
-    with register(lambda *_: calls.append(name)):
-        sgt.optim.SGD([parameter], lr=0.5).step()
-    assert (calls, parameter.item()) == ([name], -0.5)
+table = torch.nn.Embedding(100_000, 16)
+sgt.accelerate(table, torch.optim.Adam(table.parameters()))
+print(sgt.report(table))
+"""
 
 
-def test_hooks_that_cannot_be_seen_are_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(torch.optim.Optimizer, "profile_hook_step", lambda _: lambda _: "with hooks")
-    step = sgt.optim.SGD.profile_hook_step(lambda _: "bare")
-    assert step(SimpleNamespace()) == "with hooks"
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_steps_still_show_in_a_profile(without):
-    without(torch.autograd, "_profiler_enabled")
-    optimizer = sgt.optim.SGD([nn.Parameter(torch.zeros(1))])
-    with torch.autograd.profiler.profile() as profile:
-        optimizer.step()
-        optimizer.zero_grad()
-    names = {event.name for event in profile.function_events}
-    assert {"Optimizer.step#SGD.step", "Optimizer.zero_grad#SGD.zero_grad"} <= names
-
-
-def test_layers_still_tell_transforms_from_plain_calls(without):
-    without(torch._C, "_are_functorch_transforms_active")
-    layer, ids = sgt.Embedding(5, 2, scale_grad_by_freq=True, sparse=True), tensor([1, 3])
-    gradient = torch.func.grad(lambda scale: (scale * layer(ids)).sum())(tensor(1.0))
-    assert_close(gradient, layer.weight[ids].sum())
-    layer(ids).sum().backward()
-    assert layer.weight.grad.is_sparse  # The stock operator's is dense with this option.
+def test_layers_hooks_and_profiles_work_without_the_private_names():
+    result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert result.stdout.splitlines() == [
+        "compiler loaded: False",
+        "torch.func: True",
+        "sparse: True",
+        "before",
+        "after",
+        "Optimizer.step#SGD.step Optimizer.zero_grad#SGD.zero_grad",
+        "weight  dense: this release of PyTorch lacks what accelerate needs",
+    ], result.stderr

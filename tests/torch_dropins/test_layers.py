@@ -82,7 +82,9 @@ def test_bag_matches_stock(mode, options, id_dtype):
     assert_agree(*pair("EmbeddingBag", mode=mode, **options), ids[:0], offsets[:2])
     assert_agree(*pair("EmbeddingBag", mode=mode, **options), ids[:0], offsets[:0])
     assert_agree(*pair("EmbeddingBag", mode=mode, include_last_offset=True, **options), ids, offsets)
-    assert_agree(*pair("EmbeddingBag", mode=mode, include_last_offset=True, **options), ids.view(2, 4).T)
+    ours, stock = pair("EmbeddingBag", mode=mode, **options)
+    ours.include_last_offset = True  # It means nothing for 2-D ids, though PyTorch 2.7 then loses a bag.
+    assert_agree(ours, stock, ids.view(2, 4).T)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -151,7 +153,9 @@ def test_half_tables_under_autograd_grad_and_graphs_that_live_on():
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("grad_dtype", [None, torch.float32])
+@pytest.mark.parametrize(
+    "grad_dtype", [None, torch.float32] if hasattr(torch.Tensor, "grad_dtype") else [None]
+)
 def test_half_gradients_are_summed_in_float32(dtype, grad_dtype):
     layer = sgt.Embedding(3, 2, sparse=True, dtype=dtype)
     if grad_dtype:

@@ -23,6 +23,8 @@ CASES = [
     ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "foreach": True}),
     ("AdamW", {}),
     ("AdamW", {"weight_decay": 0.3, "amsgrad": True, "fused": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1, "maximize": True}),
     ("SparseAdam", {}),
     ("SparseAdam", {"betas": (0.5, 0.6), "eps": 1e-2, "maximize": True}),
 ]
@@ -71,11 +73,11 @@ def weights(optimizer):
     return [parameter.detach() for group in optimizer.param_groups for parameter in group["params"]]
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW", "SparseAdam"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"])
 def test_arguments_are_pytorchs(name):
     def arguments(optimizer):
         found = inspect.signature(optimizer).parameters.values()
-        return [(p.name, p.default, p.kind) for p in found if p.name != "lazy"]
+        return [(p.name, p.default, p.kind) for p in found if p.name not in ("lazy", "deferred")]
 
     assert arguments(getattr(sgt.optim, name)) == arguments(getattr(torch.optim, name))
 
@@ -198,7 +200,7 @@ def test_a_state_that_does_not_fit_is_refused(other, message):
     assert_close(weights(ours), weights(stock))
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"])
 def test_lazy_moves_only_the_listed_rows(name):
     table, expected = parameters()[0], parameters()[0]
     listed = nn.Parameter(expected.detach()[2:4])
@@ -368,3 +370,12 @@ def test_state_survives_a_move_to_shared_memory():
 def test_unsupported_arguments_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build(parameters())
+
+
+def test_a_search_for_optimizers_by_name_finds_only_pytorchs():
+    def descendants(kind):
+        return [found for child in kind.__subclasses__() for found in (child, *descendants(child))]
+
+    assert [kind for kind in descendants(torch.optim.Optimizer) if kind.__name__ == "AdamW"] == [
+        torch.optim.AdamW
+    ]

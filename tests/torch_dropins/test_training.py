@@ -1,9 +1,7 @@
 """Whole models, trained with stock PyTorch and with the drop-ins."""
 
 import copy
-import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import sparse_grad.torch as sgt
 from tests.torch_dropins.models import DLRM, assert_same_weights, batch, train
+from tests.torch_dropins.ranks import run_two_ranks
 
 BATCHES = [batch(seed) for seed in range(100)]
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -96,14 +95,7 @@ def test_forked_loader_workers_can_run_the_kernels():
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this PyTorch has no gloo")
 def test_distributed_data_parallel(tmp_path):
     command = [sys.executable, str(Path(__file__).with_name("ddp_rank.py")), str(tmp_path)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
-    try:
-        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    run_two_ranks(command)
 
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -1,7 +1,9 @@
 """Optimizers with the arguments, results and state of `torch.optim`, for sparse and dense gradients."""
 
-from ._adagrad import Adagrad, RowWiseAdagrad
-from ._adam import Adam, AdamW, SparseAdam
-from ._sgd import SGD
+from rowtensor.lowlevel import publish as _publish
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowWiseAdagrad", "SparseAdam"]
+from ._algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, RowWiseAdagrad, SparseAdam
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "RowWiseAdagrad", "SparseAdam"]
+
+_publish(__name__)

@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from rowtensor import RowTensor, _memory
-from rowtensor._rules import Rule
-from rowtensor._updates import Update, apply_updates, prepare_update
+from rowtensor.lowlevel import RowState, RowStore, Rule, Step, rule_for, rules, uninterrupted, zeros
 
 from .._arrays import as_array, check_cpu
+from .._internals import may_be_compiling, uncompiled
+from .._keyed_weight import KeyedWeight
+from .._ledger import ledger_of
 from .._sparse import as_rows
+from ._additions import Additions
+from ._deferral import add_deferred, guard_likely_tables
+from ._keyed import add_keyed, follow, follow_all, release_rows
 from ._overhead import LeanOptimizer
 
 Group = dict[str, Any]
 State = dict[str, Any]
-Shortcut = Callable[[], object]
 
 _STATE_DTYPES: dict[torch.dtype, type[np.generic]] = {
     torch.float16: np.float32,
@@ -39,23 +42,31 @@ class _Sealed:
 
 
 class KernelOptimizer(LeanOptimizer):
-    """An optimizer whose update is one of rowtensor's rules. A subclass names the rule and its state."""
+    """An optimizer that runs one of rowtensor's algorithms in the place of its namesake in `torch.optim`."""
 
+    _namesake: ClassVar[type[Optimizer]]
+    _algorithm: ClassVar[rules.Algorithm]
     #: The keys of the tensors that the state of a parameter may hold, besides its step count.
     _buffers: ClassVar[tuple[str, ...]]
     _row_wise: ClassVar[bool] = False
 
-    def __init__(self, params: ParamsT, namesake: type[Optimizer], lazy: bool | None, **options: Any) -> None:
+    @classmethod
+    def __subclasses__(cls) -> list[Any]:
+        """PyKEEN indexes the descendants of `Optimizer` by name, and can't be imported if two share one."""
+        return []
+
+    def __init__(self, params: ParamsT, **options: Any) -> None:
+        own = {key: options.pop(key) for key in ("lazy",) if key in options}
+        if options.pop("deferred", False):
+            own["deferred"] = True
         # The namesake checks the options and lays out the groups, so both always agree with PyTorch's.
-        defaults = namesake([torch.empty(0, device="cpu")], **options).defaults
-        super().__init__(params, defaults if lazy is None else {**defaults, "lazy": lazy})
+        super().__init__(params, self._namesake([torch.empty(0, device="cpu")], **options).defaults | own)
 
-    def _rule(self, group: Group, step: int) -> Rule:
-        """Return the update of step number `step`, counted from 1."""
-        raise NotImplementedError
+    def _is_lazy(self, group: Group) -> bool:
+        return group.get("lazy", False) and not group.get("deferred")
 
-    def _shortcut(self, group: Group, parameter: Tensor, gradient: Tensor, name: str) -> Shortcut | None:
-        """Return an update that is cheaper than a call of the kernels and can't fail, if there is one."""
+    def _plain_factor(self, group: Group) -> float | None:
+        """Return the factor, if the whole update is `parameter += factor * gradient`."""
         return None
 
     def _steps_taken(self, state: State) -> int:
@@ -69,9 +80,7 @@ class KernelOptimizer(LeanOptimizer):
             state["step"] = torch.tensor(step, dtype=dtype, device="cpu")
 
     def _new_buffer(self, parameter: Tensor) -> Tensor:
-        buffer = torch.from_numpy(
-            _memory.zeros(self._buffer_shape(parameter), _STATE_DTYPES[parameter.dtype])
-        )
+        buffer = torch.from_numpy(zeros(self._buffer_shape(parameter), _STATE_DTYPES[parameter.dtype]))
         if self._row_wise or parameter.is_contiguous():
             return buffer
         # PyTorch's fused optimizers take for granted that a loaded state is laid out like its parameter.
@@ -88,6 +97,8 @@ class KernelOptimizer(LeanOptimizer):
         super().add_param_group(param_group)
         try:
             _check_options(param_group)
+            if param_group.get("deferred"):
+                param_group["lazy"] = False  # A saved state is to resume with the dense algorithm.
             parameters = param_group["params"]
             for number, parameter in enumerate(parameters):
                 check_cpu(parameter, _name(param_group, len(self.param_groups) - 1, number))
@@ -96,24 +107,53 @@ class KernelOptimizer(LeanOptimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        if param_group.get("deferred"):
+            guard_likely_tables(parameters)
+        follow_all(self)
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Update every parameter that has a gradient, and return the result of `closure`, if there is one.
 
-        Everything is checked before the first write, so a step that raises has changed nothing.
+        Everything is checked before the first write, so a step that raises an error has changed nothing.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        try:
+            (self._update_uncompiled if may_be_compiling() else self._update)(self.param_groups)
+        finally:
+            release_rows(self)
+        return loss
 
-        updates, outcomes, shortcuts = [], [], []
-        for group_number, group in enumerate(self.param_groups):
+    def flush(self) -> None:
+        """Bring every row up to date. With `deferred=True`, any read of a table or its state does so too."""
+        for group in self.param_groups:
+            for ledger in filter(None, map(ledger_of, group["params"])):
+                ledger.settle()
+
+    @classmethod
+    def _update_for(cls, namesake: Optimizer, groups: list[Group]) -> None:
+        """Take a step over `groups` on the state of a stock optimizer, as that would have."""
+        stand_in = object.__new__(cls)
+        stand_in.state, stand_in.defaults = namesake.state, namesake.defaults
+        stand_in._update(groups)
+
+    @uncompiled
+    def _update_uncompiled(self, groups: list[Group]) -> None:
+        self._update(groups)
+
+    def _update(self, groups: list[Group]) -> None:
+        step, outcomes, additions = Step(), [], []
+        for group_number, group in enumerate(groups):
             _check_options(group)
-            rules: dict[int, Rule] = {}
+            may_defer = group.get("deferred", False)
+            plain = None
+            if (factor := self._plain_factor(group)) is not None:
+                additions.append(plain := Additions(factor))
+            rule_of_count: dict[int, Rule] = {}
             for number, parameter in enumerate(group["params"]):
-                if (gradient := parameter.grad) is None:
+                if (gradient := parameter.grad) is None or (plain and plain.take(parameter, gradient)):
                     continue
                 name = _name(group, group_number, number)
                 if not (parameter.is_cpu and self._can_update(parameter)):
@@ -122,65 +162,74 @@ class KernelOptimizer(LeanOptimizer):
                         f"{type(self).__name__} can't update {name}, "
                         f"of dtype {parameter.dtype} and layout {parameter.layout}"
                     )
-                if shortcut := self._shortcut(group, parameter, gradient, name):
-                    shortcuts.append(shortcut)
-                    continue
                 state = self.state.get(parameter, {})
-                step = self._steps_taken(state) + 1
-                if (rule := rules.get(step)) is None:
-                    rule = rules[step] = self._rule(group, step)
+                count = self._steps_taken(state) + 1
+                if (rule := rule_of_count.get(count)) is None:
+                    rule = rule_of_count[count] = rule_for(type(self)._algorithm, group, count)
                 buffers = {
                     key: self._new_buffer(parameter) if state.get(key) is None else state[key]
                     for key in rule.state
                 }
-                lazy = group.get("lazy", False)
-                updates.append(self._prepare(rule, parameter, gradient, [*buffers.values()], lazy, name))
-                outcomes.append((parameter, buffers, step))
+                if type(parameter) is KeyedWeight:
+                    options = {"lazy": self._is_lazy(group), "deferred": may_defer, "name": name}
+                    add_keyed(step, rule, parameter, follow(self, parameter), buffers, **options)
+                elif not (may_defer and add_deferred(step, rule, parameter, gradient, buffers, name)):
+                    self._add(step, rule, group, parameter, gradient, buffers, name)
+                outcomes.append((parameter, buffers, count))
 
-        apply_updates(updates)
-        for shortcut in shortcuts:
-            shortcut()
-        for parameter, buffers, step in outcomes:
-            torch.autograd.graph.increment_version((parameter, *buffers.values()))
-            if buffers:
-                state = self.state[parameter]
-                self._count_step(state, step)
-                state.update(buffers)
-        return loss
+        with uninterrupted:
+            if outcomes:
+                step.apply()
+            for addition in additions:
+                addition.apply()
+            for parameter, buffers, count in outcomes:
+                torch.autograd.graph.increment_version((parameter, *buffers.values()))
+                if buffers:
+                    state = self.state[parameter]
+                    self._count_step(state, count)
+                    state.update(buffers)
 
-    def _prepare(
-        self, rule: Rule, parameter: Tensor, gradient: Tensor, buffers: list[Tensor], lazy: bool, name: str
-    ) -> Update:
+    def _add(
+        self,
+        step: Step,
+        rule: Rule,
+        group: Group,
+        parameter: Tensor,
+        gradient: Tensor,
+        buffers: State,
+        name: str,
+    ) -> None:
+        table, gradient, *tensors = self._operands(parameter, gradient, [*buffers.values()], name)
+        values = as_rows(gradient, f"the gradient of {name}") if gradient.is_sparse else as_array(gradient)
+        arrays = RowState(dict(zip(buffers, map(as_array, tensors), strict=True)))
+        step.add(RowStore(as_array(table)), rule, values, arrays, lazy=self._is_lazy(group), name=name)
+
+    def _operands(
+        self, parameter: Tensor, gradient: Tensor, buffers: list[Tensor], name: str
+    ) -> list[Tensor]:
+        """Real views of a parameter, its gradient and its state, in the order of their memory."""
+        operands = [parameter, gradient, *buffers]
+        if not gradient.is_sparse and gradient.layout is not torch.strided:
+            raise TypeError(f"the gradient of {name} must be dense or sparse COO, got {gradient.layout}")
         if parameter.is_complex():
             if gradient.is_sparse:
                 raise TypeError(f"{name} is complex, so its gradient must be dense, got a sparse one")
-            parameter, gradient, *buffers = map(
-                torch.view_as_real, (parameter.detach(), gradient.resolve_conj(), *buffers)
-            )
-        values: RowTensor | np.ndarray
-        if gradient.is_sparse:
-            values = as_rows(gradient, f"the gradient of {name}")
-        elif gradient.layout is torch.strided:
-            if not (parameter.is_contiguous() or self._row_wise):
-                # Visit the elements in the order of memory, as for a channels-last convolution.
-                order = parameter.dim_order()
-                parameter, gradient, *buffers = (
-                    t.detach().permute(order) for t in (parameter, gradient, *buffers)
-                )
-            values = as_array(gradient)
-        else:
-            raise TypeError(f"the gradient of {name} must be dense or sparse COO, got {gradient.layout}")
-        state = [as_array(buffer) for buffer in buffers]
-        return prepare_update(rule, as_array(parameter), values, state, lazy=lazy, name=name)
+            operands = [
+                torch.view_as_real(t) for t in (parameter.detach(), gradient.resolve_conj(), *buffers)
+            ]
+        if gradient.is_sparse or parameter.is_contiguous() or self._row_wise:
+            return operands
+        order = operands[0].dim_order()  # as for a channels-last convolution
+        return [tensor.detach().permute(order) for tensor in operands]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in a state saved by this optimizer or by its namesake in `torch.optim`.
 
-        The state of half-precision parameters stays float32. An option that wasn't saved, such as `lazy` by
-        a stock optimizer, keeps its present value.
+        The state of half-precision parameters stays float32. An option that wasn't saved keeps its present
+        value. A lazy group stays lazy, and `deferred` never changes.
         """
         # As the last hook it sees the state as the user's hooks have left it.
-        with self.register_load_state_dict_pre_hook(lambda _, saved: self._adopt(saved)):
+        with self.register_load_state_dict_pre_hook(lambda _, saved: self._adopt(saved)), uninterrupted:
             super().load_state_dict(state_dict)
 
     def _adopt(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -193,6 +242,12 @@ class KernelOptimizer(LeanOptimizer):
             saved_group = saved["param_groups"][group_number]
             _check_options(saved_group)
             groups.append({**{key: group[key] for key in self.defaults if key in group}, **saved_group})
+            if group.get("lazy"):  # A saved False is only the default, which nobody need have chosen.
+                groups[-1]["lazy"] = True
+            groups[-1].pop("deferred", None)
+            if "deferred" in group:
+                groups[-1]["deferred"] = group["deferred"]
+                groups[-1]["lazy"] &= not group["deferred"]
             for number, key in enumerate(saved_group["params"]):
                 if key in states:
                     name = _name(group, group_number, number)
@@ -203,8 +258,10 @@ class KernelOptimizer(LeanOptimizer):
         state = dict(saved)
         if not self._can_update(parameter):
             return state
-        shape = self._buffer_shape(parameter)
         present = [key for key in self._buffers if saved.get(key) is not None]
+        if type(parameter) is KeyedWeight and not len(parameter) and present:  # It is yet to be loaded too.
+            parameter = parameter.new_empty((len(saved[present[0]]), parameter.shape[1]), device="meta")
+        shape = self._buffer_shape(parameter)
         if not present and any(value is not None for value in saved.values()):
             raise ValueError(f"state_dict holds {list(saved)} for {name}, not {type(self).__name__}'s state")
         for key in present:
@@ -223,6 +280,7 @@ class KernelOptimizer(LeanOptimizer):
         for parameter, value in self.state.items():
             if isinstance(value, _Sealed):
                 self.state[parameter] = value.state
+        follow_all(self)
 
 
 def _check_options(group: Group) -> None:

@@ -1,0 +1,243 @@
+"""Embedding layers that are called with raw keys, and whose tables grow."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from rowtensor.lowlevel import (
+    MAX_CANDIDATES,
+    NO_ROW,
+    KeyedStore,
+    as_keys,
+    check_bag,
+    entries_of,
+    new_roster,
+    no_rows,
+    planned_bag,
+    planned_lookup,
+)
+
+from ._arrays import KERNEL_DTYPES, as_array, as_tensor, check_cpu
+from ._errors import also_runtime_errors
+from ._functions import _strided
+from ._gradients import collected
+from ._internals import uncompiled
+from ._keyed_weight import Claim, KeyedWeight, TensorStore
+from ._lookups import _bag_boundaries, _check_sample_weights
+
+Keys = Tensor | ArrayLike
+Init = float | Callable[[np.random.Generator, tuple[int, int]], ArrayLike]
+
+
+class KeyedLayer(nn.Module):
+    """A layer whose only Parameter, `weight`, has a row for each key that it has admitted."""
+
+    weight: KeyedWeight
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        init: Init = 0.01,
+        dtype: torch.dtype | None = None,
+        seed: int | np.random.Generator | None = None,
+        max_candidates: int = MAX_CANDIDATES,
+    ) -> None:
+        super().__init__()
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if dtype not in KERNEL_DTYPES:
+            raise TypeError(f"dtype must be one of {', '.join(map(str, KERNEL_DTYPES))}, got {dtype!r}")
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        roster = new_roster(min_count, max_rows, max_candidates, init, seed)
+        self.weight = KeyedWeight(TensorStore(no_rows(dim, KERNEL_DTYPES[dtype]), roster))
+
+    def __len__(self) -> int:
+        return len(self._store().roster)
+
+    def __bool__(self) -> bool:
+        return True  # libraries test a module for None this way
+
+    def keys(self) -> Tensor:
+        """Return the keys that have a row, as int64, in the order of their rows."""
+        return torch.from_numpy(self._store().keys())
+
+    def vectors(self, keys: Keys) -> Tensor:
+        """Return a copy of the vectors of `keys`, with zeros for unknown ones. It admits and counts none."""
+        return as_tensor(self._store().vectors(_keys(keys)))
+
+    def remove(self, keys: Keys) -> int:
+        """Forget these keys and their counts, and return how many had a row."""
+        return self._store().remove(_keys(keys))
+
+    def evict(self, idle_steps: int) -> int:
+        """Forget the keys that were not used in the last `idle_steps` updates, and return how many."""
+        return self._store().evict(idle_steps)
+
+    def extra_repr(self) -> str:
+        return self._store().describe()
+
+    def _store(self) -> KeyedStore:
+        if not isinstance(weight := self.weight, KeyedWeight):
+            raise ValueError("weight must be the Parameter that a keyed layer made, but it has no keys")
+        return weight._ledger.synced()
+
+    def _read(
+        self, keys: np.ndarray, read: Callable[..., Any], sample_weights: Tensor | None = None
+    ) -> Tensor:
+        store, weight = self._store(), self.weight
+        if (collector := weight._ledger.collector(weight)) is not None:
+            _refuse_replicas(weight)
+        rows = store.rows_for(keys, training=self.training, differentiated=collector is not None)
+        out, plan = read(store, rows, padding_idx=NO_ROW)
+        if collector is None and sample_weights is None:
+            return as_tensor(out)
+        return _Read.apply(collector, sample_weights, weight._ledger, out, plan)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for entry, array in self._store().roster.entries().items():
+            destination[f"{prefix}weight.{entry}"] = torch.from_numpy(array)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        store, name = self._store(), f"{prefix}weight"
+        names = {entry: f"{name}.{entry}" for entry in store.roster.entries()}
+        if missing := [key for key in (name, *names.values()) if key not in state_dict]:
+            missing_keys.extend(missing)
+            return
+        try:
+            saved = {entry: state_dict[key].numpy(force=True) for entry, key in names.items()}
+            store.prepare_load(saved, tuple(state_dict[name].shape))()
+        except (AttributeError, TypeError, ValueError) as error:
+            error_msgs.append(f"the state of the keyed table {name!r} is refused: {error}")
+            return
+        rest = {key: value for key, value in state_dict.items() if key not in names.values()}
+        in_place = {**local_metadata, "assign_to_params_buffers": False}
+        super()._load_from_state_dict(
+            rest, prefix, in_place, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+class KeyedEmbedding(KeyedLayer):
+    """`sg.nn.KeyedEmbedding` for PyTorch, with the same arguments and starting values.
+
+    Its gradient is always sparse. Train it with `sparse_grad.torch.optim`, whose state follows its rows.
+    Without a `seed` it takes one from PyTorch's generator.
+    """
+
+    @uncompiled
+    @also_runtime_errors
+    def forward(self, input: Keys) -> Tensor:
+        """Return the vectors of these integers or texts, with shape `(*input.shape, dim)`."""
+        return self._read(_keys(input), planned_lookup)
+
+
+class KeyedEmbeddingBag(KeyedLayer):
+    """A `KeyedEmbedding` that is called as `torch.nn.EmbeddingBag`. A key without a row counts as padding."""
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        mode: str = "sum",
+        include_last_offset: bool = False,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        init: Init = 0.01,
+        dtype: torch.dtype | None = None,
+        seed: int | np.random.Generator | None = None,
+        max_candidates: int = MAX_CANDIDATES,
+    ) -> None:
+        check_bag(np.empty((0, 0), np.int64), None, mode, None)
+        policy: dict[str, Any] = {
+            "min_count": min_count,
+            "max_rows": max_rows,
+            "max_candidates": max_candidates,
+        }
+        super().__init__(dim, init=init, dtype=dtype, seed=seed, **policy)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @uncompiled
+    @also_runtime_errors
+    def forward(
+        self, input: Keys, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Reduce each bag: a row of a 2-D `input`, or the run of a 1-D `input` that starts at an offset."""
+        keys, weights = _keys(input), None
+        boundaries = _bag_boundaries(keys, offsets, self.include_last_offset)
+        if per_sample_weights is not None:
+            _check_sample_weights(per_sample_weights, keys, self.weight, self.mode)  # type: ignore[arg-type]
+            weights = as_array(per_sample_weights)
+        check_bag(keys, boundaries, self.mode, weights)  # before any key is admitted
+        read = partial(planned_bag, offsets=boundaries, mode=self.mode, weights=weights)
+        return self._read(keys, read, per_sample_weights)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+class _Read(torch.autograd.Function):
+    """Gives a lookup or a bag that has been computed its gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        collector: Tensor | None,
+        sample_weights: Tensor | None,
+        ledger: Any,
+        out: np.ndarray,
+        plan: Any,
+    ) -> Tensor:
+        ctx.saved = collector, ledger, plan, ledger.synced().version
+        ctx.claim = Claim(plan.indices)
+        ledger.awaiting_backward.add(ctx.claim)
+        return as_tensor(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        collector, ledger, plan, version = ctx.saved
+        ledger.awaiting_backward.discard(ctx.claim)
+        source, gradients = as_array(_strided(dout)), list[Tensor | None]([None] * 5)
+        if ctx.needs_input_grad[0]:
+            gradients[0] = collected(entries_of(plan.gradient(source)), collector)
+        if ctx.needs_input_grad[1]:
+            if (store := ledger.synced()).version != version:
+                raise RuntimeError(
+                    "the gradient of per_sample_weights needs the table as it was before a step"
+                )
+            gradients[1] = as_tensor(plan.weights_gradient(store, source))
+        return tuple(gradients)
+
+
+def _keys(keys: Keys) -> np.ndarray:
+    if isinstance(keys, Tensor):
+        check_cpu(keys, "input")
+        keys = as_array(keys)
+    return as_keys(keys)
+
+
+def _refuse_replicas(weight: Tensor) -> None:
+    wrapper = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+    if any(parameter is weight for parameter in getattr(wrapper, "_module_parameters", ())):
+        raise ValueError(
+            "a keyed table's rows belong to different keys on each rank, so DistributedDataParallel can't "
+            "reduce it; use sparse_grad.distributed.ShardedKeyedEmbedding"
+        )

@@ -1,0 +1,116 @@
+"""The ways to look up a guarded table's rows.
+
+Each takes the arguments of PyTorch's function, and returns None to leave the call to PyTorch. That includes
+bad input, so that the error is PyTorch's own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ._internals import is_in_func_transform
+from ._ledger import ledger_of
+from ._lookups import Options, bag, lookup
+
+LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {}
+_FULL_PRECISION = (torch.float32, torch.float64)
+
+
+def _replaces(*functions: Any) -> Callable[[Callable[..., Tensor | None]], None]:
+    def register(replacement: Callable[..., Tensor | None]) -> None:
+        @functools.wraps(replacement)
+        def attempt(*args: Any, **kwargs: Any) -> Tensor | None:
+            try:
+                return replacement(*args, **kwargs)
+            except (IndexError, TypeError, ValueError, NotImplementedError):
+                return None
+
+        LOOKUPS.update(dict.fromkeys(functions, attempt))
+
+    return register
+
+
+def _suits(table: Tensor, ids: Any) -> bool:
+    if type(ids) is not Tensor or ids.dtype not in (torch.int64, torch.int32) or ids.is_nested:
+        return False
+    if not isinstance(table, nn.Parameter) or (ledger := ledger_of(table)) is None:
+        return False
+    ledger.is_table = True
+    is_captured = is_in_func_transform() or torch.jit.is_tracing()
+    return not is_captured and table.is_cpu and ids.is_cpu and table.dtype in _FULL_PRECISION
+
+
+@_replaces(F.embedding)
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor | None:
+    if not _suits(weight, input) or weight.dim() != 2 or (sparse and scale_grad_by_freq):
+        return None
+    return lookup(weight, input, Options(padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse))
+
+
+@_replaces(torch.embedding)
+def _embedding_operator(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor | None:
+    padding = None if padding_idx < 0 else padding_idx
+    return LOOKUPS[F.embedding](indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+
+
+@_replaces(F.embedding_bag)
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor | None:
+    if not _suits(weight, input) or weight.dim() != 2:
+        return None
+    if include_last_offset and input.dim() == 2:  # Releases of PyTorch differ on what that means.
+        return None
+    if any(tensor is not None and type(tensor) is not Tensor for tensor in (offsets, per_sample_weights)):
+        return None
+    options = Options(padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, mode, include_last_offset)
+    return bag(weight, input, offsets, per_sample_weights, options)
+
+
+@_replaces(torch.index_select, Tensor.index_select)
+def _index_select(input: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    if dim not in (0, -input.dim()) or not _suits(input, index) or index.dim() != 1:
+        return None
+    return lookup(input, index, Options())
+
+
+@_replaces(Tensor.__getitem__)
+def _getitem(table: Tensor, key: Any) -> Tensor | None:
+    ids, *rest = key if type(key) is tuple else (key,)
+    if not all(part is ... or type(part) is slice for part in rest):
+        return None
+    if type(ids) is np.ndarray or (type(ids) is list and all(type(id) is int for id in ids)):
+        ids = torch.tensor(ids)
+    if not _suits(table, ids) or ids.dim() == 0:  # PyTorch answers a single id with a view.
+        return None
+    rows = lookup(table, ids, Options(wraps=True))
+    return rows[(slice(None),) * ids.dim() + tuple(rest)] if rest else rows
