@@ -6,27 +6,39 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rowtensor import __version__
 
 _EXAMPLES = """examples:
   sparse-grad demo
-  sparse-grad train ratings.csv --out films.model
-  sparse-grad recommend films.model --user 42 -n 5
+  sparse-grad train ratings.csv --model als --out films.model
+  sparse-grad recommend films.model --user 42 -n 5 --titles movies.csv
+  sparse-grad recommend films.model --all --out lists.csv
   sparse-grad evaluate films.model new_ratings.csv --json
 """
 _TRAIN = """Train a model on FILE and report how good it is.
 
-With --test, it trains on all of FILE and is scored on the test file. Without, every fifth
-row is held out to score it, and --out then saves a model trained again on all rows.
+With --test, it trains on all of FILE and is scored on the test file. Without, a fifth of
+the rows is held out to score it, and --out then saves a model trained again on all rows.
 Training stops early on a validation part of the training rows, never on the scored rows."""
 _TRAIN_EXAMPLES = """examples:
   sparse-grad train ratings.csv --out films.model --plot curve.png
-  sparse-grad train plays.tsv.gz --model bpr --user listener --item song
+  sparse-grad train plays.tsv.gz --user listener --item song --weight plays
+  sparse-grad train views.csv --model two-tower --item-features movies.csv
   sparse-grad train monday.parquet --model dlrm --test tuesday.parquet --label bought --json
   mpiexec -n 4 sparse-grad train clicks.csv --model fm --out clicks.model
 """
-_FILE = "CSV (comma, semicolon, tab, '::' or '|') or Parquet, gzipped or not"
+_FILE = "delimited text, Parquet, JSON or another --format, compressed or not"
+
+
+class _Once(argparse.Action):
+    """For a flag that names data: a second value would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        if getattr(namespace, self.dest) not in (self.default, value):
+            raise ValueError(f"{flag} is given twice, but takes one value; run the command for each")
+        setattr(namespace, self.dest, value)
 
 
 def _add_file_options(parser: argparse.ArgumentParser, features: bool) -> None:
@@ -34,10 +46,10 @@ def _add_file_options(parser: argparse.ArgumentParser, features: bool) -> None:
         "columns", "Usual names are recognised. A COLUMN is a name or a position counted from 1."
     )
     for role, meaning in (
-        ("user", "the user ids (mf, bpr)"),
-        ("item", "the item ids (mf, bpr)"),
+        ("user", "the user ids"),
+        ("item", "the item ids"),
         ("rating", "the ratings (mf)"),
-        ("label", "the labels, 0 or 1 (fm, dlrm)"),
+        ("label", "the labels, 0 and 1 or -1 and 1 (fm, dlrm)"),
     ):
         group.add_argument(f"--{role}", metavar="COLUMN", help=meaning)
     for kind, meaning in (
@@ -54,6 +66,11 @@ def _add_file_options(parser: argparse.ArgumentParser, features: bool) -> None:
         )
     group = parser.add_argument_group("file format", "Found from the file unless given.")
     group.add_argument(
+        "--format",
+        help="csv (any delimited text), unquoted (the same, with quotes as ordinary characters), parquet, "
+        "json, jsonl, dicts, mtx, libsvm, libfm, netflix or lists (user item item ...)",
+    )
+    group.add_argument(
         "--separator",
         type=lambda text: "\t" if text in ("tab", "\\t") else text,
         help="such as ';', ' ' or tab",
@@ -63,6 +80,9 @@ def _add_file_options(parser: argparse.ArgumentParser, features: bool) -> None:
     )
     group.add_argument("--encoding", help="such as utf-8 or cp1251")
     group.add_argument("--decimal", choices=".,", metavar="MARK", help="the decimal mark, '.' or ','")
+    group.add_argument(
+        "--skip-bad-rows", action="store_true", help="drop rows that can't be read, and say how many"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,17 +107,28 @@ def _parser() -> argparse.ArgumentParser:
         return parser
 
     demo = command("demo", "train on 100,004 MovieLens ratings and recommend films", "--user 15")
-    demo.add_argument("--user", metavar="ID", default="15", help="whose films to show (default: %(default)s)")
+    demo.add_argument(
+        "--user", metavar="ID", action=_Once, default="15", help="whose films to show (default: %(default)s)"
+    )
 
     train = command("train", "train a model on a file and report how good it is", _TRAIN_EXAMPLES, _TRAIN)
     train.add_argument("file", metavar="FILE", help=_FILE)
     train.add_argument(
         "--model",
-        choices=("mf", "bpr", "fm", "dlrm"),
-        help="mf for ratings, bpr for who met what, fm or dlrm for clicks (default: mf if there is a rating "
-        "column, else fm if there is a label, else bpr)",
+        choices=("mf", "als", "two-tower", "bpr", "fm", "dlrm"),
+        help="mf to predict ratings; als, two-tower or bpr for lists of items; fm or dlrm for clicks "
+        "(default: mf if there is a rating column, else fm if there is a label, else als)",
     )
-    train.add_argument("--test", metavar="FILE", help="score on this file, not on every fifth row")
+    train.add_argument(
+        "--test", metavar="FILE", action=_Once, help="score on this file, and hold out no rows"
+    )
+    train.add_argument(
+        "--split",
+        choices=("random", "time", "fifth"),
+        help="the fifth of the rows to score on: random ones, with repeats of a pair on one side (the "
+        "default); the latest; or every fifth row",
+    )
+    train.add_argument("--time", metavar="COLUMN", help="the column for --split time, if it is not clear")
     train.add_argument("--out", metavar="MODEL", help="save the model here")
     train.add_argument("--plot", metavar="FILE", help="draw the learning curve (.png, .svg, .pdf)")
     train.add_argument("--seed", metavar="N", type=int, help="fixes the result (default: 0)")
@@ -105,21 +136,52 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--dim", metavar="N", type=int, help="the width of the embeddings")
     train.add_argument("--lr", metavar="RATE", type=float, help="their learning rate")
     train.add_argument("--batch-size", metavar="N", type=int, help="the most rows in one step")
+    train.add_argument("--l2", metavar="X", type=float, help="the penalty on large vectors (mf, als, bpr)")
+    train.add_argument("--alpha", metavar="X", type=float, help="the confidence in a positive (als)")
+    train.add_argument("--weight", metavar="COLUMN", help="how much each row counts in training")
+    for role in ("user", "item"):
+        train.add_argument(
+            f"--{role}-features",
+            metavar="FILE",
+            action=_Once,
+            help=f"a table of {role} ids and then their categories, numbers or lists (two-tower)",
+        )
     _add_file_options(train, features=True)
 
     evaluate = command("evaluate", "score a saved model on a file", "films.model new_ratings.csv")
     evaluate.add_argument("model", metavar="MODEL", help="a file written by train --out")
     evaluate.add_argument("file", metavar="FILE", help=_FILE)
     _add_file_options(evaluate, features=False)
+    for scoring in (train, evaluate):
+        scoring.add_argument("-k", metavar="N", type=int, help="score lists of N items (default: 10)")
 
     recommend = command(
         "recommend", "list a user's best items, or those like an item", "films.model --user 42"
     )
-    recommend.add_argument("model", metavar="MODEL", help="an mf or bpr model written by train --out")
+    recommend.add_argument(
+        "model", metavar="MODEL", help="a model of users and items, written by train --out"
+    )
     subject = recommend.add_mutually_exclusive_group(required=True)
-    subject.add_argument("--user", metavar="ID", help="list the best items that this user has not met")
-    subject.add_argument("--item", metavar="ID", help="list the items most like this one")
+    subject.add_argument(
+        "--user", metavar="ID", action=_Once, help="list the best items that this user has not met"
+    )
+    subject.add_argument("--item", metavar="ID", action=_Once, help="list the items most like this one")
+    subject.add_argument("--all", action="store_true", help="list the best items of every user; needs --out")
     recommend.add_argument("-n", type=int, default=10, help="how many (default: %(default)s)")
+
+    predict = command(
+        "predict", "write a score for each row of a file", "clicks.model new.csv --out scores.csv"
+    )
+    predict.add_argument("model", metavar="MODEL", help="a file written by train --out")
+    predict.add_argument("file", metavar="FILE", help=_FILE)
+    _add_file_options(predict, features=False)
+    for writing in (recommend, predict):
+        writing.add_argument(
+            "--out", metavar="FILE", required=writing is predict, help="a .csv or .parquet to write"
+        )
+        writing.add_argument(
+            "--titles", metavar="FILE", action=_Once, help="a table of item ids and their names"
+        )
     return parser
 
 
@@ -131,9 +193,9 @@ def _explain(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 2 for bad input or a missing extra, 130 after Ctrl-C."""
-    arguments = _parser().parse_args(argv)
     try:
-        from .recsys._commands import run  # only now, so that --help is quick and needs no extra
+        arguments = _parser().parse_args(argv)
+        from .recsys._cli.commands import run  # only now, so that --help is quick and needs no extra
 
         run(arguments)
         sys.stdout.flush()

@@ -1,23 +1,29 @@
 """Recommender models that train on users' own files. Needs the `recsys` extra."""
 
+from rowtensor.lowlevel import publish as _publish
+
 from . import _extra  # noqa: F401  (first, to name the extra before an import fails)
-from ._bpr import BPR
-from ._dlrm import DLRM
-from ._fm import FactorizationMachine
+from ._io.reader import read_table
 from ._metrics import auc, log_loss, ndcg_at_k, recall_at_k, rmse
-from ._mf import MatrixFactorization
-from ._model import Model
+from ._models.als import ALS
+from ._models.base import Model
+from ._models.bpr import BPR
+from ._models.dlrm import DLRM
+from ._models.fm import FactorizationMachine
+from ._models.mf import MatrixFactorization
+from ._models.two_tower import TwoTower
 from ._notices import DataWarning
-from ._reader import read_table
 from ._top_k import top_k
 
 __all__ = [
+    "ALS",
     "BPR",
     "DLRM",
     "DataWarning",
     "FactorizationMachine",
     "MatrixFactorization",
     "Model",
+    "TwoTower",
     "auc",
     "log_loss",
     "ndcg_at_k",
@@ -26,3 +32,5 @@ __all__ = [
     "rmse",
     "top_k",
 ]
+
+_publish(__name__)

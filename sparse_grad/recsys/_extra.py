@@ -1,8 +1,8 @@
 """Imported first, so that a missing library is reported with the command that installs it."""
 
-from rowtensor._extras import require
+from rowtensor.lowlevel import require
 
-for _module in ("pandas", "pyarrow", "tqdm"):
+for _module in ("pandas", "pyarrow", "tqdm", "charset_normalizer", "clevercsv", "xopen", "threadpoolctl"):
     require(_module, "recsys")
 
 __all__ = ["require"]

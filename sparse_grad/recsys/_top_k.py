@@ -10,10 +10,14 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
+from rowtensor.lowlevel import BestItems, RowLists, Sketch
+
+from ._blas import in_blocks
+
 ItemSets: TypeAlias = "scipy.sparse.sparray | scipy.sparse.spmatrix | Sequence[Collection[int]]"
 
-_BLOCK_SCORES = 1 << 22
-_BLOCK_ITEMS = 1 << 16  # so that a block has enough queries for a fast matrix product
+_BLOCK_SCORES = 1 << 20
+_BLOCK_QUERIES = 512  # enough for a fast matrix product
 
 
 def pairs_matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> scipy.sparse.csr_array:
@@ -67,39 +71,83 @@ def top_k(
     if dtype.kind != "f":
         raise TypeError(f"queries and items must be real numbers, got {queries.dtype} and {items.dtype}")
     excluded = None if exclude is None else as_item_sets(exclude, len(queries), len(items), "exclude")
+    return best_items(queries.astype(dtype, copy=False), items, k, excluded)
 
-    best = np.full((len(queries), k), -1, np.int64)
-    best_scores = np.full((len(queries), k), -np.inf, dtype)
-    height = max(1, _BLOCK_SCORES // max(k, min(len(items), _BLOCK_ITEMS)))
-    for first in range(0, len(items), _BLOCK_ITEMS):
-        block = items[first : first + _BLOCK_ITEMS].astype(dtype, copy=False)
-        for top in range(0, len(queries), height):
-            rows = slice(top, top + height)
-            scores = queries[rows].astype(dtype, copy=False) @ block.T
-            if np.isnan(scores.max()):
+
+def best_items(
+    queries: np.ndarray,
+    items: np.ndarray,
+    k: int,
+    excluded: scipy.sparse.csr_array | None = None,
+    *,
+    rows: np.ndarray | None = None,
+    scale: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`top_k` of checked arguments, in the type of `queries`. Each item's scores take its `scale` and `bias`.
+
+    `rows` says which row of `excluded` belongs to each query, if they are not in order.
+    """
+    best, best_scores = np.empty((len(queries), k), np.int64), np.empty((len(queries), k), queries.dtype)
+    owners = np.arange(len(queries)) if rows is None else rows
+
+    def rank(block: slice) -> None:
+        some = queries[block]
+        kept = BestItems(_lists(excluded, owners[block], len(items)), k, queries.dtype)
+        width = _BLOCK_SCORES // max(len(some), 1 if items.dtype == queries.dtype else items.shape[1])
+        for first in range(0, len(items), width):
+            part = slice(first, first + width)
+            scores = some @ items[part].astype(queries.dtype, copy=False).T
+            if scale is not None:
+                scores *= scale[part]
+            if bias is not None:
+                scores += bias[part]
+            if not kept.offer(scores):
                 query, item = np.argwhere(np.isnan(scores))[0]
-                raise ValueError(f"the score of query {top + query} and item {first + item} is NaN")
-            if excluded is not None:
-                scores[excluded[rows, first : first + len(block)].nonzero()] = -np.inf
-            _merge(best[rows], best_scores[rows], scores, first)
+                raise ValueError(f"the score of query {block.start + query} and item {first + item} is NaN")
+        best[block], best_scores[block] = kept.result()
+
+    height = max(1, min(_BLOCK_QUERIES, _BLOCK_SCORES // k))
+    if len(queries) > height:
+        in_blocks(rank, len(queries), height)
+    elif len(queries):  # BLAS's own threads share this one
+        rank(slice(0, height))
     return best, best_scores
 
 
-def _merge(best: np.ndarray, best_scores: np.ndarray, scores: np.ndarray, first_item: int) -> None:
-    """Update the best items so far with a block of later ones."""
-    (height, k), width = best.shape, scores.shape[1]
-    # The k-th best of a part of the block is a bar that few scores pass, and is cheaper than that of all.
-    part = scores[:, : max(width // 8, 32 * k)]
-    kth = max(part.shape[1] - k, 0)
-    bar = np.maximum(np.partition(part, kth, axis=1)[:, kth], best_scores[:, -1])
-    passes = scores > bar[:, None]
-    passes[:, : part.shape[1]] |= part == bar[:, None]
-    rows, columns = np.divmod(np.flatnonzero(passes), width)
+def best_for_one(
+    query: np.ndarray,
+    items: np.ndarray,
+    sketch: Sketch,
+    k: int,
+    excluded: scipy.sparse.csr_array | None,
+    rows: np.ndarray,
+    scale: np.ndarray | None,
+    bias: np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`best_items` for one query, scoring only the items that their `sketch` can't rule out."""
 
-    # The sort is stable, so earlier items win ties and the padding stays ahead of excluded items.
-    all_rows = np.concatenate([np.repeat(np.arange(height), k), rows])
-    all_items = np.concatenate([best.ravel(), columns + first_item])
-    all_scores = np.concatenate([best_scores.ravel(), scores[rows, columns]])
-    order = np.lexsort((-all_scores, all_rows))
-    kept = order[np.searchsorted(all_rows[order], np.arange(height))[:, None] + np.arange(k)]
-    best[:], best_scores[:] = all_items[kept], all_scores[kept]
+    def adjusted(scores: np.ndarray, part: slice | np.ndarray) -> np.ndarray:
+        scores = scores if scale is None else scores * scale[part]
+        return scores if bias is None else scores + bias[part]
+
+    bounds, met = adjusted(sketch.upper_bounds(query[0]), slice(None)), _lists(excluded, rows, len(items))
+    likely = BestItems(met, 4 * k + 32, np.float32)
+    if likely.offer(bounds[None]):
+        (found,), (their_bounds,) = likely.result()
+        found = np.sort(found[found >= 0])
+        scores = adjusted(items[found] @ query[0], found)
+        order = np.argsort(-scores, kind="stable")[:k]
+        if len(order) == k and scores[order[-1]] > their_bounds[-1]:
+            return found[order][None], scores[order][None]
+    return best_items(query, items, k, excluded, rows=rows, scale=scale, bias=bias)
+
+
+def _lists(matrix: scipy.sparse.csr_array | None, rows: np.ndarray, n_items: int) -> RowLists:
+    if matrix is None:
+        return RowLists(np.zeros(len(rows) + 1, np.int64), [], n_items)
+    if len(rows) == 1:  # SciPy's indexing would take a tenth of the whole query
+        items = matrix.indices[matrix.indptr[rows[0]] : matrix.indptr[rows[0] + 1]]
+        return RowLists([0, len(items)], items, n_items)
+    part = matrix[rows]
+    return RowLists(part.indptr, part.indices, n_items)

@@ -2,13 +2,16 @@
 
 Each call writes a table in a random dialect. Left whole, it must read back cell for cell and line for line.
 Damaged, it must be refused with a ValueError that names the file, or give a table that accounts for every
-line. What is read goes on to the models' checks of their columns.
+line. A third of the calls write the other formats, and some skip bad rows or ask for types. What is read
+goes on to the models' checks of their columns.
 """
 
 import argparse
 import csv
 import gzip
 import io
+import json
+import lzma
 import random
 import tempfile
 import warnings
@@ -27,6 +30,21 @@ HOSTILE = [
     *(b'"', b'""', b",", b";", b"\t", b"::", b"|", b"\n", b"\r", b" ", b"\0", b"\x1f", b"#", b"sep=,\n"),
     *(b"\xff", b"\xff\xfe", b"\xef\xbb\xbf", b"\xc3", b"\xed\xa0\x80", b"\xe2\x80\xa8", b"\x1f\x8b", b"PAR1"),
     *(b"NaN", b"inf", b"1e999", b"1,234", b"1.234", b"-", b"true", b"9" * 400, "٣²".encode(), b"\nTotal"),
+    *(
+        b"\\",
+        b'\\"',
+        b":",
+        b"{",
+        b"}",
+        b"[" * 2000,
+        b"]",
+        b"'",
+        b"\\ud800",
+        b"null",
+        b"%",
+        b"\n7:\n",
+        b" 1:1",
+    ),
 ]
 
 
@@ -58,6 +76,36 @@ def as_parquet(names, rows):
     return buffer.getvalue(), list(range(1, len(rows) + 1))
 
 
+def in_another_format(rng):
+    """The bytes of a file in one of the field's formats, and its names and rows."""
+    rows = [[str(user), str(rng.randint(20, 29)), "12345"[user % 5]] for user in range(1, rng.randint(5, 12))]
+    names, kind = (
+        ["user", "item", "rating"],
+        rng.choice(["json", "jsonl", "dicts", "mtx", "netflix", "lists", "libsvm"]),
+    )
+    records = [dict(zip(names, row, strict=True)) for row in rows]
+    if kind == "json":
+        lines = [json.dumps(records, indent=rng.choice([None, 1]))]
+    elif kind in ("jsonl", "dicts"):
+        lines = map(json.dumps if kind == "jsonl" else repr, records)
+    elif kind == "mtx":
+        lines = ["%%MatrixMarket matrix coordinate real general", f"12 30 {len(rows)}", *map(" ".join, rows)]
+        rows = [[float(cell) for cell in row] for row in rows]
+    elif kind == "netflix":
+        lines = [f"{item}:\n{user},{rating}" for user, item, rating in rows]
+    elif kind == "lists":
+        met = {user: [str(item) for item in range(int(rating))] for user, _, rating in rows}
+        lines = [" ".join([user, *items]) for user, items in met.items()]
+        names, rows = ["user", "item"], [[user, item] for user, items in met.items() for item in items]
+    else:
+        lines = [f"{int(user) % 2} 1:{item} 4:{rating}" for user, item, rating in rows]
+        names, rows = (
+            ["label", "feature_1", "feature_4"],
+            [[str(int(user) % 2), *rest] for user, *rest in rows],
+        )
+    return "\n".join(lines).encode(), names, rows
+
+
 def damaged(rng, data):
     for _ in range(rng.choice([1, 1, 2, 8])):
         at, length = rng.randint(0, len(data)), rng.choice([0, 0, 1, 1, 3, 40, len(data)])
@@ -76,21 +124,26 @@ def check_no_line_is_lost(frame, data):
 def one_call(rng, path):
     names, rows = random_table(rng)
     data, lines = as_parquet(names, rows) if rng.random() < 0.1 else as_text(rng, names, rows)
+    if rng.random() < 0.33:
+        (data, names, rows), lines = in_another_format(rng), None
     is_whole = rng.random() < 0.3
     if rng.random() < 0.1:
-        data = gzip.compress(data)
+        data = rng.choice([gzip, lzma]).compress(data)
     if not is_whole:
         data = damaged(rng, data)
     path.write_bytes(data)
+    skip = rng.random() < 0.2
     try:
-        frame = recsys.read_table(path)
+        frame = recsys.read_table(path, skip_bad_rows=skip, typed=not is_whole and rng.random() < 0.2)
     except ValueError as error:
         if is_whole or str(path) not in str(error):
             raise
         return "refused"
     if is_whole:
-        assert (list(frame), frame.to_numpy().tolist(), list(frame.index)) == (names, rows, lines)
-    check_no_line_is_lost(frame, data)
+        assert (list(frame), frame.to_numpy().tolist()) == (names, rows)
+        assert lines in (None, list(frame.index))
+    if lines and not frame.attrs.get("skipped_rows"):
+        check_no_line_is_lost(frame, data)
     model = rng.choice([recsys.MatrixFactorization, recsys.BPR, recsys.FactorizationMachine])()
     try:
         prepared = model._prepare(frame, None)
@@ -98,7 +151,8 @@ def one_call(rng, path):
         if type(error) is not ValueError or not (str(path) in str(error) or "every label" in str(error)):
             raise
         return "read, unusable"
-    assert {len(values) for values in prepared.values()} == {len(frame)}
+    (n_rows,) = {len(values) for values in prepared.values()}
+    assert n_rows == len(frame) or (skip and n_rows > 0)
     assert np.isfinite(prepared.get("rating", 0)).all()
     return "read"
 

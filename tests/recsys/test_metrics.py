@@ -62,7 +62,7 @@ def test_bad_arguments(call, message):
 @pytest.mark.parametrize("seed", range(30))
 def test_top_k_equals_a_stable_sort(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(_top_k, "_BLOCK_ITEMS", int(rng.choice([7, 150, 1000])))
+    monkeypatch.setattr(_top_k, "_BLOCK_QUERIES", int(rng.choice([1, 3, 50])))
     monkeypatch.setattr(_top_k, "_BLOCK_SCORES", 500)
     n, m, k = rng.integers(0, 9), rng.choice([0, 3, 400]), rng.choice([1, 2, 10])
     queries, items = rng.integers(-3, 4, (n, 2)), rng.integers(-9, 10, (m, 2))  # many ties

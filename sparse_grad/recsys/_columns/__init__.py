@@ -1,0 +1,1 @@
+"""What the columns of a table mean, and their cells as ids, numbers and labels."""

@@ -1,0 +1,76 @@
+"""What columns are usually called."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+_SYNONYMS = {
+    "user": "uid usr customer cust client visitor member account reviewer rater reader listener viewer "
+    "player student person shopper buyer",
+    "item": "iid movie film product prod asin sku book isbn song track artist article business game anime "
+    "video content course recipe app title",
+    "rating": "ratings score stars star rate overall vote grade bookrating movierating userrating "
+    "starrating reviewscore",
+    "label": "labels click clicked isclick isclicked target y converted conversion",
+}
+_AMOUNTS = ("age", "count", "duration", "income", "length", "price", "tenure", "total", "weight", "year")
+_ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|num|number|names?)?|unnamed0|indexlevel0|no|nr")
+_TIME = re.compile(r"(.* )?(timestamp|tstamp|datetime|date|ts)( .*)?|(.* )?(unix|epoch).*|time|.+ed at")
+_RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
+_LIKES = re.compile(r"(is|has)?((dis)?liked?|thumbs?(up|down)?|recommended|votedup|upvoted|feedback)")
+
+
+def _words(name: str) -> list[str]:
+    name = _RECBOLE_TYPE.sub("", name)
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W_]+", spaced.casefold())
+
+
+def simplified(name: str) -> str:
+    """`name` without letter case, spaces and punctuation: "User ID" and "user_id" are the same column."""
+    return "".join(_words(name))
+
+
+def rank_as(role: str, name: str) -> int | None:
+    """How surely `name` means `role`: 0 is the surest, None is not at all."""
+    name = simplified(re.sub(r"[(\[].*", "", name))  # "rating (1-5)"
+    stem = re.sub(r"(id|idx)$", "", name) if role in ("user", "item") else name
+    synonyms = _SYNONYMS[role].split()
+    if stem == role:
+        return 0 if stem != name else 1
+    if stem != name and stem in synonyms:
+        return 2
+    return 3 if name in synonyms else None
+
+
+def is_usual(name: str) -> bool:
+    """Whether `name` is a usual one for any role."""
+    return any(rank_as(role, name) is not None for role in _SYNONYMS)
+
+
+def names_row_number(name: str) -> bool:
+    """Whether `name` is what exports call their row numbers."""
+    return _ROW_NUMBER.fullmatch(simplified(name)) is not None
+
+
+def names_likes(name: str) -> bool:
+    """Whether `name` is that of a column that says if the user liked the item."""
+    return _LIKES.fullmatch(simplified(name)) is not None
+
+
+def names_time(name: str) -> bool:
+    """Whether `name` is that of a timestamp."""
+    return _TIME.fullmatch(" ".join(_words(name))) is not None or simplified(name) == "timestamp"
+
+
+def names_id(name: str) -> bool:
+    """Whether `name` says that the numbers in its column are codes, not amounts."""
+    if declared := _RECBOLE_TYPE.search(name):
+        return declared[1] == "token"
+    words = _words(name)
+    if words and words[-1] in ("id", "code", "zip", "category"):
+        return True
+    if words and words[-1] in _AMOUNTS:  # "user (age)"
+        return False
+    return any(rank_as(role, name) is not None for role in ("user", "item"))

@@ -1,0 +1,1 @@
+"""The models, and the training that they share."""

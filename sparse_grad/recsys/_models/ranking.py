@@ -1,0 +1,245 @@
+"""What the models of implicit feedback share: every row is a positive, and they are scored by their lists."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from numpy.typing import ArrayLike
+
+import sparse_grad as sg
+from rowtensor.lowlevel import as_int
+
+from .._cache import cached
+from .._columns.roles import column, dislike_columns, named, usual
+from .._metrics import ndcg_at_k, recall_at_k
+from .._notices import notify, shown
+from .._top_k import pairs_matrix, top_k
+from .base import WEIGHTS, Dataset, NothingToScoreError, Scorer
+from .least_squares import Weighting, fold_in, gram
+from .training import Run
+from .user_item import ANY_ITEM, Filter, UserItemModel
+
+R = TypeVar("R", bound="RankingModel")
+
+_VALIDATION_USERS = 5000
+
+
+class Factors(sg.nn.Module):
+    """A vector for each user and item, and a last row of zeros for unknown ones."""
+
+    def __init__(
+        self, n_users: int, n_items: int, dim: int, rng: np.random.Generator, init: Any = (0.01, 0.01)
+    ) -> None:
+        self.users = sg.nn.Embedding(n_users + 1, dim, padding_idx=n_users, init=init[0], seed=rng)
+        self.items = sg.nn.Embedding(n_items + 1, dim, padding_idx=n_items, init=init[1], seed=rng)
+
+
+@dataclass(kw_only=True, eq=False)
+class RankingModel(UserItemModel):
+    """Ranks by the dot product of the tables `network_.users` and `network_.items`, else by popularity."""
+
+    _roles = ("user", "item")
+    _watched = ("ndcg@10", -1)
+    _metrics = ("ndcg@{k}", "recall@{k}")
+    _baseline = "the most popular items"
+    _fallback = "popularity"
+    _counts_repeats: ClassVar[bool] = False  # whether a pair weighs by its rows, if they have no weights
+    _strengths = cast(np.ndarray | None, None)  # the weight of each entry of `_seen`; None for all 1
+
+    def recommend_for(
+        self, items: Any, n: int = 10, *, among: Any = None, exclude: Any = None
+    ) -> pd.DataFrame:
+        """The `n` best items for a new user who has met `items`, as rows of `item` and `score`.
+
+        The model doesn't change. If it knows none of the `items`, the result is the most popular ones.
+        `among` and `exclude` are those of `recommend`.
+        """
+        n, allowed, met = self._length(n), self._filter(among, exclude), self._known_items(items, "items")
+        if len(met):
+            row = np.zeros(len(met), np.int64)
+            lists = pairs_matrix(row, met, (1, len(self._items)))
+            found, scores = self._rank(
+                self._new_user(met)[None], lists, row[:1], n, allowed, bias=self._item_bias()
+            )
+        else:
+            found, scores = self._rank_by(self._log_popularity(), n, allowed)
+        return pd.DataFrame({"item": self._items.ids(found[found >= 0]), "score": scores[found >= 0]})
+
+    def partial_fit(
+        self: R,
+        data: Any,
+        y: None = None,
+        *,
+        epochs: int | None = None,
+        progress: bool = False,
+        distributed: bool = False,
+    ) -> R:
+        """Add the rows of `data`, with any new users and items, go on training, and return the model.
+
+        It trains on the earlier pairs too, so that they are not forgotten: for `epochs`, by default a third
+        of `epochs_` and at least 3. If this raises, the model stays as it was. An untrained model is fitted.
+        """
+        if not hasattr(self, "epochs_"):
+            return self.fit(data, y, progress=progress, distributed=distributed)
+        return self._become(copy.copy(self)._go_on(data, y, epochs, progress, distributed))
+
+    def _go_on(self: R, data: Any, y: None, epochs: int | None, progress: bool, distributed: bool) -> R:
+        epochs = max(self.epochs_ // 3, 3) if epochs is None else as_int(epochs, "epochs", minimum=1)
+        if not len(frame := self._frame(data, y)):
+            raise ValueError("data has no rows")
+        rows = self._usable_rows(
+            frame, y, {role: name for role, name in self.columns_.items() if role == "weight"}
+        )
+        earlier, settings = self._all_pairs(), self.get_params()
+        self._users, self._items = self._users.extended(rows["user"]), self._items.extended(rows["item"])
+        self._note_pairs(rows, earlier)
+        self.set_params(**self._fitted_settings)._grow()
+        list(self._train(rows, Run(epochs, "training" * progress, distributed, resumes=True)))
+        self._forget()
+        return self.set_params(**settings)
+
+    def _grow(self) -> None:
+        """Replace `network_` by one that fits the ids, and holds the old one's rows."""
+        old, self.network_ = (
+            self.network_,
+            self._new_network(np.random.default_rng([self.seed, self._seen.nnz])),
+        )
+        for before, after in zip(old.parameters(), self.network_.parameters(), strict=True):
+            after.data[: len(before) - 1] = before.data[:-1]
+
+    def _width(self) -> int:
+        """`dim`, or if that is unset, a width that grows with the data, and that it keeps once trained."""
+        if self._fitted_settings["dim"] is None:
+            return self._chosen_dim
+        return self._fitted_settings["dim"]
+
+    def _note_pairs(self, data: Dataset, earlier: scipy.sparse.csr_array | None = None) -> None:
+        (users, items), shape = self._pair_rows(data), (len(self._users) + 1, len(self._items))
+        weights = data[WEIGHTS] if WEIGHTS in data else np.ones(len(users), np.float32)
+        if earlier is None:
+            self._chosen_dim = int(np.clip(2 ** round(np.log2(len(users) / 12) / 2), 16, 256))
+        else:
+            old = earlier.tocoo()
+            users, items, weights = (
+                np.append(old.row, users),
+                np.append(old.col, items),
+                np.append(old.data, weights),
+            )
+        pairs = scipy.sparse.csr_array((weights, (users, items)), shape=shape)
+        pairs.sum_duplicates()
+        self._seen = scipy.sparse.csr_array(
+            (np.ones(pairs.nnz, bool), pairs.indices, pairs.indptr), shape=shape
+        )
+        counts = WEIGHTS in data or (self._counts_repeats and pairs.nnz < pairs.data.sum(dtype=np.float64))
+        self._strengths = pairs.data if counts else None
+
+    def _all_pairs(self) -> scipy.sparse.csr_array:
+        """The weight of each pair that has met, as a matrix of the known users by the items."""
+        seen = self._seen
+        weights = np.ones(seen.nnz, np.float32) if self._strengths is None else self._strengths
+        return scipy.sparse.csr_array(
+            (weights, seen.indices, seen.indptr[:-1]), shape=(len(self._users), seen.shape[1])
+        )
+
+    def _pairs(self) -> scipy.sparse.csr_array:
+        """The pairs to train on: those whose weight is not 0."""
+        pairs = self._all_pairs()
+        if not pairs.data.all():
+            pairs = pairs.copy()
+            pairs.eliminate_zeros()
+        if not pairs.nnz:
+            raise ValueError("every row that is left to train on has a weight of 0")
+        return pairs
+
+    def _new_user(self, items: np.ndarray) -> np.ndarray:
+        """A vector for a user who has met these item rows, by least squares whatever trained the items."""
+        products, alpha = self._item_gram(), Weighting.usual(self._all_pairs()).alpha
+        ridge = np.trace(products) / len(products)
+        return fold_in(self._item_vectors()[items], np.full(len(items), alpha), products, ridge)
+
+    @cached
+    def _item_gram(self) -> np.ndarray:
+        return gram(self._item_vectors())
+
+    def _user_vectors(self, users: np.ndarray) -> np.ndarray:
+        return self._network.users(users)
+
+    def _item_bias(self) -> np.ndarray | None:
+        return None
+
+    def _scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        vectors = self._item_vectors().take(items, axis=0, mode="clip")
+        scores = np.einsum("nd,nd->n", self._user_vectors(users), vectors)
+        if (bias := self._item_bias()) is not None:
+            scores += bias.take(items, mode="clip")
+        if (unknown := (users == len(self._users)) | (items == len(self._items))).any():
+            scores[unknown] = self._log_popularity()[items[unknown]]
+        return scores
+
+    def _best(self, users: np.ndarray, n: int, allowed: Filter = ANY_ITEM) -> tuple[np.ndarray, np.ndarray]:
+        found, scores = self._rank(
+            self._user_vectors(users), self._seen, users, n, allowed, bias=self._item_bias()
+        )
+        if (unknown := users == len(self._users)).any():
+            found[unknown], scores[unknown] = self._rank_by(self._log_popularity(), n, allowed)
+        return found, scores
+
+    def _log_popularity(self) -> np.ndarray:
+        """The log of the share of users who have met each item, smoothed for the unknown one."""
+        return np.log((self._popularity() + 0.5) / (len(self._users) + 1))
+
+    def _most_popular(self, users: np.ndarray, n: int) -> np.ndarray:
+        """For each user, the `n` items with the most users among those that they have not met."""
+        seen, counts = self._seen[users], self._popularity()[:-1]
+        items = np.argsort(-counts, kind="stable")[: n + np.diff(seen.indptr).max()]
+        found, _ = top_k(np.ones((len(users), 1)), counts[items, None], n, seen[:, items])
+        return np.where(found < 0, -1, items[found])
+
+    def _scorer(self, data: Dataset, validating: bool, k: int = 10) -> Scorer:
+        users, items = self._pair_rows(data)
+        usable = (users < len(self._users)) & (items < len(self._items))
+        relevant = pairs_matrix(users[usable], items[usable], self._seen.shape) > self._seen
+        if not relevant.nnz:
+            raise NothingToScoreError(
+                "no row can be ranked: each has an unknown user or item, or was trained on"
+            )
+        if not validating and relevant.nnz < len(users):
+            notify(
+                f"the ranking metrics leave out {len(users) - relevant.nnz:,} of {len(users):,} rows: "
+                f"{(~usable).sum():,} whose user or item was not seen in training, "
+                f"and {usable.sum() - relevant.nnz:,} that repeat a pair"
+            )
+        users = np.flatnonzero(np.diff(relevant.indptr))
+        if validating:
+            users = users[:: -(-len(users) // _VALIDATION_USERS)]
+        relevant, n = relevant[users], min(k, len(self._items))
+
+        def metrics(ranked: np.ndarray) -> dict[str, float]:
+            return {f"ndcg@{k}": ndcg_at_k(relevant, ranked), f"recall@{k}": recall_at_k(relevant, ranked)}
+
+        return Scorer(lambda: metrics(self._best(users, n)[0]), lambda: metrics(self._most_popular(users, n)))
+
+    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
+        found = super()._choose_columns(frame, y)
+        binary = [
+            name for name in usual(frame, "label") + usual(frame, "rating") if column(frame, name).is_binary
+        ]
+        for name in dict.fromkeys(binary + dislike_columns(frame, found.values())):
+            if name not in (*found.values(), None if self.weight is None else named(frame, self.weight)):
+                what = "a 0" if name in binary else "a dislike"
+                notify(f"every row counts as a positive, also those with {what} in column {shown(name)}")
+        return found
+
+    def _state(self) -> dict[str, Any]:
+        chosen = {"dim": self._width(), "strengths": self._strengths}
+        return super()._state() | chosen
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._chosen_dim, self._strengths = int(state.get("dim", 0)), state.get("strengths")
+        self._all_pairs()  # checks that the weights fit the pairs

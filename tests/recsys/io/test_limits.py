@@ -1,0 +1,76 @@
+"""Beyond the limits a file is refused in little memory, and below them the work is linear."""
+
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from sparse_grad.recsys import FactorizationMachine
+
+CLEAN = b"user,item,rating\n" + b"1,2,3\n" * 1000
+
+# Arrow's own allocators reserve far more addresses than they use, which a cap would count.
+UNDER_A_CAP = """
+import os, re, resource, sys
+os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
+from sparse_grad.recsys import read_table
+read_table(sys.argv[1])
+used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + (200 << 20),) * 2)
+for path in sys.argv[2:]:
+    try:
+        print(len(read_table(path)), "rows")
+    except ValueError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
+def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
+    cases = {
+        "limit of expansion": gzip.compress(CLEAN) + gzip.compress(b"\n" * 10**7) * 100,
+        "line 1002: longer than the limit": gzip.compress(CLEAN) + gzip.compress(b"x" * 10**7) * 25,
+        "line 1002: 4 field": CLEAN + b"1,2,3,4\n" * 2_000_000,
+        "line 1002: a quote opens": CLEAN + b'1,2,"3\n' + b"1,2,3\n" * 5_000_000,
+        "more columns than the limit": b"12," * 5_000_000 + b"1\n",
+        "limit of 20,000": json.dumps([{f"k{n}": 1} for n in range(30_000)]).encode(),
+        "expands from": b"".join(b"1 %d:0.5\n" % (n % 15_000) for n in range(100_000)),
+        "Market: 'it expands": b"%%MatrixMarket matrix coordinate real general\n9 9 4000000000\n1 1 1\n",
+        "2 rows": b"\n".join(
+            [b",".join(b"c%d" % n for n in range(2000)), b"1," * 1999 + b"1"]
+            + [b""] * 10**6
+            + [b"2," * 1999 + b"2"]
+        ),
+    }
+    paths = [tmp_path / str(number) for number in range(len(cases) + 1)]
+    for path, content in zip(paths, [CLEAN, *cases.values()], strict=True):
+        path.write_bytes(content)
+    command = [sys.executable, "-c", UNDER_A_CAP, *paths]
+    lines = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[3]).splitlines()
+    for expected, line in zip(cases, lines, strict=True):
+        assert expected in line
+
+
+def test_calls_grow_linearly_with_the_columns(read):
+    def calls(width):
+        frame = pd.DataFrame(np.random.default_rng(0).choice(["a", "b"], (12, width))).add_prefix("Feature ")
+        content, count = frame.assign(click=np.arange(12) % 2).to_csv(index=False), 0
+
+        def profile(*_):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(profile)
+        try:
+            FactorizationMachine(epochs=1).fit(read(content)).evaluate(read(content.lower()))
+        finally:
+            sys.setprofile(None)
+        return count
+
+    few, more, many = (calls(width) for width in (40, 40, 200))
+    assert many < 5 * min(few, more)
