@@ -6,6 +6,9 @@ suites:
   ops        coalesce; segment sum, product and maximum with their gradients
   allreduce  the sparse mean over two ranks of one thread, against gloo
   training   the tape's cost per op, an MLP, clipping with a loss scale, DLRMs
+  keyed      a table called with raw keys, against TFRA; its limit is a plain table
+  models     whole steps of nine models, with and without sg.fuse
+  batch256   the same at a batch of 256
   sweeps     an Adagrad step over rows, batch, width, skew, threads and dtype
 
 examples:
@@ -53,7 +56,16 @@ from bench.engines import ENGINES
 from bench.results import CaseResult, Results
 from bench.runner import Runner, Settings
 
-_QUICK_SELECTION = ("steps", "variants/adagrad", "ops", "allreduce", "training", "sweeps")
+_QUICK_SELECTION = (
+    "steps",
+    "variants/adagrad",
+    "ops",
+    "allreduce",
+    "training",
+    "keyed",
+    "models/fm",
+    "sweeps",
+)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from bench.keyed import Keyed
+from bench.models import MODELS
 from bench.workloads import (
     CRITEO_ROWS,
     OPTIMIZERS,
@@ -89,6 +91,14 @@ def _catalogue(cores: int) -> Iterator[Case]:
     yield Case("training/clip-and-scale", GuardedStep(size=4096, bag=32), ("ours", "plain"))
     yield Case("training/convert-adamw", Dlrm(rows=capped, optimizer="adamw"), ("drop-in", "pytorch"))
     yield Case("training/dlrm", Dlrm(), ("ours", "drop-in", "pytorch"))
+
+    yield Case("keyed/zipf", Keyed(), ("ours", "tfra", "ready-rows"))
+    yield Case("keyed/uniform", Keyed(skew=0), ("ours", "tfra", "ready-rows"))
+    yield Case("keyed/new", Keyed(grows=True), ("ours", "tfra"))
+    for name, model in MODELS.items():
+        yield Case(f"models/{name}/adagrad", model, ("fused", "ours", "pytorch", "floor"))
+    for name, model in MODELS.items():
+        yield Case(f"batch256/{name}", replace(model, size=256), ("fused", "ours"))
     yield from _sweeps(cores)
 
 

@@ -33,7 +33,7 @@ class EngineError(Exception):
 def _commands(name: str, ranks: int, address: Path) -> list[list[str]]:
     engine = ENGINES[name]
     # A failed install leaves an environment in which the worker could not even start.
-    if engine.venv and not any((ROOT / engine.venv).glob(f"lib/*/site-packages/{name}")):
+    if engine.venv and not any((ROOT / engine.venv).glob(f"lib/*/site-packages/{engine.needs[0]}")):
         raise EngineError("missing", f"it is not installed; run `python -m bench.setup {name}`")
     command = [str(engine.python), "-m", "bench.worker", name, str(address)]
     if not engine.mpi:

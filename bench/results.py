@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.cases import LARGE_STEPS, STEPS
+from bench.models import DENSE_HEAVY, LOOKUP_HEAVY
 from bench.workloads import OPTIMIZERS
 
 
@@ -97,6 +98,16 @@ def geometric_means(cases: list[CaseResult]) -> list[Mean]:
         ("Time as a multiple of the limit, large workloads", "steps", LARGE_STEPS, "limit", "ours", max),
         ("Drop-ins' speed-up over PyTorch, large workloads", "steps", LARGE_STEPS, "drop-in", "pytorch", min),
         ("Speed-up over the fastest peer, variants", "variants", variants, "ours", None, min),
+        (
+            "Fused steps as a multiple of the floor",
+            "models",
+            LOOKUP_HEAVY | DENSE_HEAVY,
+            "floor",
+            "fused",
+            max,
+        ),
+        ("Fused speed-up over PyTorch, lookup-heavy", "models", LOOKUP_HEAVY, "fused", "pytorch", min),
+        ("Fused speed-up over PyTorch, dense-heavy", "models", DENSE_HEAVY, "fused", "pytorch", min),
     ):
         for optimizer in OPTIMIZERS:
             found = {name: by_name.get(f"{suite}/{name}/{optimizer}") for name in workloads}

@@ -121,7 +121,8 @@ class _Heat:
         estimate = max(
             worker.call("warm_up", ENGINES[name].tuned_malloc and not self.settings.default_malloc)
         )
-        self.calls[name] = max(2, round(self.settings.seconds / estimate))
+        calls = max(2, round(self.settings.seconds / estimate))
+        self.calls[name] = calls + -calls % self.case.workload.period
 
     def _check(self, name: str, computed: Result) -> None:
         """Compare with the first engine of the case, whose result is kept."""

@@ -1,14 +1,15 @@
 """Install the peers: ``python -m bench.setup [PEER ...]``.
 
-PyTorch, FBGEMM, autograd and MPI go into the running environment. TensorFlow and MindSpore each get
-their own, `.venv-<peer>` in the checkout, because of what they pin. A peer that can't be installed is
-named at the end, and the benchmark reports it as missing.
+PyTorch, FBGEMM, autograd, implicit and MPI go into the running environment. TensorFlow, TFRA and MindSpore
+each get their own, `.venv-<peer>` in the checkout, because of what they pin. A peer that can't be installed
+is named at the end, and the benchmark reports it as missing.
 """
 
 import argparse
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 from bench.engines import ENGINES
 
@@ -17,14 +18,16 @@ _PIP_ARGUMENTS = {
     "fbgemm": ["--no-deps", "fbgemm-gpu-cpu==1.8.0"],  # The release that is built against that PyTorch.
     "autograd": ["autograd"],
     "ours-mpi": ["mpi4py", "mpich"],
+    "implicit": ["implicit==0.7.3"],
     "tensorflow": ["tensorflow-cpu"],
+    "tfra": ["tensorflow-recommenders-addons==0.8.1", "tensorflow==2.16.2", "tf-keras==2.16.0"],
     "mindspore": ["mindspore"],
 }
 
 
 def install(peer: str) -> bool:
     """Install one peer, and say whether that worked."""
-    python = ENGINES[peer].python
+    python = ENGINES[peer].python if peer in ENGINES else Path(sys.executable)
     if not python.exists():
         venv.create(python.parent.parent, with_pip=True, symlinks=True)
     print(f"Installing {peer}", flush=True)

@@ -37,7 +37,8 @@ def _rates(case: CaseResult, timing: Timing) -> list[str]:
 
 
 def _over_limit(case: CaseResult, engine: str) -> str:
-    return times(case.speedup("limit", engine)) if case.timings[engine].role == "ours" else ""
+    limit = next((name for name, timing in case.timings.items() if timing.role == "limit"), "limit")
+    return times(case.speedup(limit, engine)) if case.timings[engine].role == "ours" else ""
 
 
 def case_lines(case: CaseResult) -> Iterator[str]:

@@ -35,6 +35,11 @@ class Workload:
     ranks: ClassVar[int] = 1
     tolerance: ClassVar[float] = 1e-3  # Of the relative L2 difference between two engines' results.
 
+    @property
+    def period(self) -> int:
+        """After how many calls the work repeats. A round times a whole number of those."""
+        return 1
+
     def batch(self, rng: np.random.Generator) -> Any:
         """One batch of input."""
         raise NotImplementedError

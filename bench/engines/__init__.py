@@ -44,12 +44,13 @@ def _in_pytorch(module: str, role: str, title: str, colour: str, *needs: str) ->
     return Engine(module, role, title, colour, ("torch", *needs), environment, tuned_malloc=True)
 
 
-def _in_own_venv(name: str, title: str, colour: str) -> Engine:
-    return Engine(name, "peer", title, colour, (name,), tuned_malloc=True, venv=f".venv-{name}")
+def _in_own_venv(name: str, title: str, colour: str, package: str | None = None) -> Engine:
+    return Engine(name, "peer", title, colour, (package or name,), tuned_malloc=True, venv=f".venv-{name}")
 
 
 ENGINES = {
     "ours": Engine("ours", "ours", "rowtensor", "#0b5cad"),
+    "fused": Engine("fused", "ours", "rowtensor with sg.fuse", "#083d75"),
     "ours-mpi": Engine("ours_mpi", "ours", "rowtensor on MPI", "#0b5cad", ("mpi4py",), mpi=True),
     "drop-in": _in_pytorch("drop_in", "ours", "rowtensor's PyTorch drop-ins", "#6cb2ee"),
     "pytorch": _in_pytorch("pytorch", "peer", "PyTorch", "#e8743b"),
@@ -57,8 +58,11 @@ ENGINES = {
     "gloo": _in_pytorch("gloo", "peer", "PyTorch on gloo", "#e8743b"),
     "tensorflow": _in_own_venv("tensorflow", "TensorFlow", "#f2bd5c"),
     "mindspore": _in_own_venv("mindspore", "MindSpore", "#b5546f"),
+    "tfra": _in_own_venv("tfra", "TFRA", "#f2bd5c", "tensorflow_recommenders_addons"),
     "autograd": Engine("autograd", "peer", "HIPS autograd", "#b5546f", ("autograd",)),
     "by-hand": Engine("by_hand", "peer", "NumPy by hand", "#5aa469"),
     "plain": Engine("plain", "peer", "our plain step", "#8a7cc2"),
+    "ready-rows": Engine("ready_rows", "limit", "our plain table on ready rows", "#b6bec7"),
     "limit": Engine("limit", "limit", "memory traffic alone", "#b6bec7"),
+    "floor": Engine("floor", "limit", "lookups, updates and products alone", "#b6bec7"),
 }

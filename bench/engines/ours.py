@@ -3,6 +3,7 @@
 import contextlib
 import io
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 import rowtensor as rt
 import sparse_grad as sg
 from bench.data import fill_table
+from bench.keyed import Keyed
 from bench.machine import blas
+from bench.models import Model
 from bench.trial import Run, Trial, dlrm_result, segment_result, sparse_result, step_result, training_result
 from bench.workloads import EPS, LR, Chain, Coalesce, Dlrm, Mlp, Segment, Step, StepBatch, dense_weights
 
@@ -25,7 +28,7 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
-def _state(optimizer: Any) -> list[np.ndarray]:
+def state_of(optimizer: Any) -> list[np.ndarray]:
     return [value for value in optimizer.state_dict().values() if isinstance(value, np.ndarray)]
 
 
@@ -59,8 +62,27 @@ def step(work: Step, batches: list[StepBatch]) -> Trial:
         return out
 
     return Trial(
-        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(_state, optimizer)
+        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(state_of, optimizer)
     )
+
+
+def keyed(work: Keyed, batches: list[StepBatch]) -> Trial:
+    """As `step`. Clearing makes a new table and a new optimizer."""
+    layer: Any = None
+    optimizer: Any = None
+
+    def clear() -> None:
+        nonlocal layer, optimizer
+        layer = sg.nn.KeyedEmbedding(work.width, seed=0)
+        optimizer = _OPTIMIZERS[work.optimizer](layer, lr=LR)
+
+    def run(keys: np.ndarray, dout: np.ndarray) -> np.ndarray:
+        out, pullback = sg.vjp(layer, keys, wrt=optimizer.params)
+        optimizer.step(pullback(dout))
+        return out
+
+    clear()
+    return work.trial(batches, np.asarray, run, clear, lambda keys: layer.vectors(keys))
 
 
 def guarded_step(work: Step, batches: list[StepBatch]) -> Trial:
@@ -82,7 +104,7 @@ def guarded_step(work: Step, batches: list[StepBatch]) -> Trial:
         return outcome.aux
 
     return Trial(
-        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(_state, optimizer)
+        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(state_of, optimizer)
     )
 
 
@@ -158,4 +180,41 @@ def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
     kind: Any = partial(sg.optim.AdamW, lazy=False) if work.optimizer == "adamw" else sg.optim.Adagrad
     optimizer = kind(params, lr=work.lr, eps=work.eps)
     result = dlrm_result(work, batches[0][1], table.weight.data, bottom.layers[0].weight.data)
-    return Trial({"": _training(loss, optimizer, batches)}, result, state=partial(_state, optimizer))
+    return Trial({"": _training(loss, optimizer, batches)}, result, state=partial(state_of, optimizer))
+
+
+_OPS = SimpleNamespace(
+    arange=np.arange,
+    binary_cross_entropy=sg.losses.binary_cross_entropy,
+    columns=partial(np.take, axis=1),
+    concatenate=np.concatenate,
+    relu=sg.ops.relu,
+    softmax=sg.ops.softmax,
+    softmax_cross_entropy=sg.losses.softmax_cross_entropy,
+    sqrt=np.sqrt,
+)
+
+
+def parts_of(work: Model) -> tuple[list[Any], list[Any], Any]:
+    """The embedding layers, the networks and the optimizer of a model."""
+    layers = [_layer(Step(rows=table.rows, width=table.width, bag=table.is_bag)) for table in work.tables]
+    for layer in layers:
+        if isinstance(layer, sg.nn.EmbeddingBag):
+            layer.mode = "mean"
+    networks = [_mlp(sizes) for sizes in work.networks]
+    params = [param for part in (*layers, *networks) for param in part.parameters()]
+    return layers, networks, sg.optim.Adagrad(params, lr=work.lr, eps=work.eps)
+
+
+def model(work: Model, batches: list[Any], wrap: Any = lambda loss: loss) -> Trial:
+    """A step of a whole model, on the plain tape."""
+    layers, networks, optimizer = parts_of(work)
+
+    def loss(*batch: np.ndarray) -> Any:
+        rows = [layer(ids) for layer, ids in zip(layers, batch, strict=False)]
+        return work.loss(_OPS, networks, *rows, *batch[len(layers) :])
+
+    run = _training(wrap(loss), optimizer, batches)
+    return Trial(
+        {"": run}, work.result(batches[0], layers[0].weight.data), state=partial(state_of, optimizer)
+    )

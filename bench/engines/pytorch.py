@@ -6,7 +6,7 @@ offsets, and bags come flat with their offsets.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch._dynamo  # The first optimizer would import this, again in every ca
 from torch import nn
 
 from bench.data import fill_table
+from bench.models import Model, Table
 from bench.trial import Trial, Unsupported, dlrm_result, segment_result, sparse_result, step_result
 from bench.workloads import EPS, LR, Coalesce, Dlrm, Segment, Step, StepBatch, dense_weights, first_rows
 
@@ -170,3 +171,44 @@ def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
     sparse = torch.optim.Adagrad(model.table.parameters(), **settings)
     dense = torch.optim.Adagrad([*model.bottom.parameters(), *model.top.parameters()], fused=True, **settings)
     return train_dlrm(work, batches, model, sparse, dense)
+
+
+_OPS = SimpleNamespace(
+    arange=torch.arange,
+    binary_cross_entropy=nn.functional.binary_cross_entropy_with_logits,
+    columns=lambda x, columns: x.gather(1, torch.from_numpy(columns).expand(len(x), -1)),
+    concatenate=torch.cat,
+    relu=torch.relu,
+    softmax=torch.softmax,
+    softmax_cross_entropy=nn.functional.cross_entropy,
+    sqrt=torch.sqrt,
+)
+
+
+def model(work: Model, batches: list[Any]) -> Trial:
+    """A step of a whole model."""
+    layers = [
+        (nn.EmbeddingBag if table.is_bag else nn.Embedding).from_pretrained(
+            new_table(table.shape), freeze=False, sparse=True
+        )
+        for table in work.tables
+    ]
+    networks = nn.ModuleList(_mlp(sizes)[:-1] for sizes in work.networks)
+    optimizers = [torch.optim.Adagrad([layer.weight for layer in layers], lr=work.lr, eps=work.eps)]
+    if networks:
+        optimizers.append(torch.optim.Adagrad(networks.parameters(), lr=work.lr, eps=work.eps, fused=True))
+    inputs = tensors(
+        [[*map(Table.fused_ids, work.tables, batch), *batch[len(layers) :]] for batch in batches]
+    )
+
+    def run(number: int) -> torch.Tensor:
+        rows = [layer(ids) for layer, ids in zip(layers, inputs[number], strict=False)]
+        loss = work.loss(_OPS, networks, *rows, *inputs[number][len(layers) :])
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    result = work.result(batches[0], layers[0].weight.detach().numpy())
+    return Trial({"": run}, result, state=partial(_state, optimizers[0]))

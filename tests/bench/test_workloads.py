@@ -5,6 +5,7 @@ import pytest
 
 from bench import data
 from bench.cases import STEPS, select
+from bench.keyed import Keyed
 from bench.workloads import Dlrm, Step, StepBatch
 
 
@@ -74,3 +75,11 @@ def test_selection_matches_whole_parts_of_names():
     assert len(set(names())) == len(names())
     with pytest.raises(ValueError, match="no case matches 'bag'"):
         names("steps", "bag")
+
+
+def test_a_growing_keyed_table_meets_each_key_once_in_a_period():
+    work, seen = Keyed(grows=True).shrunk(), []
+    trial = work.trial(work.batches(), np.asarray, lambda keys, _: seen.extend(keys), seen.clear, np.asarray)
+    for number in range(2 * work.period):
+        trial.methods[""](number % 8)
+    assert len(set(seen)) == len(seen) == work.period * work.size >= work.rows[0]
