@@ -7,31 +7,37 @@ export PATH := $(BIN):$(PATH)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard pyx/*)
 LINTERS := ruff mypy cython-lint import-linter pandas-stubs types-tqdm
 TORCH := torch==2.13.0
+MKDOCS := mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.11 numpy ruff
+FRAMEWORKS := lightning accelerate transformers
 
-.PHONY: demo test test-all lint sanitize fuzz installs bench bench-quick clean
+.PHONY: demo test test-all lint docs sanitize fuzz installs bench bench-quick clean
 .SECONDARY:
 
 demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
 	$(BIN)/sparse-grad demo
 
 test: $(VENV)/extra-test  ## The tests; those of the drop-ins are skipped without PyTorch
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-all: $(VENV)/with-torch  ## The tests with PyTorch; a skipped drop-in test fails the run
+test-all: $(VENV)/with-frameworks  ## The tests with PyTorch; a skipped drop-in test fails the run
 	$(MAKE) test ARGS="--require-torch $(ARGS)"
 
 lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/cython-lint pyx/*.pyx pyx/*.pxd pyx/*.pxi
+	$(BIN)/cython-lint pyx/*.pyx pyx/*.pxd
 	$(BIN)/lint-imports
+
+docs: $(VENV)/with-mkdocs  ## The manual as a site, in build/manual
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 sanitize: $(VENV)/extra-test $(VENV)/with-builders  ## The kernel tests under AddressSanitizer and UBSan
 	.ci/sanitize $(ARGS)
 
 fuzz: $(VENV)/extra-test  ## A long run of each fuzzer
 	$(BIN)/python -m tests.fuzz.kernels --calls 1000000
+	$(BIN)/python -m tests.fuzz.key_index --runs 5000
 	$(BIN)/python -m tests.fuzz.checkpoints --calls 100000
 	$(BIN)/python -m tests.fuzz.files --calls 20000
 
@@ -41,12 +47,16 @@ installs:  ## Install the sdist, a wheel and the git URL into clean environments
 bench: $(VENV)/extra-test $(VENV)/with-torch  ## All benchmarks, beside the peers
 	$(BIN)/python -m bench.setup
 	$(BIN)/python -m bench $(ARGS)
+	$(BIN)/python -m bench.deferred steps
+	$(BIN)/python -m bench.accelerate
 
 bench-quick: $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the harness only
 	$(BIN)/python -m bench --quick
+	$(BIN)/python -m bench.deferred steps --quick
+	$(BIN)/python -m bench.accelerate --quick
 
 clean:
-	rm -rf build dist *.egg-info rowtensor/_kernels/*.so $(VENV)/extra-*
+	rm -rf build dist *.egg-info rowtensor/_kernels/*.so rowtensor/_kernels/for_* $(VENV)/extra-*
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -57,7 +67,9 @@ $(VENV)/extra-%: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/with-torch: PACKAGES = $(TORCH)
+$(VENV)/with-frameworks: PACKAGES = $(TORCH) $(FRAMEWORKS)
 $(VENV)/with-linters: PACKAGES = $(LINTERS)
+$(VENV)/with-mkdocs: PACKAGES = $(MKDOCS)
 $(VENV)/with-builders: PACKAGES = "setuptools>=77" "Cython>=3.1"
 $(VENV)/with-%: Makefile | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet $(PACKAGES)

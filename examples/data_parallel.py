@@ -45,7 +45,7 @@ def main():
 
     model = Factorisation(dist.ShardedEmbedding if options.sharded else sg.nn.Embedding)
     optimizer = sg.optim.Adam(model.parameters(), lr=0.1)
-    step = sg.TrainStep(model, optimizer, clip_norm=1.0, reducer=dist.GradReducer())
+    step = sg.TrainStep(sg.fuse(model), optimizer, clip_norm=1.0, reducer=dist.GradReducer())
     for number, batch in enumerate(batches(options.steps), 1):
         result = step(*map(dist.shard, batch))
         if dist.rank() == 0 and number % 20 == 0:

@@ -31,10 +31,11 @@ class TwoTower(sg.nn.Module):
         users = self.project(self.dropout(self.history(history, offsets)))
         return unit_length(users) @ unit_length(self.items(candidates)).T / TEMPERATURE
 
+    @sg.fuse
     def loss(self, history, offsets, targets):
         """In-batch softmax: the other users' targets serve as negatives."""
         scores = self.scores(history, offsets, targets)
-        return np.mean(np.log(np.exp(scores).sum(axis=1)) - np.diagonal(scores))
+        return sg.losses.softmax_cross_entropy(scores, np.arange(len(scores)))
 
 
 def unit_length(x):

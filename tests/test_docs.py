@@ -12,6 +12,7 @@ import pytest
 
 import rowtensor as rt
 import sparse_grad as sg
+from sparse_grad.__main__ import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,8 +39,17 @@ def test_the_examples_of_a_page_run(page, tmp_path):
     run(examples, tmp_path)
 
 
-def test_the_first_readme_example_learns(tmp_path):
-    run([examples_of(ROOT / "README.md")[0], "assert value < 0.1 * np.mean(rating**2), value"], tmp_path)
+def test_the_readmes_numpy_example_learns(tmp_path):
+    example = next(code for code in examples_of(ROOT / "README.md") if "import numpy" in code)
+    run([example, "assert value < 0.1 * np.mean(rating**2), value"], tmp_path)
+
+
+def test_the_commands_of_the_first_page_for_files_run(tmp_path, monkeypatch):
+    page = ROOT / "docs" / "start-file.md"
+    run(examples_of(page)[:1], tmp_path)
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"^sparse-grad ([^#\n]+)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    assert {main(command.split()) for command in commands} == {0}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -50,9 +60,10 @@ def test_the_links_of_a_page_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+def test_the_readme_or_the_home_page_lists_every_page():
+    fronts = [ROOT / "README.md", ROOT / "docs" / "index.md"]
+    text = "".join(page.read_text(encoding="utf-8") for page in fronts)
+    assert [page.name for page in PAGES if page not in fronts and f"{page.name})" not in text] == []
 
 
 @pytest.mark.parametrize("package", [rt, sg], ids=lambda package: package.__name__)

@@ -33,7 +33,8 @@ def public_modules(package):
             yield from (f"{name}.{module.name}" for module in inner if not module.name.startswith("_"))
 
 
-MODULES = [*public_modules(rowtensor), *public_modules(sparse_grad)]
+# `lowlevel` is outside the promise, as its docstring says.
+MODULES = [m for m in (*public_modules(rowtensor), *public_modules(sparse_grad)) if m != "rowtensor.lowlevel"]
 
 
 def load(name):
