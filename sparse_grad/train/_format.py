@@ -158,7 +158,9 @@ def parse_header(text: bytes, size: int) -> Header:
     )
     _require(all(isinstance(part, dict) for part in values.values()), "its list of parts is damaged")
     _require(notes.keys() == entries.keys(), "its list of arrays is damaged")
-    checksums = _loads(metadata["checksums"], "list of checksums") if "checksums" in metadata else None
+    # Either key shows that the file had both, so damage to the name of one can't switch its check off.
+    is_guarded = "checksums" in metadata or "header_checksum" in metadata
+    checksums = _loads(metadata.get("checksums"), "list of checksums") if is_guarded else None
     _require(checksums is None or checksums.keys() == entries.keys(), "its list of checksums is damaged")
 
     tensors = {}
@@ -177,8 +179,7 @@ def parse_header(text: bytes, size: int) -> Header:
         end += tensor.nbytes
     _require(end <= size, f"it is truncated: it has {size} of {end} bytes")
     _require(end == size, f"it has {size - end} bytes after its last array")
-    expected = metadata.get("header_checksum")
-    intact = None if expected is None else expected == _header_checksum(metadata, entries)
+    intact = metadata.get("header_checksum") == _header_checksum(metadata, entries) if is_guarded else None
     return Header(values, tensors, intact)
 
 

@@ -75,6 +75,16 @@ def test_a_plausible_change_to_the_header_is_refused(path, old, new):
     assert_refused(path, new_run(seed=1) | {"meta": {}}, "header is damaged")
 
 
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [(b'"checksums"', "checksums is damaged"), (b'"header_checksum"', "header is damaged")],
+)
+def test_damage_to_the_name_of_a_checksum_does_not_switch_it_off(path, key, message):
+    sg.save(path, model={"w": np.ones(3)})
+    path.write_bytes(path.read_bytes().replace(key, key.replace(b"k", b"j")))
+    assert_refused(path, {"model": {"w": np.zeros(3)}}, message)
+
+
 class Log:
     def __init__(self, *lines):
         self.lines = list(lines)
