@@ -22,6 +22,8 @@ import numpy as np
 
 import sparse_grad as sg
 
+Figures = dict[str, tuple[float, float]]  # by case: milliseconds and MiB
+
 CASES: dict[str, Callable[[], dict[str, Any]]] = {
     "one table of 256 MiB": lambda: {"weight": np.ones((1 << 20, 64), np.float32)},
     "one table of 16 MiB": lambda: {"weight": np.ones((1 << 16, 64), np.float32)},
@@ -44,7 +46,7 @@ def measure(call: Callable[[], None], repeats: int) -> tuple[float, float]:
     return 1000 * min(seconds), peak / 2**20
 
 
-def measure_all(folder: str | None, repeats: int) -> dict[str, tuple[float, float]]:
+def measure_all(folder: str | None, repeats: int) -> Figures:
     results = {}
     with tempfile.TemporaryDirectory(dir=folder) as directory:
         for case, build in CASES.items():
@@ -56,23 +58,30 @@ def measure_all(folder: str | None, repeats: int) -> dict[str, tuple[float, floa
     return results
 
 
+def take_turns(other: str | None, rounds: int) -> tuple[Figures, Figures]:
+    """The best figures of this checkout and of the other, each turn in a process of its own."""
+    ours: Figures = {}
+    theirs: Figures = {}
+    turns = [(ours, {}), (theirs, {"PYTHONPATH": other})] if other else [(ours, {})]
+    for best, environment in turns * rounds:
+        output = subprocess.check_output([sys.executable, *sys.argv, "--json"], env=os.environ | environment)
+        for case, figures in json.loads(output).items():
+            best[case] = min(figures, best.get(case, figures))
+    return ours, theirs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", help="where to write; by default, the temporary folder")
     parser.add_argument("--against", help="a built checkout of another commit, to compare with")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7, help="how often each checkout has its turn")
     parser.add_argument("--json", action="store_true", help="print this checkout's figures as JSON")
     options = parser.parse_args()
-    ours = measure_all(options.folder, options.repeats)
     if options.json:
-        print(json.dumps(ours))
+        print(json.dumps(measure_all(options.folder, options.repeats)))
         return
-    theirs = {}
-    if options.against:
-        command = [sys.executable, *sys.argv, "--json"]
-        theirs = json.loads(
-            subprocess.check_output(command, env={**os.environ, "PYTHONPATH": options.against})
-        )
+    ours, theirs = take_turns(options.against, options.rounds)
     for case, (milliseconds, peak) in ours.items():
         line = f"{case:30}{milliseconds:8.1f} ms{peak:6.1f} MiB"
         if theirs:

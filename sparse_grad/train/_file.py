@@ -3,9 +3,11 @@
 import math
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,7 +27,9 @@ from ._format import (
 )
 
 _VERIFY_BYTES = 512 << 10  # small enough to be hashed while it is still in the processor's cache
-_VERIFY_THREADS = 4
+_MOST_THREADS = 4
+
+T = TypeVar("T")
 
 
 class CheckpointFile:
@@ -42,6 +46,7 @@ class CheckpointFile:
         self._path = os.fspath(path)
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
         self._file = open(self._path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK))  # noqa: SIM115
+        self._helpers = ThreadPoolExecutor(_MOST_THREADS - 1)  # starts no thread until one is needed
 
     def __fspath__(self) -> str:
         return self._path
@@ -50,6 +55,7 @@ class CheckpointFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._helpers.shutdown()
         self._file.close()
 
     @contextmanager
@@ -78,25 +84,16 @@ class CheckpointFile:
     def verify(self, tensors: Mapping[str, Tensor], rows: Mapping[str, np.ndarray]) -> None:
         """Raise unless each piece matches its checksum, if it has one. Of some tensors only `rows` matter."""
         pieces = [(saved, n) for name, saved in tensors.items() for n in _pieces_of(saved, rows.get(name))]
-        large = sum(saved.nbytes >= PIECE_BYTES for saved, _ in pieces)
-        helpers = max(0, min(get_num_threads(), _VERIFY_THREADS, large) - 1)
-        queue = iter(pieces)
-        with ThreadPoolExecutor(_VERIFY_THREADS) as pool:
-            others = [pool.submit(self._verify_pieces, queue) for _ in range(helpers)]
-            self._verify_pieces(queue)
-            for other in others:
-                other.result()
+        self._share(self._verify_pieces, pieces, sum(saved.nbytes >= PIECE_BYTES for saved, _ in pieces))
 
     def read(self, saved: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         """Fill `array`, of any layout, with consecutive rows."""
-        self._file.seek(saved.start + first_row * math.prod(saved.shape[1:]) * saved.dtype.itemsize)
+        start, placed = saved.start + first_row * math.prod(saved.shape[1:]) * saved.dtype.itemsize, []
         for block in blocks(array):
-            direct = block.flags.c_contiguous and block.dtype == saved.dtype
-            buffer = block if direct else np.empty(block.shape, saved.dtype)
-            if self._file.readinto(buffer.reshape(-1).view(np.uint8).data) != buffer.nbytes:
-                raise CheckpointError("it was truncated while it was being read")
-            if not direct:
-                block[...] = buffer
+            placed.append((block, start))
+            start += block.size * saved.dtype.itemsize
+        # In another layout, each thread would need a buffer.
+        self._share(partial(self._read_blocks, saved.dtype), placed, len(placed) * array.flags.c_contiguous)
 
     def read_fields(self, saved: Tensor, array: np.ndarray, runs: list[tuple[int, int]]) -> None:
         """Fill the start of each field of a grown table, given the saved and the present rows of each."""
@@ -123,24 +120,45 @@ class CheckpointFile:
         pieces = (block.astype(saved.dtype, copy=False).tobytes() for block in blocks(array))
         return saved.shape == array.shape and all(self._file.read(len(piece)) == piece for piece in pieces)
 
+    def _share(self, work: Callable[[Iterator[T]], None], items: list[T], large: int) -> None:
+        """Have a few threads take `items` from one queue, but no more than there are `large` ones."""
+        queue = iter(items)
+        others = []
+        try:
+            with suppress(RuntimeError):  # once the main thread has ended, Python gives no helpers
+                for _ in range(min(get_num_threads(), _MOST_THREADS, large) - 1):
+                    others.append(self._helpers.submit(work, queue))
+            work(queue)
+        finally:
+            for _ in queue:  # after an error or an interrupt, leave nothing for the other threads
+                pass
+            for other in others:
+                other.result()
+
+    def _read_blocks(self, dtype: np.dtype, queue: Iterator[tuple[np.ndarray, int]]) -> None:
+        for block, start in queue:
+            direct = block.flags.c_contiguous and block.dtype == dtype
+            buffer = block if direct else np.empty(block.shape, dtype)
+            self._fill(buffer.reshape(-1).view(np.uint8).data, start)
+            if not direct:
+                block[...] = buffer
+
     def _verify_pieces(self, queue: Iterator[tuple[Tensor, int]]) -> None:
         buffer = memoryview(bytearray(_VERIFY_BYTES))
-        try:
-            for saved, number in queue:
-                checksum, start = new_checksum(), saved.start + number * PIECE_BYTES
-                stop = min(start + PIECE_BYTES, saved.start + saved.nbytes)
-                while start < stop and (
-                    count := os.preadv(self._file.fileno(), [buffer[: stop - start]], start)
-                ):
-                    checksum.update(buffer[:count])
-                    start += count
-                if checksum.hexdigest() != saved.checksums[number]:
-                    raise CheckpointError(
-                        f"its array {name_of(saved.path)!r} is damaged: the checksum differs"
-                    )
-        finally:  # after an error or an interrupt, leave nothing for the other threads
-            for _ in queue:
-                pass
+        for saved, number in queue:
+            checksum, first = new_checksum(), saved.start + number * PIECE_BYTES
+            stop = min(first + PIECE_BYTES, saved.start + saved.nbytes)
+            for start in range(first, stop, _VERIFY_BYTES):
+                self._fill(part := buffer[: stop - start], start)
+                checksum.update(part)
+            if checksum.hexdigest() != saved.checksums[number]:
+                raise CheckpointError(f"its array {name_of(saved.path)!r} is damaged: the checksum differs")
+
+    def _fill(self, buffer: memoryview, start: int) -> None:
+        while buffer:
+            if not (count := os.preadv(self._file.fileno(), [buffer], start)):
+                raise CheckpointError("it was truncated while it was being read")
+            buffer, start = buffer[count:], start + count
 
     def _header_text(self) -> bytes:
         if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):

@@ -1,6 +1,8 @@
 """A load gives what one save wrote, or raises and changes nothing."""
 
 import json
+import subprocess
+import sys
 from collections import UserDict
 
 import numpy as np
@@ -225,3 +227,14 @@ def test_a_shard_verifies_the_pieces_that_hold_its_rows(path, position, spared):
     assert_array_equal(load_row(spared), 1)
     with pytest.raises(sg.CheckpointError, match="is damaged"):
         load_row(174_762)  # it lies across the first two pieces
+
+
+def test_a_large_array_loads_while_python_exits(path):
+    sg.save(path, m={"w": np.arange(3_000_000.0)})
+    program = f"""
+import atexit, rowtensor, sparse_grad as sg
+rowtensor.set_num_threads(2)
+atexit.register(lambda: (sg.load({str(path)!r}, m=(m := {{}})), print(m["w"].sum())))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert float(output) == 3_000_000 * 2_999_999 / 2
