@@ -11,7 +11,7 @@ from ._checks import as_array, as_ids, as_int, as_values, checked_ids
 from ._disk import Directory
 from ._dtypes import accumulator, bfloat16, cast, finfo, is_floating, is_half, is_inexact
 from ._elementwise import common_dtype
-from ._entries import Entries
+from ._entries import Entries, RowsSoFar
 from ._extras import require
 from ._factors import BestItems, RowLists, Sketch, best_of_draws, solve_rows
 from ._growing_store import GrowingState
@@ -58,6 +58,7 @@ __all__ = [
     "RowLists",
     "RowState",
     "RowStore",
+    "RowsSoFar",
     "Rule",
     "SegmentPlan",
     "Shard",

@@ -56,6 +56,11 @@ def _allreduce(group: Group, name: str, x: Any, op: str, algorithm: str | None =
         call.same["root"] = as_rank(root, "root", group)
         call.same["algorithm"] = "" if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
         value = _reducible(call, x, op)
+        if group.size > 1 and is_sparse(value) and isinstance(value.shape[0], lowlevel.RowsSoFar):
+            raise ValueError(
+                "x is the gradient of a keyed table, whose rows belong to different keys on each rank; "
+                "use dist.ShardedKeyedEmbedding and a GradReducer"
+            )
         call.own = note_on(value)
     layout = joint_layout(name, "x", call.each)
     (out,) = allreduce_values(group, [value], [layout], op, algorithm)

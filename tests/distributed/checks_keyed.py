@@ -97,3 +97,12 @@ def check_a_plain_keyed_table_cannot_be_replicated():
         step(*batch(RANK))
     with pytest.raises(ValueError, match="ShardedKeyedEmbedding"):
         dist.broadcast_parameters(parts["table"])
+
+
+@several_ranks
+def check_the_gradient_of_a_keyed_table_cannot_be_reduced():
+    table = sg.nn.KeyedEmbedding(2)
+    gradient = sg.grad(lambda: table(KEYS[[RANK]]).sum(), wrt=table.weight)()
+    for value in (gradient, 0.5 * gradient, gradient.coalesce()):
+        with pytest.raises(ValueError, match="gradient of a keyed table"):
+            dist.allreduce(value)
