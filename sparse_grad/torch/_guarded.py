@@ -77,6 +77,9 @@ class Guarded(Tensor):
         vars(plain).update({key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES})
         return plain
 
+    def as_subclass(self, cls: Any) -> Any:
+        return self.view_as(self).as_subclass(cls)  # PyTorch 2.7 can't take it from `__torch_dispatch__`.
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
 

@@ -138,8 +138,8 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.dtype(np.float16), 0.004), (bfloat16, 0.03)], ids=str)
+@np.errstate(invalid="ignore")  # NumPy 2.0's own sinc divides 0 by 0 in float16
 def test_half_precision_keeps_its_dtype_and_follows_double_precision(dtype, tolerance):
     rng, refused = np.random.default_rng(5), set()
     for row in ROWS:

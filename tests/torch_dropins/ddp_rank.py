@@ -20,7 +20,7 @@ def train(rank, dtype):
     wrapped = DistributedDataParallel(model)
     with pytest.raises(ValueError, match="before wrapping"):
         sgt.convert(wrapped)
-    optimizer = sgt.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = sgt.optim.AdamW(model.parameters(), lr=0.01, eps=1e-5)
     for step in range(5):
         optimizer.zero_grad()
         with wrapped.no_sync():

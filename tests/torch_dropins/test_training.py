@@ -101,7 +101,8 @@ def test_distributed_data_parallel(tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for name, family, tolerance in ("float32", torch.optim, 1e-5), ("bfloat16", sgt.optim, 1e-2):
         expected = DLRM(sparse=False, table_dtype=getattr(torch, name))
-        optimizer = family.AdamW(expected.parameters(), lr=0.01)
+        # A smaller eps would magnify the rounding in PyTorch's bfloat16 sums that nearly cancel.
+        optimizer = family.AdamW(expected.parameters(), lr=0.01, eps=1e-5)
         for step in range(5):
             optimizer.zero_grad()
             (sum(expected(*arguments) for arguments in BATCHES[4 * step : 4 * step + 4]) / 2).backward()

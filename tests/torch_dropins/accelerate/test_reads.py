@@ -1,6 +1,7 @@
 """Every way to read or write a table or its state meets the values of dense training."""
 
 import copy
+import gc
 import io
 import pickle
 import weakref
@@ -35,10 +36,15 @@ def assigned(weight):
     return other.detach().clone()
 
 
+def collected(value):
+    gc.collect(1)  # PyTorch 2.7 leaves a storage that it has saved in a reference cycle.
+    return value
+
+
 def saved(value, **options):
     file = io.BytesIO()
     torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
+    return collected(torch.load(io.BytesIO(file.getvalue()), **options))
 
 
 class Tagged(torch.Tensor):
@@ -59,7 +65,7 @@ READS = {
     "script": lambda w: torch.jit.CompilationUnit("def f(w):\n  return w + 1\n").f(w).detach(),
     "assigned": assigned,
     "deepcopy": copy.deepcopy,
-    "pickle": lambda w: pickle.loads(pickle.dumps(w)),
+    "pickle": lambda w: collected(pickle.loads(pickle.dumps(w))),
     "save": saved,
     "repr": lambda w: [*map(ord, repr(w))],
     "vmap": lambda w: torch.vmap(lambda ids: w[ids])(batch(0)).detach(),
