@@ -40,7 +40,7 @@ cdef enum:
     LEAST_KEPT = 1 << 16
     MOST_KEPT = 1 << 28  # for all kept blocks together
     MOST_BLOCKS = 32
-    FEW_INDICES = 2048
+    FEW_ELEMENTS = 2048
 
 cdef list kept_blocks = []  # the oldest first; guarded by the GIL
 cdef int64_t kept_bytes = 0
@@ -130,9 +130,10 @@ cdef cnp.ndarray allocate(int ndim, cnp.npy_intp* shape, cnp.dtype dtype, bint z
 
 
 cdef cnp.ndarray new_vector(cnp.npy_intp length, cnp.dtype dtype):
-    if dtype is INDEX and length < FEW_INDICES:  # aligning these would cost more than using them
-        return cnp.PyArray_EMPTY(1, &length, cnp.NPY_INT64, 0)
-    return allocate(1, &length, dtype, False)
+    if length >= FEW_ELEMENTS:  # aligning fewer would cost more than using them
+        return allocate(1, &length, dtype, False)
+    Py_INCREF(dtype)
+    return PyArray_NewFromDescr(cnp.ndarray, dtype, 1, &length, NULL, NULL, 0, NULL)
 
 
 cdef cnp.ndarray new_rows(cnp.npy_intp count, cnp.ndarray like, cnp.dtype dtype):

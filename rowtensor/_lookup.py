@@ -98,7 +98,7 @@ def plan_lookup(
     With `wrap`, negative ids count from the end. With `fields`, the table is several tables stacked,
     starting at those rows, and the last axis of `ids` has one id for each.
     """
-    table, ids = store.unsettled, as_ids(ids)
+    shape, ids = store.shape, as_ids(ids)
     if fields is not None and ids.shape[-1:] != (len(fields) - 1,):
         raise ValueError(
             f"ids must have one column for each of the {len(fields) - 1} fields, got shape {ids.shape}"
@@ -107,10 +107,10 @@ def plan_lookup(
         outside, first_row = _WRAP_NEGATIVE if wrap else _REFUSE, 0
     else:
         outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
-        if first_row + len(table) > 2**63:
-            raise ValueError(f"row_offset is {first_row}, so the ids of {len(table)} rows do not fit int64")
-    rows, indices, positions = resolve(ids, len(table), padding_idx, fields, None, outside, first_row)
-    return LookupPlan(rows, indices, positions, store.shape, ids.shape + table.shape[1:])
+        if first_row + shape[0] > 2**63:
+            raise ValueError(f"row_offset is {first_row}, so the ids of {shape[0]} rows do not fit int64")
+    rows, indices, positions = resolve(ids, shape[0], padding_idx, fields, None, outside, first_row)
+    return LookupPlan(rows, indices, positions, shape, ids.shape + shape[1:])
 
 
 def resolve(
