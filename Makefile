@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard pyx/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard pyx/* sparse_grad/*/*.pyx)
 LINTERS := ruff mypy cython-lint import-linter pandas-stubs types-tqdm
 TORCH := torch==2.13.0
 MKDOCS := mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.11 numpy ruff
@@ -26,7 +26,7 @@ lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/cython-lint pyx/*.pyx pyx/*.pxd
+	$(BIN)/cython-lint pyx/*.pyx pyx/*.pxd sparse_grad/*/*.pyx
 	$(BIN)/lint-imports
 
 docs: $(VENV)/with-mkdocs  ## The manual as a site, in build/manual
@@ -56,7 +56,7 @@ bench-quick: $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the ha
 	$(BIN)/python -m bench.accelerate --quick
 
 clean:
-	rm -rf build dist *.egg-info rowtensor/_kernels/*.so rowtensor/_kernels/for_* $(VENV)/extra-*
+	rm -rf build dist *.egg-info rowtensor/_kernels/*.so rowtensor/_kernels/for_* sparse_grad/*/*.so $(VENV)/extra-*
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Builds the Cython modules of pyx/ into rowtensor._kernels.
+"""Builds the Cython modules of pyx/ into rowtensor._kernels, and those of the tape in their place.
 
 ROWTENSOR_BUILD_ISA=avx2,avx512 builds only those sets. ROWTENSOR_SANITIZE=1 adds AddressSanitizer and UBSan.
 """
@@ -14,6 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 PACKAGE = "rowtensor._kernels"
+TAPE = ["sparse_grad.autodiff._trace", "sparse_grad.autodiff._backward"]
 GENERATED = Path("build/cython")
 
 # These are compiled for each instruction set, and every other pyx/*.pyx once. The slowest to build go first.
@@ -86,10 +87,12 @@ def translate_to_c() -> dict[str, Extension]:
     if not interfaces.exists():
         interfaces.symlink_to(os.path.relpath("pyx", interfaces.parent))
     gc.set_threshold(200_000)  # otherwise a third of the time goes to scanning syntax trees
+    sources = {f"{PACKAGE}.{source.stem}": source for source in sorted(Path("pyx").glob("*.pyx"))}
+    sources |= {name: Path(*name.split(".")).with_suffix(".pyx") for name in TAPE}
     modules = cythonize(
         [
-            Extension(f"{PACKAGE}.{source.stem}", [str(source)], include_dirs=["pyx", np.get_include()])
-            for source in sorted(Path("pyx").glob("*.pyx"))
+            Extension(name, [str(source)], include_dirs=["pyx", np.get_include()])
+            for name, source in sources.items()
         ],
         build_dir=str(GENERATED),
         include_path=[str(GENERATED)],
@@ -99,14 +102,15 @@ def translate_to_c() -> dict[str, Extension]:
     return {module.name.rpartition(".")[2]: module for module in modules}
 
 
-def compiled(name: str, module: Extension, flags: list[str]) -> Extension:
+def compiled(module: Extension, flags: list[str], name: str | None = None) -> Extension:
+    name = name or module.name
     # A source of its own gives each build of a module its own object file, and changes when the flags do.
     source = GENERATED / f"{name}.c"
     text = f'// {COMPILE_FLAGS + flags}\n#include "{os.path.relpath(module.sources[0], GENERATED)}"\n'
     if not source.exists() or source.read_text() != text:
         source.write_text(text)
     return Extension(
-        f"{PACKAGE}.{name}",
+        name,
         [str(source)],
         include_dirs=module.include_dirs,
         depends=[*module.sources, *module.depends],
@@ -128,12 +132,12 @@ def extensions() -> list[Extension]:
     modules = translate_to_c()
     return [
         *(
-            compiled(f"for_{instruction_set}.{name}", modules[name], [f"-m{each}" for each in features])
+            compiled(modules[name], [f"-m{each}" for each in features], f"{PACKAGE}.for_{isa}.{name}")
             for name in VECTORISED
-            for instruction_set, features in INSTRUCTION_SETS.items()
+            for isa, features in INSTRUCTION_SETS.items()
         ),
-        compiled("cpu", modules.pop("cpu"), [f"-DTEST_BUILT_SETS()={processor_test()}"]),
-        *(compiled(name, module, []) for name, module in modules.items() if name not in VECTORISED),
+        compiled(modules.pop("cpu"), [f"-DTEST_BUILT_SETS()={processor_test()}"]),
+        *(compiled(module, []) for name, module in modules.items() if name not in VECTORISED),
     ]
 
 

@@ -16,7 +16,8 @@ from rowtensor.lowlevel import DensifyWarning, Entries, accumulator, entries_of,
 from ._dense import Scatter, assemble, cast, unbroadcast
 from ._fusing import fused
 from ._operand import Operand, resolve
-from ._trace import Node, Traced
+from ._tape import Node
+from ._trace import Traced
 from ._traced_sparse import SPARSE_TYPES, TracedSparse, add_traced_sparse, make_sparse
 
 _WARN_FROM_BYTES = 64 * 2**20

@@ -4,8 +4,9 @@ from ._accumulate import densify
 from ._dense import Scatter, assemble, cast, conj, select
 from ._fusing import fused, fusing
 from ._operand import constant, is_traced, plain, resolve, source_of
-from ._recording import Joint, keeps_sparse, no_gradient, primitive, record, record_joint, rule_for
+from ._recording import keeps_sparse, no_gradient, primitive, record_joint, rule_for
 from ._registry import implements, registered
+from ._trace import Joint, record
 from ._traced_sparse import TracedSparse, is_sparse, key_of, make_sparse
 
 __all__ = [

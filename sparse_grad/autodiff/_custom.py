@@ -15,8 +15,9 @@ from rowtensor.lowlevel import as_values, entries_of
 from ._accumulate import cast_gradient
 from ._fusing import before_write, fusing, handed_out
 from ._operand import Operand, is_traced, plain, resolve
-from ._recording import keeps_sparse, record, record_joint
+from ._recording import keeps_sparse, record_joint
 from ._results import detached
+from ._trace import record
 from ._traced_sparse import TracedSparse, is_sparse, make_sparse
 from ._transforms import is_transposing
 from ._tree import children, leaves, map_tree, matching_leaves, with_leaves

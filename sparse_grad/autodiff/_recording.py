@@ -1,4 +1,4 @@
-"""How an op gets onto the tape: `record`, and the decorators that call it.
+"""How an op gets onto the tape: the decorators that call `record`.
 
 A *rule* is called as ``rule(out, *args)`` right after the op has run. It returns a *pullback* for each
 argument, a function from the gradient of the result to the gradient of that argument, or one `Joint` for all.
@@ -13,102 +13,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from rowtensor.lowlevel import STORE_TYPES
-
 from ._fusing import fusing
-from ._operand import Operand, Unevaluated, map_operands, plain, resolve
+from ._operand import Operand, map_operands, plain
 from ._registry import F, Function, implements
-from ._trace import Node, Trace, Traced, active_traces
-
-
-class Joint:
-    """One pullback that returns a gradient, or None, for every argument, so that they can share work.
-
-    If the op's result is a tuple, it gets a tuple, with None for each item that had no gradient.
-    """
-
-    def __init__(self, pullback: Function, always_runs: bool = False) -> None:
-        self.pullback = pullback
-        self.always_runs = always_runs  # with None, if no gradient arrived
-        self.keeps_sparse = hasattr(pullback, "keeps_sparse")
-
-    def __call__(self, gradient: Any) -> Any:
-        return self.pullback(gradient)
-
-
-def record(
-    name: str,
-    out: Any,
-    args: Sequence[Any],
-    rule: Function,
-    required: Sequence[Trace] = (),
-    is_fused: bool = False,
-) -> Any:
-    """Put an op on the tape of each trace that follows one of `args` or is `required`. Return `out`, traced.
-
-    The caller has computed `out` from ``plain(arg)``. Only its shape and dtype are read here. A rule gets
-    no lazy array unless its op `is_fused`.
-    """
-    # Take off the wrappers of the innermost trace. What is left is the op as the next trace out sees it.
-    trace = required[0] if required else None
-    values = list(args)
-    targets: dict[int, Node] = {}
-    is_nested = False
-    for position, arg in enumerate(args):
-        if type(arg) is not Traced or arg._trace.tape is None:
-            if not isinstance(arg, Operand):
-                continue
-            arg = values[position] = arg._unread()
-            if type(arg) is not Traced:
-                values[position] = arg.unsettled if type(arg) in STORE_TYPES else arg
-                continue
-        if arg._trace is not trace and trace is not None:
-            is_nested = True
-            if arg._trace.level < trace.level:
-                continue
-            for earlier in targets:
-                values[earlier] = resolve(args[earlier])
-            targets = {}
-        trace, values[position], targets[position] = arg._trace, arg._value, arg._node
-        if type(inner := arg._value) is np.ndarray:
-            continue
-        if type(inner) in STORE_TYPES:  # the op has settled the rows that it depends on
-            values[position] = inner.unsettled
-        elif trace.fuser is not None and isinstance(inner, Unevaluated) and not is_fused:
-            values[position] = inner._plain()
-        while type(inner) is Traced:
-            is_nested, inner = True, inner._value
-        if type(inner) in STORE_TYPES and inner.unsettled.shape != arg._node[1]:  # a keyed table has grown
-            targets[position] = arg._node = (arg._node[0], inner.shape, arg._node[2])
-    if trace is None:
-        return out
-    if is_nested or required:
-        out = record(name, out, values, rule, required[1:] if required and required[0] is trace else required)
-
-    result: Any
-    if isinstance(out, tuple):
-        result = tuple(map(trace.follow, out))
-        source: Any = [None if new is old else new._node for new, old in zip(result, out, strict=True)]
-    else:
-        result = trace.follow(out)
-        source = None if result is out else result._node
-    if source is None and not required:
-        return out
-
-    pullbacks = rule(out, *values)
-    if type(pullbacks) is Joint:
-        entries: tuple[Any, ...] = (name, source, targets, pullbacks)
-    else:
-        entries, pullbacks = (), pullbacks if type(pullbacks) is tuple else (pullbacks,)
-        for position, target in targets.items():
-            if position >= len(pullbacks) or pullbacks[position] is None:
-                raise TypeError(f"{name} is not differentiable in its argument {position}, which is traced")
-            entries = (name, source, target, pullbacks[position]) + entries  # noqa: RUF005 (this is quicker)
-    if trace.tape is not None:
-        trace.tape.extend(entries)  # at once, since threads may share a trace
-    return result
+from ._trace import Joint, active_traces, plain_values, record
 
 
 def record_joint(name: str, out: Any, args: Sequence[Any], rule: Function, *, always: bool = False) -> Any:
@@ -137,18 +45,7 @@ def primitive(forward: Function, name: str | None = None) -> Callable[[Function]
             bound = functools.partial(rule, **kwargs) if kwargs else rule
             if (fuser := fusing.get()) and (out := fuser.apply(op_name, bound, args, kwargs)) is not None:
                 return out
-            values = []
-            for arg in args:  # `plain`, without its calls
-                while type(arg) is Traced:
-                    arg = arg._value
-                values.append(
-                    arg.read()
-                    if type(arg) in STORE_TYPES
-                    else arg._plain()
-                    if isinstance(arg, Operand)
-                    else arg
-                )
-            return record(op_name, forward(*values, **kwargs) if kwargs else forward(*values), args, bound)
+            return record(op_name, forward(*plain_values(args), **kwargs), args, bound)
 
         op.__name__ = op.__qualname__ = op_name
         op.__module__, op.__doc__ = rule.__module__, rule.__doc__

@@ -13,7 +13,7 @@ from rowtensor.lowlevel import empty, entries_of, from_entries
 
 from ._operand import Operand
 from ._parameter import Parameter
-from ._trace import Node
+from ._tape import Node
 
 _STORED_SPARSE = frozenset({RowTensor, COOTensor})
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from rowtensor.lowlevel import as_values, is_inexact
 
-from ._backward import Pending, backward, send
+from ._backward import backward, send
 from ._fusing import fusing
 from ._operand import Operand, resolve
 from ._parameter import Gradients, Parameter
 from ._results import finished
-from ._trace import Node, Tape, Trace, Traced, innermost
+from ._tape import Node, Pending, Tape
+from ._trace import Trace, Traced, innermost
 from ._traced_sparse import TracedSparse, make_sparse
 from ._tree import IsLeaf, is_record, leaves, map_tree, with_leaves
 

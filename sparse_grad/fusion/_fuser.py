@@ -13,9 +13,9 @@ import numpy as np
 from rowtensor.lowlevel import STORE_TYPES, LookupPlan, RowStore
 from sparse_grad.autodiff._array_like import ArrayOperand
 from sparse_grad.autodiff._operand import Operand
-from sparse_grad.autodiff._recording import record
 from sparse_grad.autodiff._registry import Function
-from sparse_grad.autodiff._trace import Node, Trace, Traced
+from sparse_grad.autodiff._tape import Node
+from sparse_grad.autodiff._trace import Trace, Traced, record
 
 from . import _layout  # noqa: F401 (it adds to FORMS)
 from ._arithmetic import FORMS

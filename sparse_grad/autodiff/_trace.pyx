@@ -1,0 +1,253 @@
+"""A trace is one differentiation in progress; a traced value is an array that a trace follows.
+
+Traces nest. A value that several of them follow is wrapped once for each, the innermost outside, so that
+no trace mistakes another's perturbation for its own.
+
+Every op passes through `record`, which in Python took longer than NumPy needs for a small array.
+"""
+cimport cython
+
+from contextvars import ContextVar
+
+from numpy import ndarray
+
+from rowtensor.lowlevel import STORE_TYPES
+
+from ._array_like import DIRECT_OPERANDS, ArrayOperand
+from ._operand import Operand, Unevaluated
+
+innermost = ContextVar("sparse_grad_trace", default=None)
+cdef long long keys_given = 0
+
+
+cdef long long new_key() noexcept:
+    global keys_given
+    keys_given += 1
+    return keys_given
+
+
+@cython.final
+cdef class Trace:
+    """The record of one call of the function being differentiated."""
+
+    cdef long long level  # a trace that starts later is further in
+    cdef dict shapes      # nodes share them, to spare the garbage collector
+    cdef public object outer, fuser, tape, parameters
+
+    def __cinit__(self):
+        self.level, self.outer = new_key(), innermost.get()
+        self.tape, self.parameters, self.shapes = [], {}, {}
+
+    def end(self):
+        """Stop recording. It may be called again."""
+        self.tape = None
+        self.parameters = {}  # its values refer back to the trace
+        innermost.set(self.outer)
+
+    cpdef follow(self, value):
+        """Return `value` as a Traced with a new node, if it is floating or complex."""
+        array = in_memory(value)
+        if array is None or <str>(dtype := array.dtype).kind in "biuOSU":
+            return value
+        shape, dtype = array.shape, dtype if dtype.isnative else dtype.newbyteorder("=")
+        cdef Followed traced = Traced()
+        traced._value, traced._trace = value, self
+        traced._node = (new_key(), self.shapes.setdefault(shape, shape), dtype)
+        return traced
+
+
+def active_traces():
+    """Return the traces of this context that are still recording, the innermost first."""
+    traces = []
+    cdef Trace trace = innermost.get()
+    while trace is not None:
+        if trace.tape is not None:
+            traces.append(trace)
+        trace = trace.outer
+    return traces
+
+
+cdef class Followed:
+    """The fields of a Traced, and its ways to unwrap them."""
+
+    cdef readonly object _value  # an array, lazy or not, a RowStore, or the Traced of the next trace out
+    cdef readonly Trace _trace
+    cdef readonly tuple _node
+
+    def _unread(self):
+        return unread(self)
+
+    def _source(self):
+        value = unwrapped(self)
+        return value._plain() if isinstance(value, Unevaluated) else value
+
+    def _plain(self):
+        return plain(self)
+
+    def _outside(self):
+        """Return this value as the code around its trace sees it."""
+        return self._value if isinstance(self._value, Followed) else plain(self)
+
+
+class Traced(Followed, ArrayOperand):
+    """An array that is being differentiated. Once its trace has ended it computes as a plain array."""
+
+    __slots__ = ()
+    __pandas_priority__ = 5000  # above a DataFrame's, so that `column - x` is left to us
+
+    def _rebinds(self):
+        return not self._node[1]
+
+    @property
+    def shape(self):
+        """The shape of the array."""
+        return self._node[1]
+
+    @property
+    def dtype(self):
+        """The dtype of the array."""
+        return self._node[2]
+
+    @property
+    def data(self):
+        """The array as a constant, so that a Parameter passed as an argument reads as one."""
+        array = self._plain()
+        if self._trace.fuser is not None:
+            self._trace.fuser.before_write(array)
+        return array
+
+    def __copy__(self):
+        return self.copy()
+
+    def __deepcopy__(self, memo):
+        return self.copy()
+
+    def __reduce_ex__(self, protocol):
+        return self._untraced("Pickling").__reduce_ex__(protocol)
+
+    def __repr__(self):
+        return f"Traced({self._plain()!r})"
+
+
+DIRECT_OPERANDS.add(Traced)
+
+
+cdef unwrapped(x):
+    """`x` without the wrappers of any trace."""
+    while isinstance(x, Followed):
+        x = (<Followed>x)._value
+    return x
+
+
+cdef unread(x):
+    """The traced value that `x` is at present, or else its source."""
+    while isinstance(x, Followed):
+        if (<Followed>x)._trace.tape is not None:
+            return x
+        if not isinstance((<Followed>x)._value, Followed):
+            return x._source()
+        x = (<Followed>x)._value
+    return x._unread() if isinstance(x, Operand) else x
+
+
+cdef plain(x):
+    x = unwrapped(x)
+    if type(x) is ndarray:
+        return x
+    return x.read() if type(x) in STORE_TYPES else x._plain() if isinstance(x, Operand) else x
+
+
+cdef in_memory(x):
+    """The array of a RowStore as it is. An op has settled the rows that it depends on."""
+    return x.unsettled if type(x) in STORE_TYPES else x
+
+
+def plain_values(tuple args):
+    """The array behind each argument. Other objects pass unchanged."""
+    return [plain(arg) for arg in args]
+
+
+class Joint:
+    """One pullback that returns a gradient, or None, for every argument, so that they can share work.
+
+    If the op's result is a tuple, it gets a tuple, with None for each item that had no gradient.
+    """
+
+    def __init__(self, pullback, always_runs=False):
+        self.pullback = pullback
+        self.always_runs = always_runs  # with None, if no gradient arrived
+        self.keeps_sparse = hasattr(pullback, "keeps_sparse")
+
+    def __call__(self, gradient):
+        return self.pullback(gradient)
+
+
+def record(name, out, args, rule, required=(), bint is_fused=False):
+    """Put an op on the tape of each trace that follows one of `args` or is `required`. Return `out`, traced.
+
+    The caller has computed `out` from ``plain(arg)``. Only its shape and dtype are read here. A rule gets
+    no lazy array unless its op `is_fused`.
+    """
+    cdef list values = [unread(arg) for arg in args]
+    cdef Trace trace = innermost_of(values, required[0] if required else None)
+    if trace is None:
+        return out
+    targets = peel(trace, values, is_fused)
+    # What is left is the op as the next trace out sees it.
+    if required or innermost_of(values, None) is not None:
+        out = record(name, out, values, rule, required[1:] if required and required[0] is trace else required)
+
+    if isinstance(out, tuple):
+        result = tuple([trace.follow(item) for item in out])
+        source = [None if new is old else new._node for new, old in zip(result, out)]
+    else:
+        result = trace.follow(out)
+        source = None if result is out else (<Followed>result)._node
+    if source is None and not required:
+        return out
+    entries = entries_for(name, source, targets, rule(out, *values))
+    if trace.tape is not None:
+        trace.tape.extend(entries)  # at once, since threads may share a trace
+    return result
+
+
+cdef Trace innermost_of(list values, Trace trace):
+    """The innermost of `trace` and the traces of `values`."""
+    for value in values:
+        if isinstance(value, Followed) and (trace is None or (<Followed>value)._trace.level > trace.level):
+            trace = (<Followed>value)._trace
+    return trace
+
+
+cdef dict peel(Trace trace, list values, bint keeps_lazy):
+    """Take the wrappers of `trace` off `values`, and return their nodes by position."""
+    cdef dict nodes = {}
+    for position in range(len(values)):
+        value = values[position]
+        if isinstance(value, Followed) and (<Followed>value)._trace is trace:
+            nodes[position] = present_node(value)
+            value = (<Followed>value)._value
+            if trace.fuser is not None and not keeps_lazy and isinstance(value, Unevaluated):
+                value = value._plain()
+        values[position] = in_memory(value)
+    return nodes
+
+
+cdef tuple present_node(Followed traced):
+    """A keyed table may have grown since it was first followed."""
+    key, shape, dtype = traced._node
+    if type(source := unwrapped(traced)) in STORE_TYPES and source.unsettled.shape != shape:
+        traced._node = (key, source.shape, dtype)
+    return traced._node
+
+
+cdef tuple entries_for(name, source, dict targets, pullbacks):
+    """What the tape holds of one op, given what its rule returned. The tape is read from its end."""
+    if type(pullbacks) is Joint:
+        return name, source, targets, pullbacks
+    cdef tuple entries = (), each = pullbacks if type(pullbacks) is tuple else (pullbacks,)
+    for position, target in targets.items():
+        if position >= len(each) or each[position] is None:
+            raise TypeError(f"{name} is not differentiable in its argument {position}, which is traced")
+        entries = (name, source, target, each[position]) + entries
+    return entries
