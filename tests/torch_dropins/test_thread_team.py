@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytest.importorskip("torch")
+
 from tests.rowtensor.samples import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
