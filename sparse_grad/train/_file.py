@@ -123,15 +123,21 @@ class CheckpointFile:
     def _share(self, work: Callable[[Iterator[T]], None], items: list[T], large: int) -> None:
         """Have a few threads take `items` from one queue, but no more than there are `large` ones."""
         queue = iter(items)
+
+        def work_off() -> None:
+            try:
+                work(queue)
+            finally:  # after an error or an interrupt, leave nothing for the other threads
+                for _ in queue:
+                    pass
+
         others = []
+        with suppress(RuntimeError):  # once the main thread has ended, Python gives no helpers
+            for _ in range(min(get_num_threads(), _MOST_THREADS, large) - 1):
+                others.append(self._helpers.submit(work_off))
         try:
-            with suppress(RuntimeError):  # once the main thread has ended, Python gives no helpers
-                for _ in range(min(get_num_threads(), _MOST_THREADS, large) - 1):
-                    others.append(self._helpers.submit(work, queue))
-            work(queue)
+            work_off()
         finally:
-            for _ in queue:  # after an error or an interrupt, leave nothing for the other threads
-                pass
             for other in others:
                 other.result()
 
