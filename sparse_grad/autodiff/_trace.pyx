@@ -3,7 +3,7 @@
 Traces nest. A value that several of them follow is wrapped once for each, the innermost outside, so that
 no trace mistakes another's perturbation for its own.
 
-Every op passes through `record`, which in Python took longer than NumPy needs for a small array.
+This is compiled because every op passes through `record`, whose cost shows on small arrays.
 """
 cimport cython
 
