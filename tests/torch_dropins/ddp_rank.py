@@ -1,17 +1,15 @@
 """One of two ranks that train a converted DLRM. Arguments: a directory that both share, and the rank."""
 
-import os
 import sys
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 from models import DLRM, batch
-from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import sparse_grad.torch as sgt
+from tests.torch_dropins.ranks import as_rank
 
 
 def train(rank, dtype):
@@ -33,13 +31,6 @@ def train(rank, dtype):
 
 if __name__ == "__main__":
     directory, rank = Path(sys.argv[1]), int(sys.argv[2])
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    store = distributed.FileStore(str(directory / "store"), 2)
-    distributed.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120)
-    )
-    results = {name: train(rank, getattr(torch, name)) for name in ("float32", "bfloat16")}
-    torch.save(results, directory / f"{rank}.pt")
-    distributed.barrier()
-    distributed.destroy_process_group()
+    with as_rank(rank, directory / "store"):
+        results = {name: train(rank, getattr(torch, name)) for name in ("float32", "bfloat16")}
+        torch.save(results, directory / f"{rank}.pt")

@@ -1,17 +1,15 @@
 """One of two ranks that compare our ways to train with PyTorch's. Arguments: a shared file, and the rank."""
 
-import os
 import sys
 import warnings
-from datetime import timedelta
 
 import torch
-from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch_dropins.accelerate.twins import Factors, adamw, batch, build
+from tests.torch_dropins.ranks import as_rank
 
 
 class Tied(Factors):
@@ -42,18 +40,11 @@ def trained(rank, kind, way, **options):
 
 if __name__ == "__main__":
     path, rank = sys.argv[1], int(sys.argv[2])
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "the gradient of items is dense")
     sgt._accelerate._LEAST_SIZE = sgt.optim._deferral.MANY_ROWS = 100
-    store = distributed.FileStore(path, 2)
-    distributed.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120)
-    )
-    for kind in Factors, Tied:
-        for options in {}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}:
-            expected = trained(rank, kind, "stock", **options)
-            for way in "before", "after", "convert":
-                assert_close(trained(rank, kind, way, **options), expected, rtol=1e-5, atol=1e-6)
-    distributed.barrier()
-    distributed.destroy_process_group()
+    with as_rank(rank, path):
+        for kind in Factors, Tied:
+            for options in {}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}:
+                expected = trained(rank, kind, "stock", **options)
+                for way in "before", "after", "convert":
+                    assert_close(trained(rank, kind, way, **options), expected, rtol=1e-5, atol=1e-6)
