@@ -19,8 +19,6 @@ import rowtensor as rt
 import sparse_grad as sg
 
 HERE = Path(__file__).parent
-FILES = HERE / "files"
-API = (HERE / "api.txt").read_text().splitlines()
 
 
 class Case(NamedTuple):
@@ -398,15 +396,30 @@ def use_saved_recommender(path):
 # Classes and functions, which a pickle holds by name
 
 
+MODULES = [
+    "rowtensor",
+    "sparse_grad",
+    "sparse_grad.autodiff",
+    "sparse_grad.distributed",
+    "sparse_grad.losses",
+    "sparse_grad.nn",
+    "sparse_grad.ops",
+    "sparse_grad.optim",
+    "sparse_grad.recsys",
+    "sparse_grad.torch",
+    "sparse_grad.torch.optim",
+    "sparse_grad.train",
+]
+
+
 def public_names(module):
-    """What the release had at the top of `module`."""
-    labels = [line.partition(": ")[2].partition("(")[0] for line in API if line.startswith(f"{module}: ")]
-    return {name: getattr(importlib.import_module(module), name) for name in labels if "." not in name}
+    package = importlib.import_module(module)
+    return {name: thing for name in package.__all__ if callable(thing := getattr(package, name))}
 
 
 def by_name(module):
     def use(stored):
-        return {name: stored[name] is thing for name, thing in public_names(module).items()}
+        return {name: thing is public_names(module)[name] for name, thing in stored.items()}
 
     needs = ("torch",) if "torch" in module else ("pandas",) if "recsys" in module else ()
     return pickled(lambda: public_names(module), use, needs)
@@ -439,7 +452,7 @@ def _cases():
         yield f"recsys_{name}.pickle", pickled(partial(recommender, name), use_recommender, ("pandas",))
         write = partial(lambda name, path: recommender(name).save(path), name)
         yield f"recsys_{name}.model", Case(write, use_saved_recommender, ("pandas",))
-    for module in dict.fromkeys(line.partition(":")[0] for line in API):
+    for module in MODULES:
         yield f"names_{module}.pickle", by_name(module)
 
 

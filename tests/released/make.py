@@ -1,20 +1,36 @@
-"""Write the stored files that are missing, and what release 0.1.0 makes of them.
+"""Write the stored files of a release that are missing, and what that release makes of them.
 
-Copy this folder into a built checkout of commit 5fffbd8, run `python -m tests.released.make` there, and copy
-`files` back. Files that later code wrote would prove nothing.
+Copy this folder into a built checkout of the release, run `python -m tests.released.make 0_2` there, and copy
+`files_0_2` back. Files that later code wrote would prove nothing.
 """
 
 import json
+import sys
+from pathlib import Path
 
-from tests.released.cases import CASES, FILES, flattened
+from tests.released import cases, cases_0_2
 
-if __name__ == "__main__":
-    FILES.mkdir(exist_ok=True)
-    lines = []
-    for name, case in CASES.items():
-        if not (FILES / name).exists():
-            case.write(FILES / name)
-        exact = json.dumps(flattened(case.use(FILES / name)))
+RELEASES = {
+    "0_1": cases.CASES,  # commit 5fffbd8
+    "0_2": cases_0_2.CASES,  # commit 7e0631d
+}
+
+
+def folder_of(release):
+    return Path(__file__).with_name(f"files_{release}")
+
+
+def make(release):
+    folder, lines = folder_of(release), []
+    folder.mkdir(exist_ok=True)
+    for name, case in RELEASES[release].items():
+        if not (folder / name).exists():
+            case.write(folder / name)
+        exact = json.dumps(cases.flattened(case.use(folder / name)))
         results = json.loads(exact, parse_float=lambda text: float(f"{float(text):.6g}"))
         lines.append(f"{json.dumps(name)}: {json.dumps(results, separators=(',', ':'))}")
-    (FILES / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (folder / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    make(sys.argv[1])
