@@ -16,13 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 _METRICS = ("rmse", "ndcg@10", "recall@10", "auc", "logloss")
-_FIFTH = ["--split", "fifth"]  # the rows that the peers are scored on
 
 _READ = """
 import json, sys, time
@@ -73,6 +73,17 @@ def train(path: Path, model: str, *flags: Any) -> dict[str, Any]:
     return run([sys.executable, "-m", "sparse_grad", "train", path, "--model", model, "--json", *flags])
 
 
+def train_on_fifths(path: Path, scratch: Path, model: str, *flags: Any) -> dict[str, Any]:
+    """One run that is scored on every fifth row, as the peers are."""
+    lines = path.read_bytes().splitlines(keepends=True)
+    header = [] if lines[0][:1].isdigit() else [lines.pop(0)]
+    training, test = scratch / f"training{path.suffix}", scratch / f"test{path.suffix}"
+    test.write_bytes(b"".join(header + lines[4::5]))
+    del lines[4::5]
+    training.write_bytes(b"".join(header + lines))
+    return train(training, model, "--test", test, *flags)
+
+
 def has_surprise(python: str) -> bool:
     """Whether that interpreter exists and can import Surprise."""
     try:
@@ -120,7 +131,7 @@ def quality(data: Path, scratch: Path, seeds: range, surprise: str | None) -> No
     for name, path in ratings.items():
         ours, theirs = [], []
         for seed in seeds if path.exists() else ():
-            ours.append(train(path, "mf", "--seed", seed, *_FIFTH))
+            ours.append(train_on_fifths(path, scratch, "mf", "--seed", seed))
             if surprise:
                 theirs.append(run([surprise, "-c", _SURPRISE, path, seed]))
         print_row(name, "mf", ours)
@@ -128,19 +139,18 @@ def quality(data: Path, scratch: Path, seeds: range, surprise: str | None) -> No
 
     for name, path in ratings.items():
         for model in ("als", "two-tower", "bpr"):
-            ours = [train(path, model, "--seed", seed, *_FIFTH) for seed in seeds if path.exists()]
+            ours = [train_on_fifths(path, scratch, model, "--seed", seed) for seed in seeds if path.exists()]
             print_row(name, model, ours)
         print_row(name, "most popular", [each["baseline"] for each in ours[:1]])
 
     cases: list[tuple[str, Path, str, list[Any]]] = []
     for model in ("fm", "dlrm"):
         cases.append(("Criteo", criteo / "encoded_c009.csv", model, ["--test", criteo / "encoded_c010.csv"]))
-        cases.append(("Criteo, raw", criteo / "train.tiny.csv", model, _FIFTH))
-        cases.append(("InstEval, rating of 4 or 5", scratch / "liked.csv", model, _FIFTH))
+        cases.append(("Criteo, raw", criteo / "train.tiny.csv", model, []))
+        cases.append(("InstEval, rating of 4 or 5", scratch / "liked.csv", model, []))
     for name, path, model, flags in cases:
-        print_row(
-            name, model, [train(path, model, "--seed", seed, *flags) for seed in seeds if path.exists()]
-        )
+        one_run = partial(train, path) if flags else partial(train_on_fifths, path, scratch)
+        print_row(name, model, [one_run(model, "--seed", seed, *flags) for seed in seeds if path.exists()])
 
 
 def generate_ratings(path: Path, rows: int) -> None:

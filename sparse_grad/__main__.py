@@ -124,9 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument(
         "--split",
-        choices=("random", "time", "fifth"),
+        choices=("random", "time"),
         help="the fifth of the rows to score on: random ones, with repeats of a pair on one side (the "
-        "default); the latest; or every fifth row",
+        "default), or the latest",
     )
     train.add_argument("--time", metavar="COLUMN", help="the column for --split time, if it is not clear")
     train.add_argument("--out", metavar="MODEL", help="save the model here")

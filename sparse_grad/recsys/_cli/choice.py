@@ -44,8 +44,6 @@ def new_model(frame: pd.DataFrame, arguments: Namespace) -> Model:
     settings = given(arguments, _SETTINGS)
     tables = given(arguments, FEATURES)
     kind = arguments.model or ("two-tower" if tables else _fitting_kind(frame, settings))
-    if not arguments.model and kind == _FOR_POSITIVES and settings.keys() & {"lr", "batch_size"}:
-        kind = "bpr"  # which, unlike als, takes gradient steps
     model = Model._kinds[kind]()  # type: ignore[call-arg]
     taken = {*model.get_params(), *(FEATURES if kind == "two-tower" else ())}
     if foreign := sorted((settings | tables).keys() - taken):

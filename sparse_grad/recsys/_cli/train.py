@@ -30,7 +30,7 @@ from .options import FEATURES, given, list_length, read, skipped_rows
 from .output import Report, say, scores
 from .plot import check_plot_path, plot_history
 
-_HELD_OUT = {"random": "a random fifth", "time": "the latest fifth", "fifth": "every fifth"}
+_HELD_OUT = {"random": "a random fifth", "time": "the latest fifth"}
 
 
 @contextmanager
@@ -152,10 +152,6 @@ def _held_out(model: Model, data: Dataset, times: pd.Series | None, split: str, 
         if not sides:
             raise ValueError(f"{source}: all rows have the same time, so --split time can't divide them")
         return min(sides, key=lambda held: abs(held.sum() - n_rows / 5))
-    if split == "fifth":
-        held = np.zeros(n_rows, bool)
-        held[4::5] = True
-        return held
     held = hold_out(model._keys(data), n_rows // 5, np.random.default_rng([model.seed, 0, 5]))
     if not held.any():
         raise ValueError(

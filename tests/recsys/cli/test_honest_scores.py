@@ -47,7 +47,7 @@ def test_repeated_rows_do_not_flatter(run, copies):
     result, _ = run("train data --json", repeated)
     assert result["test_rows"] == len(repeated) // 5
     assert result["rmse"] > 0.98 * result["baseline"]["rmse"]
-    assert "repeat a pair that was trained on" in run("train data --split fifth --epochs 1")[1]
+    assert "repeat a pair that was trained on" in run("train data --test data --epochs 1")[1]
 
 
 def test_repeated_clicks_do_not_flatter(run):
@@ -78,7 +78,7 @@ def test_the_time_split_scores_the_latest_rows(run, spelling):
         ("--split time", {"date": DAYS, "created_at": DAYS}, "'date', 'created_at'"),
         ("--split time --time day", {"day": 3}, "the same time"),
         ("--split time", {"date": "01/02/2021"}, "line 2: .* day or its month first"),
-        ("--split fifth --test data", {}, "--split doesn't apply"),
+        ("--split random --test data", {}, "--split doesn't apply"),
         ("--test data --test other", {}, "--test is given twice"),
         ("-k 5", {}, "-k doesn't apply"),
         ("--model bpr -k 0", {}, "k must be"),

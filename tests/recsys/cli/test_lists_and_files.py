@@ -71,8 +71,7 @@ def test_predict_scores_each_row(run):
     ("flags", "kind"),
     [
         ("plays.csv", "als"),
-        ("plays.csv --lr 0.1", "bpr"),
-        ("plays.csv --batch-size 9", "bpr"),
+        ("plays.csv --model bpr --lr 0.1", "bpr"),
         ("plays.csv --item-features films.csv", "two-tower"),
         ("rated.csv --weight rating", "als"),
     ],
@@ -96,6 +95,7 @@ def test_a_ratings_model_says_what_it_ranks_by(run):
         ("recommend model --all -n 0 --out all.csv", "n must"),
         ("predict model plays.csv --out plays.csv", "would overwrite"),
         ("train plays.csv --model als --lr 1", "--lr doesn't apply"),
+        ("train plays.csv --lr 1", "--lr doesn't apply to --model als"),
         ("train plays.csv --model bpr --item-features films.csv", "--item-features doesn't apply"),
         ("train plays.csv --weight plays", "no column 'plays'"),
     ],
