@@ -34,7 +34,11 @@ def running_mpi() -> Any:
 
 def launched_with_others() -> bool:
     """Tell whether a launcher started this process, and perhaps others."""
-    return any(name in os.environ for name in _LAUNCH_VARIABLES) and launched_size() != 1
+    given = {name for name in _LAUNCH_VARIABLES if name in os.environ}
+    # Slurm may set this for every program. Under another launcher its own count is that of the daemons.
+    if given == {"PMIX_RANK"} and os.environ.get("PMIX_NAMESPACE", "slurm").startswith("slurm"):
+        return os.environ.get("SLURM_STEP_NUM_TASKS") != "1"
+    return bool(given) and launched_size() != 1
 
 
 def running_with_others() -> bool:

@@ -3,7 +3,7 @@
 Every call takes `comm`, an mpi4py communicator, by default the world. A plain `python` run is a world of one,
 even without mpi4py. All ranks must make the same calls in the same order, `send`, `recv` and `shard` apart. A
 bad argument on one rank raises on all, and an uncaught exception ends the job. So does a wait for other
-ranks that outlasts ROWTENSOR_MPI_TIMEOUT, in seconds, if that is set.
+ranks that outlasts ROWTENSOR_MPI_TIMEOUT: 1800 seconds by default, and 0 for no limit.
 
 The collectives are differentiable: the gradient on a rank is that of the sum of all ranks' losses.
 """

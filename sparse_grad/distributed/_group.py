@@ -84,7 +84,7 @@ class Group:
     def __init__(self, comm: Any = None, world_ranks: list[int] | None = None) -> None:
         self.comm = comm
         self._world_ranks = world_ranks
-        self._timeout = timeout_seconds()
+        timeout_seconds()  # which raises now if it is set wrongly
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         # Each rank starts with its own successor, so that they don't all write to rank 0 at once.
@@ -122,11 +122,11 @@ class Group:
         MPI's own wait spins, which starves the very ranks it waits for when they share a core, and ignores
         Ctrl-C. Only an idle wait sleeps, because a transfer advances only while it is polled.
         """
-        start, naps, departed = time.monotonic(), 0, None
+        start, naps, departed, timeout = time.monotonic(), 0, None, timeout_seconds()
         while not request.Test():
             waited = time.monotonic() - start
-            if waited > self._timeout and not request.Test():  # this process may have been the one stopped
-                _give_up(waited_too_long(self._timeout, "other ranks" if peer is None else f"rank {peer}"))
+            if waited > timeout and not request.Test():  # this process may have been the one stopped
+                _give_up(waited_too_long(timeout, "other ranks" if peer is None else f"rank {peer}"))
             if not idle or waited < _SPIN_SECONDS:
                 os.sched_yield()
                 continue

@@ -12,21 +12,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _VARIABLE = "ROWTENSOR_MPI_TIMEOUT"
+_DEFAULT_SECONDS = 1800.0
 _LONGEST_SELECT_SECONDS = 10**8
+_is_leaving = False
 
 
 def timeout_seconds() -> float:
-    """Return how long a rank may wait for others: for ever, unless the user has set a limit."""
+    """Return how long a rank may wait for others now."""
     text = os.environ.get(_VARIABLE, "").strip()
+    if not text:
+        return math.inf if _is_leaving else _DEFAULT_SECONDS
     with suppress(ValueError):
-        if (seconds := float(text or "inf")) > 0:
-            return seconds
-    raise ValueError(f"{_VARIABLE} must be a positive number of seconds, or unset for no limit, got {text!r}")
+        if (seconds := float(text)) >= 0:
+            return seconds or math.inf
+    raise ValueError(f"{_VARIABLE} must be a positive number of seconds, or 0 for no limit, got {text!r}")
+
+
+def start_leaving() -> None:
+    """Lift the default limit: a rank that is done may wait for another's long, final evaluation."""
+    global _is_leaving
+    _is_leaving = True
 
 
 def waited_too_long(seconds: float, awaited: str) -> str:
     """Return the reason for which a rank ends the job."""
-    return f"waited for {awaited} longer than {_VARIABLE}={seconds:g} seconds"
+    return f"waited for {awaited} longer than {_VARIABLE}={seconds:g} seconds (0 is no limit)"
 
 
 @contextmanager

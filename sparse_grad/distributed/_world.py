@@ -16,7 +16,7 @@ from ._cores import divide_cores
 from ._departures import announce_departure, ranks_in_world
 from ._group import Group, check_callable
 from ._mail import Mailbox, finish_sending
-from ._timeout import start_watchdog, timeout_seconds, watchdog
+from ._timeout import start_leaving, start_watchdog, timeout_seconds, watchdog
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -131,6 +131,7 @@ def _leave_at_finalize(mpi: Any) -> None:
 def _exit(pid: int) -> None:
     if os.getpid() != pid:
         return
+    start_leaving()
     try:
         timeout_seconds()
     except ValueError as error:
@@ -157,6 +158,7 @@ def _leave() -> None:
     if _has_left:
         return
     _has_left = True
+    start_leaving()
     announced = announce_departure()
     if _world is not None:
         _world.mailbox.say_farewell()

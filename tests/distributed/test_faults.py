@@ -103,7 +103,21 @@ def test_a_bad_timeout_ends_the_job():
     assert_ended(run(DIST, "dist.rank()", **{TIMEOUT: "5m"}), "ValueError", TIMEOUT, "'5m'")
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "nan", "soon"])
+FAST_CLOCK = "import time; clock = time.monotonic; time.monotonic = lambda: 5000 * clock()"
+
+
+def test_a_stuck_job_ends_after_half_an_hour_by_default():
+    job = run(DIST, "other = 1 - dist.rank()", FAST_CLOCK, "dist.recv(other)")
+    assert_ended(job, f"{TIMEOUT}=1800 seconds")
+
+
+@pytest.mark.parametrize(("last_line", "variables"), [("", {}), ("dist.allreduce(1)", {TIMEOUT: "0"})])
+def test_no_limit_holds_at_exit_or_if_it_is_lifted(last_line, variables):
+    job = run(DIST, "dist.rank()", FAST_CLOCK, "time.sleep(faulty)", last_line, **variables)
+    assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.parametrize("text", ["-1", "nan", "soon"])
 def test_a_timeout_must_be_a_positive_number(text, monkeypatch):
     monkeypatch.setenv(TIMEOUT, text)
     with pytest.raises(ValueError, match=f"{TIMEOUT} must be a positive number of seconds.*'{text}'"):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from sparse_grad import _job
 from tests.distributed.launch import is_open_mpi, launch
 
 PREAMBLE = "import os, sys, numpy as np; from sparse_grad import distributed as dist\n"
@@ -97,3 +98,18 @@ assert rowtensor.get_num_threads() == share and max(blas, default=1) <= share, (
 """
     job = run(2, program, OMP_NUM_THREADS=None, OPENBLAS_NUM_THREADS=None)
     assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_others"),
+    [
+        ({"SLURM_STEP_NUM_TASKS": "1"}, False),
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_NAMESPACE": "slurm.pmix.7.0"}, False),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_NAMESPACE": "prterun-host-7@1"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "4"}, True),
+    ],
+)
+def test_only_slurms_own_step_of_one_task_is_alone(variables, has_others, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PMIX_RANK": "0", **variables})
+    assert _job.launched_with_others() == has_others
