@@ -14,7 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 PACKAGE = "rowtensor._kernels"
-TAPE = ["sparse_grad.autodiff._trace", "sparse_grad.autodiff._backward"]
+TAPE = [f"sparse_grad.autodiff.{name}" for name in ("_trace", "_backward", "_copies")]
 GENERATED = Path("build/cython")
 
 # These are compiled for each instruction set, and every other pyx/*.pyx once. The slowest to build go first.

@@ -29,7 +29,7 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "momentum 0.9, decay 1e-4": ("SGD", {"momentum": 0.9, "weight_decay": 1e-4}),
     "Adam, coupled decay 1e-6": ("Adam", {"weight_decay": 1e-6}),
 }
-MODES: dict[str, dict[str, bool]] = {"lazy": {}, "deferred": {"deferred": True}, "dense": {"lazy": False}}
+MODES: dict[str, dict[str, bool]] = {"lazy": {"lazy": True}, "deferred": {}, "dense": {"deferred": False}}
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # users, positives, negatives
 Engine = tuple[Callable[[Batch], Any], Callable[[], Any]]  # a step, and what ends a run
@@ -52,6 +52,7 @@ def table(rows: int) -> np.ndarray:
 
 def ours(tables: list[np.ndarray], name: str, settings: dict[str, Any]) -> Engine:
     users, items = map(sg.nn.Embedding.from_weight, tables)
+    tables.clear()  # while anyone else holds them, the default would not defer
     optimizer = getattr(sg.optim, name)([users, items], **settings)
     # The first touch of the state's pages can take seconds, which would drown what is compared.
     # Going through `optimizer.state` would tell it that the state may no longer be zero.
@@ -115,7 +116,7 @@ def compared(label: str, users: int, items: int, steps: int, engines: list[str])
 
 def history(steps: int) -> Iterator[str]:
     rows = 100_000
-    optimizer = sg.optim.AdamW(sg.Parameter(table(rows)), deferred=True)
+    optimizer = sg.optim.AdamW(sg.Parameter(table(rows)))
     rng, values = np.random.default_rng(0), np.ones((4, WIDTH), np.float32)
     for part in range(1, 6):
         began = time.perf_counter()
@@ -162,9 +163,9 @@ def draw(losses: dict[str, np.ndarray], seconds: dict[str, float], chart: Path) 
     figure = Figure(figsize=(6.4, 3.4), dpi=130, layout="constrained")
     axes = figure.subplots()
     styles = {
-        "dense": ("lazy=False", "0.75", 6),
-        "deferred": ("deferred=True", "C0", 1.5),
-        "lazy": ("lazy", "C1", 1.5),
+        "dense": ("deferred=False", "0.75", 6),
+        "deferred": ("the default", "C0", 1.5),
+        "lazy": ("lazy=True", "C1", 1.5),
     }
     for mode, (label, color, width) in styles.items():
         means = losses[mode].reshape(-1, TURN).mean(axis=1)

@@ -20,6 +20,7 @@ class Run:
         self.table = sg.nn.KeyedEmbedding(width, max_rows=max_rows, seed=0)
         self.optimizer = sg.optim.Adagrad(self.table)
         self.dout, self.seen = np.ones((size, width), np.float32), 0
+        self.dout.flags.writeable = False  # so that it is not copied
 
     def advance_to(self, total: int) -> float:
         """Return the mean seconds of a step."""

@@ -122,7 +122,7 @@ class Model(Workload):
         tables = tuple(table._replace(rows=tuple(min(n, 1000) for n in table.rows)) for table in self.tables)
         return replace(self, size=min(self.size, 128), tables=tables)
 
-    def result(self, batch: list[np.ndarray], table: np.ndarray) -> Reader:
+    def result(self, batch: list[np.ndarray], table: Any) -> Reader:
         """The loss, and some rows of the first `table` with how far they move."""
         rows = np.unique(self.tables[0].fused_ids(batch[0]))
         trained = training_result(3, table=lambda: table[rows])

@@ -62,13 +62,13 @@ def training_result(steps: int, **parameters: Callable[[], np.ndarray]) -> Reade
     return result
 
 
-def step_result(step: Step, batch: StepBatch, table: np.ndarray) -> Reader:
+def step_result(step: Step, batch: StepBatch, table: Any) -> Reader:
     """The result of a `Step` that updates `table`."""
     rows = _watched_rows(step.fused_ids(batch), len(table))
     return training_result(step.checked_steps, table=lambda: table[rows])
 
 
-def dlrm_result(dlrm: Dlrm, ids: np.ndarray, table: np.ndarray, first_weight: np.ndarray) -> Reader:
+def dlrm_result(dlrm: Dlrm, ids: np.ndarray, table: Any, first_weight: np.ndarray) -> Reader:
     """The result of a `Dlrm`: the loss, and the two parameters that are farthest from it."""
     rows = _watched_rows(ids + first_rows(dlrm.rows), len(table))
     return training_result(3, table=lambda: table[rows], weight=lambda: first_weight)

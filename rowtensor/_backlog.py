@@ -1,6 +1,5 @@
 """Deferred updates: the steps that a table's rows have skipped, which each takes when it is next needed."""
 
-import os
 from typing import Protocol
 
 import numpy as np
@@ -32,8 +31,7 @@ class Backlog:
     def __init__(self, table: np.ndarray, rule: Rule, state: State) -> None:
         self._state, self._names, self._kind = state, rule.state, _kind_of(rule)
         self._starts_at_zero = state.is_zero
-        self._process = None if mapping_of(table) is None else os.getpid()
-        self._is_on_disk = self._process is not None or state.process is not None
+        self._is_on_disk = mapping_of(table) is not None or state.process is not None
         self._rounding_key: int | None = None
         steps = min(max(table.size // _SWEPT_ELEMENTS, _LEAST_STEPS), _MOST_STEPS)
         self._history = History(
@@ -67,11 +65,6 @@ class Backlog:
 
     def settle(self, table: np.ndarray, rows: np.ndarray | None) -> None:
         """Bring these checked int64 `rows` up to date, or all."""
-        if self._process is not None and self._process != os.getpid():
-            raise RuntimeError(
-                "this table has deferred updates, and its file is shared with the parent of this forked "
-                "process; call the optimizer's flush() before forking"
-            )
         arrays = [table, *self._state.select(self._names)]
         operands, options = (self._history, arrays, self.stamps), (self._starts_at_zero, self._rounding_key)
         if rows is None:
@@ -80,6 +73,39 @@ class Backlog:
         else:
             with scattered_access(*arrays) if self._is_on_disk else IN_MEMORY:
                 catch_up(*operands, rows, 0, rows.size, *options)
+
+
+class EarlyReads:
+    """The rows that have caught up since the last step.
+
+    A row rounds differently if it catches up in two leaps, so replicas keep the same bits only if all of them
+    bring the same rows up to date.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.batches: list[np.ndarray] = []
+        self.is_whole, self._count = False, 0
+
+    def note(self, rows: np.ndarray | None, n_rows: int) -> None:
+        if rows is None or self._count > max(n_rows, _ROWS_AT_ONCE * 64):  # no step may ever come
+            self.batches, self.is_whole = [], True
+        elif not self.is_whole:
+            self.batches.append(rows)
+            self._count += len(rows) + 16
+
+    def other_than(self, listed: np.ndarray) -> np.ndarray:
+        """Those that a gradient does not list. As a rule it lists just these, in some order."""
+        read = np.concatenate([np.empty(0, np.int64), *self.batches])
+        if not len(read) or (len(read), read.sum(), read @ read) == (
+            len(listed),
+            listed.sum(),
+            listed @ listed,
+        ):
+            return read[:0]
+        return np.setdiff1d(read, listed)
 
 
 def _kind_of(rule: Rule) -> tuple[Formula, Method, int, int]:

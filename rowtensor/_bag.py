@@ -229,16 +229,23 @@ class BagPlan:
             entries = Entries(self.indices, n_rows, np.where(won, source[self.bags], 0))
         return RowTensor._wrap(entries)
 
-    def weights_gradient(self, table: ArrayLike | RowStore, dout: ArrayLike) -> np.ndarray:
-        """The gradient of the weights, in float64 and in their shape."""
+    def weights_gradient(
+        self, table: ArrayLike | RowStore, dout: ArrayLike, is_gathered: bool = False
+    ) -> np.ndarray:
+        """The gradient of the weights, in float64 and in their shape.
+
+        With `is_gathered`, `table` holds just the rows at `indices`.
+        """
         # The forward pass has read the same rows, so they are ready.
         table, dout = as_store(table).unsettled, checked_dout(dout, self.out_shape)
-        if table.shape[1:] != self.table_shape[1:] or len(table) < self.table_shape[0]:  # it may have grown
+        rows = np.arange(len(self.indices)) if is_gathered else self.indices
+        least = len(rows) if is_gathered else self.table_shape[0]  # it may have grown
+        if table.shape[1:] != self.table_shape[1:] or len(table) < least:
             raise ValueError(f"table must have the shape {self.table_shape} that it had, got {table.shape}")
         if share_kernel(table.dtype, dout.dtype):
-            dots = _kernels.row_dots(table, self.indices, dout, self.bags)
+            dots = _kernels.row_dots(table, rows, dout, self.bags)
         else:
-            products = np.conj(gather(table, self.indices)) * gather(dout, self.bags)
+            products = np.conj(gather(table, rows)) * gather(dout, self.bags)
             dots = products.real.sum(axis=tuple(range(1, products.ndim)), dtype=np.float64)
         if self.mode == "mean":
             pooled = reduce_runs(np.add, self.coefficients * dots, self.starts)

@@ -10,8 +10,9 @@ import numpy as np
 
 from ._checks import as_values
 from ._dtypes import accumulator, bfloat16, cast, has_kernel, is_floating, is_half
-from ._entries import Entries, RowsSoFar
+from ._entries import Entries
 from ._sparse import SparseTensor
+from ._tenancy import RowsSoFar, latest
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
@@ -91,10 +92,10 @@ def map_values(function: Callable, operands: Sequence[Any], name: str) -> Any:
 
 
 def _common_kind(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
-    if a.shape != b.shape and a.shape[1:] == b.shape[1:] and a._lists_rows and b._lists_rows:
-        counts = a._entries.n_rows, b._entries.n_rows
-        if RowsSoFar in map(type, counts):
-            a, b = (x._like(x._entries.lengthened(RowsSoFar(max(counts)))) for x in (a, b))
+    counts = [a._entries.n_rows, b._entries.n_rows]
+    if RowsSoFar in map(type, counts) and a.shape[1:] == b.shape[1:] and a._lists_rows and b._lists_rows:
+        n_rows = latest(counts)
+        a, b = (x._like(x._entries.as_of(n_rows)) for x in (a, b))
     if a.shape != b.shape:
         raise ValueError(f"sparse operands must have the same shape, got {a.shape} and {b.shape}")
     return (a, b) if a._lists_rows == b._lists_rows else (a.to_row_tensor(), b.to_row_tensor())

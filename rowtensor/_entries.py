@@ -13,16 +13,10 @@ from ._dtypes import accumulator, cast, is_floating, share_kernel
 from ._groups import group_by_row, sum_groups
 from ._kernels import Formula
 from ._memory import empty, packed, zeros
+from ._tenancy import RowsSoFar, latest
 
 # A factor is applied in float32; outside this range it could overflow or vanish where the product would not.
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-100, 2.0**100
-
-
-class RowsSoFar(int):
-    """The row count of a keyed table. Its gradients keep it, so they still add up once it has grown."""
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return int, (int(self),)
 
 
 class Entries:
@@ -77,7 +71,7 @@ class Entries:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.n_rows,) + self.row_shape  # noqa: RUF005 (this is quicker)
+        return (self.n_rows,) + self.source.shape[1:]  # noqa: RUF005 (this is quicker)
 
     @property
     def nbytes(self) -> int:
@@ -192,6 +186,22 @@ class Entries:
         other.n_rows = n_rows
         return other
 
+    def as_of(self, n_rows: int) -> Entries:
+        """These entries in their keyed table at the moment of `n_rows`, less the rows that changed hands."""
+        lost = self.n_rows.lost(self.indices) if type(self.n_rows) is RowsSoFar else None
+        if lost is None:
+            return self.lengthened(n_rows)
+        kept = np.flatnonzero(~lost)
+        return Entries(
+            self.indices[kept],
+            n_rows,
+            self.source,
+            kept if self.source_rows is None else self.source_rows[kept],
+            weights=None if self.weights is None else self.weights[kept],
+            scale=self.scale,
+            dtype=self.dtype,
+        )
+
     def copy(self) -> Entries:
         return self.with_source(self.source.copy())
 
@@ -220,6 +230,9 @@ class Entries:
     @staticmethod
     def concatenate(parts: Sequence[Entries]) -> Entries:
         """The sum of entries of one shape and dtype, still in factored form. It may be one of them."""
+        if len(parts) > 1 and RowsSoFar in map(type, counts := [part.n_rows for part in parts]):
+            n_rows = latest(counts)
+            parts = [part.as_of(n_rows) for part in parts]
         parts = [part for part in parts if part.count] or parts[:1]
         first = parts[0]
         if len(parts) == 1:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
 from ._disk import Directory, mapping_of
-from ._entries import RowsSoFar
+from ._kernels import is_held
 from ._room import Room
 from ._rules import Rule
 from ._store import PLAIN, Layout, RowState, RowStore
+from ._tenancy import Claim, RowsSoFar, Tenancy
 from ._tensors import RowTensor
 
 
@@ -46,6 +47,9 @@ class GrowingState(RowState):
     def switch_to(self, arrays: dict[str, np.ndarray]) -> None:
         self.arrays.update(arrays)
 
+    def _room_of(self, name: str) -> object:
+        return self._rooms.get(name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return GrowingState, (self.arrays, self.initial)
 
@@ -53,15 +57,24 @@ class GrowingState(RowState):
 class GrowingStore(RowStore):
     """A matrix that will have `most_rows` at most."""
 
+    claim: ref[Claim] | None = None  # that of the latest lookup
+
     def __init__(self, rows: np.ndarray, most_rows: int, layout: Layout = PLAIN) -> None:
         super().__init__(rows, layout)
         self._most_rows, self._room = most_rows, Room(most_rows)
-        self._states: WeakSet[GrowingState] = WeakSet()
+        self.tenancy = Tenancy()
 
     @property
     def shape(self) -> tuple[int, ...]:
         rows, dim = self.unsettled.shape
-        return RowsSoFar(rows), dim
+        claim = None if self.claim is None else self.claim()
+        return RowsSoFar(rows, self.tenancy, self.tenancy.changes, claim), dim
+
+    def is_held(self) -> bool:
+        return is_held(self, "unsettled", self._room)
+
+    def _outlasts_store(self) -> bool:
+        return False  # an array that was taken from it is cut off whenever it moves
 
     def attach(self, rule: Rule, directory: Directory = None) -> RowState:
         fixed = super().attach(rule, directory)
@@ -70,18 +83,37 @@ class GrowingStore(RowStore):
         self.reattach(state)
         return state
 
-    def reattach(self, state: RowState) -> None:
-        assert isinstance(state, GrowingState)
-        self._states.add(state)
-
     def fitted(self, gradient: np.ndarray | RowTensor) -> np.ndarray | RowTensor:
-        """A gradient from before the store grew gets zeros for the new rows."""
+        """An earlier gradient gets zeros for the rows that are new, or that have changed hands."""
         rows, dim = self.shape
-        if gradient.shape[1:] != (dim,) or gradient.shape[0] >= rows:
+        if gradient.shape[1:] != (dim,):
+            return gradient
+        then = gradient.shape[0]
+        if type(then) is RowsSoFar and then.tenancy is self.tenancy:
+            return RowTensor._wrap(gradient._entries.as_of(rows))  # type: ignore[union-attr]
+        if then >= rows:
             return gradient
         if isinstance(gradient, RowTensor):
             return RowTensor._wrap(gradient._entries.lengthened(rows))
-        return np.pad(gradient, [(0, rows - len(gradient)), (0, 0)])
+        return np.pad(gradient, [(0, rows - then), (0, 0)])
+
+    def fingerprint_for(self, state: RowState) -> str | None:
+        return state.loaded_for if state.is_loaded and state.loaded_for else self.fingerprint()
+
+    def check_state(self, state: RowState) -> None:
+        """This waits for the first use, since the table may be loaded after its optimizer."""
+        if state.is_loaded and state.loaded_for is not None:
+            if self.fingerprint() not in (None, state.loaded_for):
+                raise ValueError(
+                    "an optimizer has loaded state that was saved when the rows of its keyed table "
+                    "belonged to other keys; load the table too, as it was saved with that state"
+                )
+            state.is_loaded = False
+
+    def accept_states(self) -> None:
+        """Note that the table and its state have come from one file."""
+        for state in self._states:
+            state.is_loaded = False
 
     def arrays_to_load(self, state: RowState, saved: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """A store that is still empty is yet to be loaded too, so its state may have any length."""
@@ -96,6 +128,8 @@ class GrowingStore(RowStore):
         State starts afresh in new rows, and the caller fills in their values.
         """
         states, before = list(self._states), len(self.unsettled)
+        for state in () if for_load else states:
+            self.check_state(state)
         for array in (array for state in states for array in state.current().values()):
             if len(array) != before and not for_load:
                 raise ValueError(
@@ -118,11 +152,14 @@ class GrowingStore(RowStore):
     def _switch_to(self, rows: np.ndarray) -> None:
         self.unsettled, self.is_mapped = rows, mapping_of(rows) is not None
 
-    def restart(self, rows: np.ndarray, *, for_load: bool = False) -> None:
-        """Start the state of `rows` afresh. A load spares state that has itself just been loaded."""
+    def restart(self, rows: np.ndarray, spared: Container[GrowingState] = ()) -> None:
+        """Start `rows` afresh for other keys, in all state but the `spared`. Reserve `tenancy` first."""
+        if not len(rows):
+            return
+        self.tenancy.note_change(rows)
         for state in self._states:
-            if not (for_load and state.is_loaded):
+            if state not in spared:
                 for name, array in state.current().items():
-                    array[rows] = state.initial.get(name, 0)
+                    array[rows[rows < len(array)]] = state.initial.get(name, 0)
         if self.backlog is not None:
             self.backlog.excuse(rows)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+from xxhash import xxh3_64_hexdigest
 
 from . import _kernels
 from ._checks import as_int, as_values
+from ._disk import mapping_of
 from ._dtypes import cast, has_kernel, native
-from ._growing_store import GrowingStore
-from ._kernels import uninterrupted
+from ._growing_store import GrowingState, GrowingStore
+from ._kernels import locked, uninterrupted
 from ._keys import as_keys, owners_of
 from ._lookup import planned_lookup
 from ._memory import empty, zeros
@@ -25,11 +28,24 @@ from ._recent_keys import UNUSED
 from ._room import MOST_ROWS
 from ._roster import ENTRIES, WHOLE_ENTRIES, Policy, Roster, checked_entries
 from ._store import PLAIN, Layout, RowStore
-from ._stored_array import StoredArray, stored_view
+from ._stored_array import stored_view
+from ._tenancy import Claim
 
 NO_ROW = -1
-MAX_CANDIDATES = 1_000_000
 _ALONE = nullcontext()
+
+
+class _DefaultCount(int):
+    """A default that can be told from the same number given by the user."""
+
+
+class _DefaultDeviation(float):
+    """The same for a float."""
+
+
+MIN_COUNT = _DefaultCount(1)
+MAX_CANDIDATES = _DefaultCount(1_000_000)
+KEYED_INIT = _DefaultDeviation(0.01)
 
 
 def new_roster(min_count: int, max_rows: int | None, max_candidates: int, init: Any, seed: Any) -> Roster:
@@ -47,7 +63,9 @@ def new_roster(min_count: int, max_rows: int | None, max_candidates: int, init: 
     )
     if not (seed is None or isinstance(seed, np.random.Generator)):
         seed = as_int(seed, "seed", minimum=0)
-    return Roster(policy, int(np.random.default_rng(seed).bit_generator.random_raw()) >> 1)
+    arguments = zip(Policy._fields, (min_count, max_rows, max_candidates, init), strict=True)
+    unset = tuple(name for name, x in arguments if isinstance(x, _DefaultCount | _DefaultDeviation | None))
+    return Roster(policy, int(np.random.default_rng(seed).bit_generator.random_raw()) >> 1, unset)
 
 
 def _as_size(value: Any, name: str) -> int:
@@ -65,8 +83,9 @@ class KeyedStore(GrowingStore):
     """Rows, and the roster that says whose they are."""
 
     def __init__(self, rows: np.ndarray, roster: Roster, layout: Layout = PLAIN) -> None:
-        super().__init__(rows, roster.admitted.most, layout)
+        super().__init__(rows, MOST_ROWS if "max_rows" in roster.unset else roster.admitted.most, layout)
         self.roster = roster
+        self._saved_ages: list[weakref.ref[np.ndarray]] = []  # of the state dicts that show these very rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.read(), self.roster, self.layout)
@@ -80,52 +99,79 @@ class KeyedStore(GrowingStore):
                 f"a keyed table needs {self.dtype} rows of shape {self.shape}, one for each key, "
                 f"got {rows.dtype} of shape {rows.shape}"
             )
+        if mapping_of(rows) is not None:
+            raise ValueError(
+                "a keyed table can't be in a file or in shared memory: its keys would not be there, and its "
+                "rows move as it grows; keep it with sg.save"
+            )
         super().replace(rows)
+        self._saved_ages = []
+
+    def _switch_to(self, rows: np.ndarray) -> None:
+        if self._saved_ages and not np.may_share_memory(rows, self.unsettled):
+            self._saved_ages = []
+        super()._switch_to(rows)
+
+    def restart(self, rows: np.ndarray, spared: Container[GrowingState] = ()) -> None:
+        super().restart(rows, spared)
+        for saved in self._saved_ages:
+            if (ages := saved()) is not None:
+                ages[rows[rows < len(ages)]] = UNUSED  # the old key is not to get the new key's vector
+
+    def fingerprint(self) -> str | None:
+        """Tells which key has which row."""
+        if self.layout.shard is not None:
+            return None
+        return xxh3_64_hexdigest(self.roster.admitted.row_keys.astype("<i8", copy=False).data)
 
     def end_step(self, *, applied: bool) -> None:
         super().end_step(applied=applied)
         self.roster.end_step(applied=applied)
 
-    def rows_for(
+    @contextmanager
+    def finding(self, keys: np.ndarray) -> Iterator[np.ndarray]:
+        """Give the row of each of these checked keys, or NO_ROW. Within the block none changes hands."""
+        with self.roster.lock:
+            yield self.roster.admitted.find(keys)
+
+    def admit(
         self,
         keys: np.ndarray,
-        *,
-        training: bool,
-        differentiated: bool,
         occurrences: np.ndarray | None = None,
         consent: AbstractContextManager[Any] = _ALONE,
-    ) -> np.ndarray:
-        """Return the row of each of these checked keys, or NO_ROW. In `training`, count and admit them.
+    ) -> tuple[np.ndarray, Claim]:
+        """Count and admit these checked keys. Return the row of each, or NO_ROW, and a claim to those rows.
 
         Each stands for one occurrence, or for its `occurrences`. All that can fail is done within `consent`,
         which may refuse too, by raising on its way out.
         """
-        roster, flat, admit = self.roster, keys.ravel(), None
-        with roster.lock:
+        flat, admit = keys.ravel(), None
+        with locked((self,)), (roster := self.roster).lock:
             with consent:
                 rows = roster.admitted.find(flat)
-                if training and rows.min(initial=0) < 0:
+                if rows.min(initial=0) < 0:
                     admit = self._prepare_admission(flat, rows, occurrences)
             with _ALONE if admit is None else uninterrupted:
                 if admit is not None:
                     admit()
-                if training:
-                    roster.note_use(rows)
-                if differentiated:
-                    roster.note_pending(rows)
-        return rows.reshape(keys.shape)
+                roster.note_use(rows)
+            claim = roster.claim()
+            self.claim = weakref.ref(claim)
+        return rows.reshape(keys.shape), claim
 
     def _prepare_admission(
         self, keys: np.ndarray, rows: np.ndarray, occurrences: np.ndarray | None
     ) -> Callable[[], None]:
-        admission = self.roster.prepare_admission(keys, rows, occurrences)
+        admission, before = self.roster.prepare_admission(keys, rows, occurrences), len(self.unsettled)
         write, grow = self._prepare_start(admission.keys), self.prepare_resize(admission.n_rows)
+        if admission.reuses_rows:
+            self.recall()
+            self.tenancy.reserve(before)
 
         def admit() -> None:
             given = admission.apply()
-            reused = given[given < self.shape[0]]
             grow()
-            self.restart(reused)
+            self.restart(given[given < before])
             write(self.unsettled, given)
 
         return admit
@@ -151,17 +197,17 @@ class KeyedStore(GrowingStore):
             return self.roster.admitted.keys()
 
     def vectors(self, keys: ArrayLike) -> np.ndarray:
-        with self.roster.lock:
-            return planned_lookup(self, self.roster.admitted.find(keys), padding_idx=NO_ROW)[0]
+        with self.finding(as_keys(keys)) as rows:
+            return planned_lookup(self, rows, padding_idx=NO_ROW)[0]
 
     def remove(self, keys: ArrayLike) -> int:
         checked = as_keys(keys)
-        with self.roster.lock, uninterrupted:
+        with locked((self,)), self.roster.lock, uninterrupted:
             return self.roster.remove(checked)
 
     def evict(self, idle_steps: int) -> int:
         idle_steps = as_int(idle_steps, "idle_steps", minimum=0)
-        with self.roster.lock, uninterrupted:
+        with locked((self,)), self.roster.lock, uninterrupted:
             return self.roster.evict(idle_steps)
 
     def describe(self) -> str:
@@ -169,10 +215,28 @@ class KeyedStore(GrowingStore):
         limits = f"min_count={policy.min_count}, max_rows={policy.max_rows}"
         return f"{len(self.roster)} keys, dim={dim}, {limits}, dtype={self.dtype}"
 
+    @property
+    def _ranks(self) -> int:
+        return 1 if self.layout.shard is None else self.layout.shard.size
+
+    def entries(self) -> dict[str, np.ndarray]:
+        """The roster's own entries."""
+        return self.roster.entries(self._ranks)
+
+    def saved_entries(self) -> dict[str, np.ndarray]:
+        """Copies of them, to go with the present rows. One that changes hands later is marked free."""
+        with locked((self,)):
+            entries = {name: array.copy() for name, array in self.entries().items()}
+            alive = [saved for saved in self._saved_ages if saved() is not None]
+            self._saved_ages = [*alive, weakref.ref(entries["last_used"])]
+        return entries
+
     def state_dict(self, name: str) -> dict[str, np.ndarray]:
-        """The rows under `name`, and the roster's entries under names that start with it. None is a copy."""
-        state: dict[str, np.ndarray] = {name: stored_view(self.read(), self, False)}
-        for entry, array in self.roster.entries().items():
+        """The rows themselves under `name`, and the roster's entries under names that start with it."""
+        with locked((self,)):
+            state: dict[str, np.ndarray] = {name: stored_view(self.read(), self, False)}
+            entries = self.saved_entries()
+        for entry, array in entries.items():
             view = state[f"{name}.{entry}"] = stored_view(array, self, True)
             view.entry = entry
             if entry in WHOLE_ENTRIES and self.layout.shard is not None:
@@ -181,12 +245,12 @@ class KeyedStore(GrowingStore):
 
     def prepare_state(self, state: Mapping[str, Any], name: str) -> Callable[[], None]:
         """`prepare_load`, for what `state_dict` gave under `name`."""
-        saved = {entry: state[f"{name}.{entry}"] for entry in ENTRIES}
-        shape = np.shape(state[name])
+        saved, shape = {entry: state[f"{name}.{entry}"] for entry in ENTRIES}, np.shape(state[name])
         if shape == self.shape and all(
-            isinstance(array, StoredArray) and array.store is self for array in (state[name], *saved.values())
+            getattr(saved[entry], "store", None) is self and np.array_equal(saved[entry], array)
+            for entry, array in self.entries().items()
         ):
-            return lambda: None  # these are the live arrays
+            return lambda: None  # as in the passes of sg.load, which reads the roster itself
         try:
             return self.prepare_load(saved, shape)
         except ValueError as error:
@@ -202,7 +266,7 @@ class KeyedStore(GrowingStore):
             else np.flatnonzero(owners_of(keys, shard.size) == shard.rank)
             for keys in (entries["keys"], entries["waiting_keys"])
         )
-        if len(rows) > self.roster.admitted.most:
+        if len(rows) > self._most_rows:
             rows = rows[entries["last_used"][rows] != UNUSED]
         for name in entries.keys() - set(WHOLE_ENTRIES):
             entries[name] = entries[name][waiting if name.startswith("waiting") else rows]
@@ -210,22 +274,32 @@ class KeyedStore(GrowingStore):
 
     def prepare_load(self, saved: Mapping[str, Any], shape: tuple[int, ...]) -> Callable[[], None]:
         """Return a function that takes over a saved roster, after which the caller fills rows of `shape`."""
-        roster = self.roster.restored(checked_entries(saved))
+        entries = checked_entries(saved)
+        roster = self.roster.restored(entries, self.roster.policy_for(entries, self._ranks))
         before, after = self.roster.admitted, roster.admitted
         if shape != (wanted := (len(after.row_keys), self.shape[1])):
             raise ValueError(f"its rows must have shape {wanted}, one for each key, got {shape}")
         if (shard := self.layout.shard) and (owners_of(after.row_keys, shard.size) != shard.rank).any():
             raise ValueError(f"it has keys that do not belong on rank {shard.rank} of {shard.size}")
         both = slice(min(len(before.row_keys), len(after.row_keys)))
-        changed = (before.row_keys[both] != after.row_keys[both]) | (before.stamps[both] == UNUSED)
-        self.settle()
+        changed = np.ones(len(before.row_keys), bool)
+        changed[both] = (before.row_keys[both] != after.row_keys[both]) | (before.stamps[both] == UNUSED)
+        loaded = [state for state in self._states if state.is_loaded]
+        # State that was loaded for the present keys follows them. Any other may be waiting for this table.
+        present = self.fingerprint() if loaded else None
+        following = [state for state in loaded if present is not None and state.loaded_for == present]
+        spared = [state for state in loaded if state not in following]
+        self.read()
+        self.tenancy.reserve(len(changed))
         resize = self.prepare_resize(shape[0], for_load=True)
 
         def load() -> None:
             with uninterrupted:
                 resize()
-                self.restart(np.flatnonzero(changed), for_load=True)
+                self.restart(np.flatnonzero(changed), spared)
                 self.roster = roster
+                for state in following:
+                    state.is_loaded = False
 
         return load
 

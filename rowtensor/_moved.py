@@ -23,6 +23,7 @@ MOVED: dict[str, str] = {
     "sparse_grad.recsys._reader": "sparse_grad.recsys._io.reader",
     "sparse_grad.recsys._training": "sparse_grad.recsys._models.training",
     "sparse_grad.recsys._vocabulary": "sparse_grad.recsys._columns.vocabulary",
+    "sparse_grad.autodiff._accumulate:DensifyWarning": "sparse_grad:DensifyWarning",
     "sparse_grad.distributed._partition:DealtParameter": "sparse_grad:Parameter",
     "sparse_grad.optim._adagrad": "sparse_grad.optim",
     "sparse_grad.optim._adam": "sparse_grad.optim",

@@ -54,12 +54,11 @@ class RecentKeys(KeyIndex):
         """Note a use of `rows`, which may repeat or be -1."""
         _kernels.stamp_rows(self._stamps, rows, now)
 
-    def drop(self, rows: np.ndarray, *, recycle: bool = True) -> None:
+    def drop(self, rows: np.ndarray) -> None:
         """Forget the keys of these distinct rows."""
         self._erase(rows)
         self._stamps[rows] = UNUSED
-        if recycle:
-            self._recycle(rows)
+        self._recycle(rows)
 
     def oldest(self, count: int, now: int, spare: Callable[[np.ndarray], Any] = np.zeros_like) -> np.ndarray:
         """Up to `count` rows last used before `now`, by age and then by row, but none to `spare`."""

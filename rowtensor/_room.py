@@ -27,18 +27,18 @@ class Room:
 
     def __init__(self, most_rows: int = MOST_ROWS, directory: Directory = None) -> None:
         self._most_rows, self._directory = most_rows, directory
-        self._space = np.empty(0)
+        self.space = np.empty(0)
 
     def resized(self, array: np.ndarray, rows: int) -> np.ndarray:
         """`array` cut to `rows`, or with zeros after it. `array` itself stays as it is."""
-        space = self._space
+        space = self.space
         if rows == len(array) and array.flags.carray:
             return array
         if len(array) <= rows <= len(space) and _start(array) == _start(space):
             return space[:rows]
         space = self._allocate(rows, array.shape[1:], array.dtype)
         space[: min(rows, len(array))] = array[:rows]
-        self._space = space
+        self.space = space
         return space[:rows]
 
     def _allocate(self, rows: int, row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -63,4 +63,6 @@ def _start(array: np.ndarray) -> tuple[Any, ...]:
 
 
 def _addresses_are_free() -> bool:
-    return resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    """`ulimit -v` and `ulimit -d` both count addresses that are reserved and never used."""
+    limits = resource.RLIMIT_AS, resource.RLIMIT_DATA
+    return all(resource.getrlimit(limit)[0] == resource.RLIM_INFINITY for limit in limits)

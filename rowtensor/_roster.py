@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +15,11 @@ import numpy as np
 from ._key_index import NO_ROWS, KeyIndex, distinct, present
 from ._recent_keys import UNUSED, Candidates, RecentKeys
 from ._room import MOST_ROWS
+from ._tenancy import Claim
 
 # One clock orders the lookups and counts the updates: a lookup adds 1, and an update rounds up to this.
 _UPDATE = 2**28
-WHOLE_ENTRIES = ("seed", "clock")  # of the table, and not of some key
+WHOLE_ENTRIES = {"seed": 1, "clock": 1, "policy": 4}  # of the table and not of some key, with their lengths
 ENTRIES = ("keys", "last_used", "waiting_keys", "waiting_last_used", "waiting_counts", *WHOLE_ENTRIES)
 
 
@@ -24,31 +29,44 @@ class Policy(NamedTuple):
     max_candidates: int
     init: Any  # a deviation, or a function (rng, shape)
 
+    def packed(self, ranks: int) -> np.ndarray:
+        """As int64: `max_rows` for all `ranks` together or 0, and the bits of `init`, NaN for a function."""
+        init = np.float64(math.nan if callable(self.init) else self.init).view(np.int64)
+        return np.array([self.min_count, (self.max_rows or 0) * ranks, self.max_candidates, init], np.int64)
+
+    @classmethod
+    def unpacked(cls, packed: np.ndarray, ranks: int) -> Policy:
+        min_count, max_rows, max_candidates = packed[:3].tolist()
+        init = float(packed[3:].astype(np.int64).view(np.float64)[0])
+        if min(min_count, max_rows + 1, max_candidates) < 1 or init < 0 or init == math.inf:
+            raise ValueError(f"policy holds impossible settings: {min_count, max_rows, max_candidates, init}")
+        limits = min_count, -(-max_rows // ranks), max_candidates
+        min_count, max_rows, max_candidates = (min(limit, MOST_ROWS) for limit in limits)
+        return cls(min_count, max_rows or None, max_candidates, init)
+
 
 class Admission(NamedTuple):
     """What a lookup is about to change."""
 
     keys: np.ndarray  # those that get a row
     n_rows: int  # of the table afterwards
+    reuses_rows: bool
     apply: Callable[[], np.ndarray]  # can't fail; returns the rows of `keys`
 
 
 class Roster:
     """It holds no values. Callers hold `lock`, and keep Ctrl-C out of the calls that change it."""
 
-    def __init__(self, policy: Policy, seed: int) -> None:
+    def __init__(self, policy: Policy, seed: int, unset: tuple[str, ...] = ()) -> None:
         self.policy, self.seed, self.clock = policy, seed, 0
+        self.unset = unset  # the settings that the user has not chosen, which a load takes from the file
         self.admitted = RecentKeys(policy.max_rows or MOST_ROWS)
         self.waiting = Candidates(policy.max_candidates)
         self.lock = threading.RLock()
-        # The rows that a gradient may list: as a set, and as lookups that have yet to be entered in it.
-        self._pending: KeyIndex | None = None
-        self._pending_lookups: list[np.ndarray] = []
-        self._unentered = 0
-        self._held = NO_ROWS  # pending rows whose keys were removed; a new key would get their gradient
+        self._claims: deque[weakref.ref[Claim]] = deque()  # since the last step, the earliest first
 
     def __len__(self) -> int:
-        return len(self.admitted) - len(self._held)
+        return len(self.admitted)
 
     def prepare_admission(
         self, keys: np.ndarray, rows: np.ndarray, occurrences: np.ndarray | None
@@ -74,20 +92,26 @@ class Roster:
             rows[unknown] = given[places]
             return given[enters]
 
-        return Admission(entering, admitted.reserve(len(entering) - len(evicted)), apply)
+        reuses_rows = len(entering) > 0 and len(admitted) - len(evicted) < len(admitted.row_keys)
+        return Admission(entering, admitted.reserve(len(entering) - len(evicted)), reuses_rows, apply)
 
     def _least_recent(self, count: int, in_use: np.ndarray, now: int) -> np.ndarray:
         if count <= 0:
             return NO_ROWS
         batch = KeyIndex()
         batch.add(in_use[in_use >= 0])
-        rows = self.admitted.oldest(
-            count, now, lambda rows: (batch.find(rows) >= 0) | self._are_pending(rows)
-        )
+
+        def unclaimed() -> np.ndarray:
+            stamps, since = self.admitted.stamps, self._claimed_since()
+            return self.admitted.oldest(count, now, lambda r: (batch.find(r) >= 0) | (stamps[r] >= since))
+
+        if len(rows := unclaimed()) < count and self._claims:
+            gc.collect()  # a gradient that was given up may linger in a cycle
+            rows = unclaimed()
         if len(rows) < count:
             raise ValueError(
                 f"max_rows is {self.admitted.most}, but {self.admitted.most + count - len(rows)} rows are "
-                "needed at once: for the keys of this lookup, and those differentiated since the last step"
+                "needed at once: for the keys of this lookup, and those of gradients that wait for a step"
             )
         return rows
 
@@ -95,65 +119,66 @@ class Roster:
         self.clock += 1
         self.admitted.touch(rows, self.clock)
 
-    def note_pending(self, rows: np.ndarray) -> None:
-        """Keep `rows`, an array that will not change, from other keys until `end_step`."""
-        self._pending_lookups.append(rows)
-        self._unentered += len(rows) + 16
-        if self._unentered > max(2**20, len(self.admitted)):  # no step may ever come
-            self._are_pending(NO_ROWS)
+    def claim(self) -> Claim:
+        """Keep the rows of the last lookup from other keys, until `end_step` or the claim's end."""
+        self._claimed_since()
+        claim = Claim(self.clock)
+        self._claims.append(weakref.ref(claim))
+        return claim
 
-    def _are_pending(self, rows: np.ndarray) -> np.ndarray:
-        if self._pending_lookups:
-            if self._pending is None:
-                self._pending = KeyIndex()
-            self._pending.add(np.concatenate(self._pending_lookups))
-            self._pending_lookups, self._unentered = [], 0
-        return np.zeros(len(rows), bool) if self._pending is None else self._pending.find(rows) >= 0
+    def _claimed_since(self) -> float:
+        while self._claims:
+            if (claim := self._claims[0]()) is not None and claim.time < math.inf:
+                return claim.time
+            self._claims.popleft()
+        return math.inf
 
-    def end_step(self, *, applied: bool, still_pending: Iterable[np.ndarray] = ()) -> None:
+    def end_step(self, *, applied: bool) -> None:
         """Note that a step was applied or given up, so that no gradient is waiting for one."""
         with self.lock:
             if applied:
                 self.clock += _UPDATE - self.clock % _UPDATE
-            self._pending, self._pending_lookups, self._unentered = None, list(still_pending), 0
-            if len(self._held):
-                held, self._held = self._held, NO_ROWS
-                self._hold_or_recycle(held)
-
-    def _hold_or_recycle(self, rows: np.ndarray) -> None:
-        is_pending = self._are_pending(rows)
-        self._held = np.concatenate([self._held, rows[is_pending]])
-        self.admitted._recycle(rows[~is_pending])
+            while self._claims:
+                if (claim := self._claims.pop()()) is not None:
+                    claim.close()
 
     def remove(self, keys: np.ndarray) -> int:
         rows = present(self.admitted.find(keys))
         self.waiting.drop(present(self.waiting.find(keys)))
-        self.admitted.drop(rows, recycle=False)
-        self._hold_or_recycle(rows)
-        return len(rows)
-
-    def evict(self, idle_steps: int) -> int:
-        since = max(0, self.clock // _UPDATE - idle_steps) * _UPDATE
-        rows = np.flatnonzero(self.admitted.stamps < since)
-        rows = rows[~self._are_pending(rows)]
         self.admitted.drop(rows)
         return len(rows)
 
-    def entries(self) -> dict[str, np.ndarray]:
+    def evict(self, idle_steps: int) -> int:
+        since = min(max(0, self.clock // _UPDATE - idle_steps) * _UPDATE, self._claimed_since())
+        rows = np.flatnonzero(self.admitted.stamps < since)
+        self.admitted.drop(rows)
+        return len(rows)
+
+    def entries(self, ranks: int = 1) -> dict[str, np.ndarray]:
         """All that a checkpoint holds, as int64 vectors. The first two have an element for each row."""
         admitted, waiting = self.admitted, self.waiting
         vectors = admitted.row_keys, admitted.stamps, waiting.row_keys, waiting.stamps, waiting.counts
-        return dict(zip(ENTRIES, (*vectors, np.array([self.seed]), np.array([self.clock])), strict=True))
+        whole = np.array([self.seed]), np.array([self.clock]), self.policy.packed(ranks)
+        return dict(zip(ENTRIES, (*vectors, *whole), strict=True))
 
-    def restored(self, saved: Mapping[str, np.ndarray]) -> Roster:
-        """A roster with this one's policy, and what `entries` of another gave."""
-        keys, stamps, *waiting, seed, clock = (saved[name] for name in ENTRIES)
-        if len(keys) > self.admitted.most:
-            raise ValueError(f"it has {len(keys)} rows, but max_rows is {self.admitted.most}")
-        if len(waiting[0]) > self.waiting.most:
+    def policy_for(self, saved: Mapping[str, np.ndarray], ranks: int) -> Policy:
+        """This roster's policy, with the `saved` settings in place of those that the user has not chosen."""
+        found = Policy.unpacked(saved["policy"], ranks)
+        if "init" in self.unset and math.isnan(found.init):
+            raise ValueError("its init was a function, which is not saved; give this table the same init")
+        if found.max_rows is not None:  # keys don't spread evenly over another number of ranks
+            found = found._replace(max_rows=max(found.max_rows, len(saved["keys"])))
+        return self.policy._replace(**{name: getattr(found, name) for name in self.unset})
+
+    def restored(self, saved: Mapping[str, np.ndarray], policy: Policy) -> Roster:
+        """A roster with `policy`, and what `entries` of another gave."""
+        keys, stamps, *waiting, seed, clock = (saved[name] for name in ENTRIES if name != "policy")
+        roster = Roster(policy, int(seed[0]), self.unset)
+        if len(keys) > roster.admitted.most:
+            raise ValueError(f"it has {len(keys)} rows, but max_rows is {roster.admitted.most}")
+        if len(waiting[0]) > roster.waiting.most:
             newest = np.argsort(np.where(waiting[1] == UNUSED, -1, waiting[1]), kind="stable")
-            waiting = [vector[newest[-self.waiting.most :]] for vector in waiting]
-        roster = Roster(self.policy, int(seed[0]))
+            waiting = [vector[newest[-roster.waiting.most :]] for vector in waiting]
         roster.admitted.fill(keys, stamps)
         roster.waiting.fill(waiting[0], waiting[1])
         roster.waiting.counts[:] = waiting[2]
@@ -161,10 +186,10 @@ class Roster:
         return roster
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Roster, (Policy(*self.policy), self.seed), {"entries": self.entries()}
+        return Roster, (self.policy, self.seed, self.unset), {"entries": self.entries()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(self.restored(state["entries"])))
+        vars(self).update(vars(self.restored(state["entries"], self.policy)))
 
 
 def checked_entries(saved: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -174,9 +199,9 @@ def checked_entries(saved: Mapping[str, Any]) -> dict[str, np.ndarray]:
         if vector.ndim != 1 or vector.dtype.kind != "i" or vector.itemsize != 8:
             raise ValueError(f"{name} must be a vector of int64, got {vector.dtype} of shape {vector.shape}")
         first = entries["waiting_keys" if name.startswith("waiting") else "keys"]
-        if len(vector) != (length := 1 if name in WHOLE_ENTRIES else len(first)):
+        if len(vector) != (length := WHOLE_ENTRIES.get(name, len(first))):
             raise ValueError(f"{name} must have length {length}, got {len(vector)}")
-        if not name.endswith(("keys", "seed")):
+        if not name.endswith(("keys", "seed", "policy")):
             for number in vector[
                 (vector < 0) | ((vector >= 2**62) & ((vector != UNUSED) | ("used" not in name)))
             ]:

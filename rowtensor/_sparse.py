@@ -12,6 +12,7 @@ from ._checks import as_int, as_values
 from ._dtypes import accumulator, cast, is_floating, is_half
 from ._entries import Entries
 from ._sums import add
+from ._tenancy import RowsSoFar
 
 Sparse = TypeVar("Sparse", bound="SparseTensor")
 
@@ -188,7 +189,8 @@ def to_dense(x: Any) -> np.ndarray:
 
 def as_shape(shape: Any, name: str) -> tuple[int, ...]:
     """Return `shape` as a tuple of lengths that each fit in int64."""
-    lengths = tuple(as_int(n, name, minimum=0) for n in (shape if np.iterable(shape) else (shape,)))
+    given = shape if np.iterable(shape) else (shape,)
+    lengths = tuple(n if type(n) is RowsSoFar else as_int(n, name, minimum=0) for n in given)
     if any(n > MAX_LENGTH for n in lengths):
         raise ValueError(f"each length in {name} must be below 2**63, got {lengths}")
     return lengths

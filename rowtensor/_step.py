@@ -7,15 +7,17 @@ from ._disk import scattered_access
 from ._kernels import Update, apply_updates, rounding_key
 from ._row_formula import prepare_row_formula
 from ._rules import Rule
-from ._store import RowState, RowStore, as_pairs
+from ._store import LEAST_DEFERRED, RowState, RowStore, as_pairs
 from ._tensors import RowTensor
 from ._updates import prepare_update
+from ._warnings import WARNED_BYTES, warn_of_dense_cost
 
 
 class Step:
     """`add` checks and allocates, and may raise. `apply` then writes, and can't fail.
 
     Apply it, and count it, inside `with uninterrupted:`, so that Ctrl-C comes before both or after both.
+    Where other threads may use the stores, do all of it within `locked`.
     """
 
     __slots__ = ("_deferrals", "_scattered", "_updates", "_written")
@@ -34,20 +36,26 @@ class Step:
         state: RowState,
         *,
         lazy: bool = True,
-        deferred: bool = False,
+        deferred: bool | None = False,
         rounding: tuple[int, int, int] | None = None,
         name: str = "table",
     ) -> None:
         """Prepare the update of one store. See `prepare_update` for the options.
 
-        `deferred` gives the result of `lazy=False`, but leaves unlisted rows in the store's backlog.
+        `deferred` gives the result of `lazy=False`, but leaves unlisted rows in the store's backlog. None
+        asks for that in place of a sweep, if nobody could see the rows lag.
         """
+        if store.loan is not None:
+            store.recall()
+        if state.is_loaded:
+            store.check_state(state)
         gradient = store.fitted(gradient)
-        if deferred:
-            lazy = deferred = (
+        if deferred or (deferred is None and not lazy):
+            can_defer = (
                 type(gradient) is RowTensor and rule.moves_unlisted_rows and not callable(rule.formula)
             )
-        if store.backlog is not None and not (deferred and store.backlog.can_take(rule, state)):
+            lazy = deferred = can_defer and _open_backlog(store, rule, state, deferred is None, name)
+        if not deferred and store.backlog is not None:
             store.settle()
         table, arrays = store.unsettled, state.select(rule.state)
         if table.dtype.kind == "c":
@@ -80,6 +88,39 @@ class Step:
         for store, state in self._written:
             state.is_zero = state.is_loaded = False
             store.end_step(applied=True)
+
+
+def _open_backlog(store: RowStore, rule: Rule, state: RowState, only_unseen: bool, name: str) -> bool:
+    """Give `store` a backlog that can take this step. Return False if the table is to be swept instead."""
+    if store.backlog is not None and not store.backlog.can_take(rule, state):
+        store.settle()
+    if only_unseen and (store.unsettled.size < LEAST_DEFERRED or _is_seen(store, state, name)):
+        return False
+    if store.backlog is not None:
+        return True
+    store.start_backlog(rule, state)
+    # From now on a read of another thread waits for the step. One may have come just before.
+    return not (only_unseen and _is_seen(store, state, name))
+
+
+def _is_seen(store: RowStore, state: RowState, name: str) -> bool:
+    if store.is_held():
+        why = "it is in a file" if store.is_mapped else "an array of yours shares its memory"
+    elif state.is_held():
+        why = "an array of yours shares the memory of its optimizer state"
+    elif store.is_held_elsewhere:
+        why = "an array on another rank shares the memory of its replica"
+    else:
+        return False
+    if store.unsettled.nbytes >= WARNED_BYTES and not state.has_warned:
+        warn_of_dense_cost(
+            f"this step passes over the whole of {name} ({store.unsettled.nbytes >> 20} MiB), because {why}, "
+            "which must not lag. Drop such arrays (a kept .data or state_dict(), or the one that the "
+            "Parameter was made from). Or pass lazy=True, which moves only the listed rows, or "
+            "deferred=True, with which your arrays lag until optimizer.flush()"
+        )
+        state.has_warned = True
+    return True
 
 
 def _real_operands(

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from xxhash import xxh3_64_hexdigest
 
-from ._backlog import Backlog
+from ._backlog import Backlog, EarlyReads
 from ._checks import as_table
 from ._disk import IN_MEMORY, Directory, mapping_of, scattered_access, zeros_on_disk
 from ._dtypes import accumulator
+from ._kernels import is_held, locked
 from ._memory import zeros
 from ._rules import Rule
 
@@ -44,19 +50,52 @@ class Layout(NamedTuple):
 
 
 PLAIN = Layout()
+_SAMPLE_BYTES = 2**16
+LEAST_DEFERRED = 2**16  # elements; a sweep of fewer costs less than keeping a backlog
+_serial_numbers = itertools.count()
+unreplicated_stores: weakref.WeakSet[RowStore] = weakref.WeakSet()
+_shared_with_children: weakref.WeakSet[RowStore] = weakref.WeakSet()
 _read_log: ContextVar[list[RowStore] | None] = ContextVar("rowtensor_read_log", default=None)
 
 
+class Loan:
+    """Rows that are to be read later, as they are now. Those who wait for them are told before a change."""
+
+    def __init__(self) -> None:
+        self.borrowers: list[Callable[[], None]] = []
+
+
 class RowStore:
-    """One trainable array, and the door through which it is read. `Step` is the door for updates."""
+    """One trainable array, and the door through which it is read. `Step` is the door for updates.
+
+    Rows may lag (see `Backlog`) or be read late (see `Loan`) only while nobody else holds the memory. So
+    whoever asks for the whole array, in any thread, first ends both.
+    """
 
     version = 0  # counts the writes
+    loads = 0  # counts those that gave it other contents, which training did not lead to
+    passes = 0  # counts the times that all rows had to catch up
     backlog: Backlog | None = None  # the deferred steps that some rows have yet to take
+    early_reads: EarlyReads | None = None  # kept once there are replicas to hold in step
+    is_held_elsewhere = False  # the memory of a replica is held, so this one must not defer either
+    loan: weakref.ref[Loan] | None = None
+    _states: Collection[Any] = ()  # that are attached
+    _last_settling: Any = None
 
     def __init__(self, rows: np.ndarray, layout: Layout = PLAIN) -> None:
         self.unsettled = rows  # the memory as it is: valid only for the rows that `reading` was told of
-        self.layout = layout
+        self.layout, self.serial_number = layout, next(_serial_numbers)
         self.is_mapped = mapping_of(rows) is not None
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        self._layout = layout
+        if layout.placement != "replicated":
+            unreplicated_stores.add(self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,12 +106,47 @@ class RowStore:
         return self.unsettled.dtype
 
     def read(self) -> np.ndarray:
-        """The whole array, settled. It is not a copy, so the next deferred step leaves it stale."""
+        """The whole array, settled. It is not a copy, and the caller may write to it."""
         if (log := _read_log.get()) is not None:
             log.append(self)
+        rows = self.unsettled  # held from here on, for another thread that is about to defer or lend
+        if self.loan is not None:
+            self.recall()
         if self.backlog is not None:
             self.settle()
-        return self.unsettled
+        return rows
+
+    def is_held(self) -> bool:
+        """Whether someone else can reach the memory: through an array, another library or a file."""
+        return is_held(self, "unsettled")
+
+    def is_kept_from_deferring(self) -> bool:
+        """Whether it is large enough to defer by default, but it or the state of an optimizer is held."""
+        if self.unsettled.size < LEAST_DEFERRED:
+            return False
+        self.recall()
+        return self.is_held() or any(state.is_held() for state in self._states)
+
+    def lend(self) -> Loan | None:
+        """Within `locked`, let rows be read later, unless someone could change them unannounced."""
+        if (loan := self._open_loan()) is None:
+            loan = Loan()
+            self.loan = weakref.ref(loan)
+            if self.is_held():
+                return None
+        return loan
+
+    def _open_loan(self) -> Loan | None:
+        return None if self.loan is None else self.loan()
+
+    def recall(self) -> None:
+        """Announce a write, so that the rows that were lent are read now."""
+        if self.loan is not None:
+            with locked((self,)):
+                if (loan := self._open_loan()) is not None:
+                    for read_now in loan.borrowers:
+                        read_now()
+                self.loan = None
 
     @property
     def is_settled(self) -> bool:
@@ -80,12 +154,37 @@ class RowStore:
 
     def settle(self, rows: np.ndarray | None = None) -> None:
         """Bring these checked `rows` (contiguous int64) up to date, or all of them."""
-        if (backlog := self.backlog) is not None:
-            steps = backlog.steps
+        if (backlog := self.backlog) is None:
+            return
+        if self.early_reads is not None:
+            self.early_reads.note(rows, len(self.unsettled))
+        if rows is not None:
             backlog.settle(as_pairs(self.unsettled), rows)
-            # Another thread may have made a step meanwhile, which the rows still owe.
-            if rows is None and backlog.steps == steps and self.backlog is backlog:
-                self.backlog = None
+            return
+        with locked((self,)):
+            if (backlog := self.backlog) is not None:
+                steps, self.passes = backlog.steps, self.passes + 1
+                backlog.settle(as_pairs(self.unsettled), None)
+                if backlog.steps == steps:  # PyTorch's steps take no lock, and the rows would owe theirs
+                    self.backlog = None
+                    if self._last_settling is not None:
+                        self._last_settling.detach()
+
+    def start_backlog(self, rule: Rule, state: RowState) -> None:
+        """Begin to defer. Memory that outlasts this store gets its steps before it is left to others."""
+        self.backlog = backlog = Backlog(as_pairs(self.unsettled), rule, state)
+        if self.may_be_file() or state.process is not None:
+            _settle_at_fork()
+            _shared_with_children.add(self)
+        if self._outlasts_store():
+            self._last_settling = weakref.finalize(self, backlog.settle, as_pairs(self.unsettled), None)
+            self._last_settling.atexit = self.may_be_file()
+
+    def may_be_file(self) -> bool:
+        return self.is_mapped
+
+    def _outlasts_store(self) -> bool:
+        return self.is_held()
 
     def reading(self, rows: np.ndarray) -> AbstractContextManager[None]:
         """Return a block in which these checked `rows` of `unsettled` may be read. It settles them."""
@@ -95,12 +194,23 @@ class RowStore:
 
     def replace(self, rows: np.ndarray) -> None:
         """Hold another array from now on."""
-        self.settle()  # for the state's sake
-        self.unsettled, self.is_mapped = rows, mapping_of(rows) is not None
-        self.mark_written()
+        with locked((self,)):
+            self.read()  # which settles the state too
+            self.unsettled, self.is_mapped = rows, mapping_of(rows) is not None
+            self.mark_loaded()
 
     def mark_written(self) -> None:
         self.version += 1
+
+    def mark_loaded(self) -> None:
+        self.version += 1
+        self.loads += 1
+
+    def fingerprint(self) -> str | None:
+        """Tells this table from others of its shape, by a sample."""
+        rows = np.atleast_1d(self.read())
+        sample = rows[:: 1 + rows.nbytes // _SAMPLE_BYTES]
+        return xxh3_64_hexdigest(sample.tobytes())
 
     def __getstate__(self) -> dict[str, Any]:
         return {"unsettled": self.read(), "layout": self.layout}
@@ -121,14 +231,25 @@ class RowStore:
             arrays[rule.state[0]].fill(rule.initial)
         state = RowState(arrays, os.getpid() if on_disk and arrays else None)
         state.is_zero = not rule.initial
+        self.reattach(state)
         return state
 
     def reattach(self, state: RowState) -> None:
-        """Learn of state that was copied together with this store."""
+        """Learn of state, such as what was copied together with this store."""
+        if not isinstance(self._states, weakref.WeakSet):
+            self._states = weakref.WeakSet()
+        self._states.add(state)
 
     def arrays_to_load(self, state: RowState, saved: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The arrays into which the `saved` ones of `state` are to be copied, if they fit."""
         return state.arrays
+
+    def fingerprint_for(self, state: RowState) -> str | None:
+        """That of the table to which `state` belongs."""
+        return self.fingerprint()
+
+    def check_state(self, state: RowState) -> None:
+        """Raise if `state` was loaded for other rows than these."""
 
     def fitted(self, gradient: Any) -> Any:
         """`gradient` as it applies to the present rows."""
@@ -137,6 +258,8 @@ class RowStore:
     def end_step(self, *, applied: bool) -> None:
         """Note that a step has been applied to the store, or has passed it by."""
         self.version += applied
+        if applied and self.early_reads is not None:
+            self.early_reads.clear()
 
 
 class RowState:
@@ -144,6 +267,8 @@ class RowState:
 
     is_zero = False  # known to be, because the arrays are new and nobody has had them
     is_loaded = False  # since the last step
+    loaded_for: str | None = None  # then, the fingerprint of the table that it was saved with, if known
+    has_warned = False  # that the table is swept
     process: int | None = None
 
     def __init__(self, arrays: dict[str, np.ndarray], process: int | None = None) -> None:
@@ -156,6 +281,17 @@ class RowState:
             self.check_writable()
         return [*map(self.arrays.__getitem__, names)]
 
+    def is_held(self) -> bool:
+        """Whether someone else can reach the arrays, or the dict of them."""
+        if sys.getrefcount(self.arrays) > 2:
+            return True
+        return any(
+            is_held(self.arrays, name, self._room_of(name), bool(self.process)) for name in self.arrays
+        )
+
+    def _room_of(self, name: str) -> object:
+        return None
+
     def check_writable(self) -> None:
         if self.process is not None and self.process != os.getpid():
             raise RuntimeError(
@@ -165,6 +301,17 @@ class RowState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowState, (self.arrays,)  # a copy is in memory
+
+
+@functools.cache
+def _settle_at_fork() -> None:
+    """A child that caught up on its own would apply the steps to its parent's files a second time."""
+
+    def settle() -> None:
+        for store in list(_shared_with_children):
+            store.settle()
+
+    os.register_at_fork(before=settle)
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class LazySum(Entries):
 
     @property
     def count(self) -> int:
-        return self._count
+        return len(self.indices) if self._tree is None else self._count
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -55,6 +55,12 @@ class LazySum(Entries):
 
     def with_scale(self, scale: float) -> Entries:
         return self._waiting_twin(scale) or super().with_scale(scale)
+
+    def as_of(self, n_rows: int) -> Entries:
+        if (twin := self._waiting_twin(self.scale)) is None:
+            return super().as_of(n_rows)
+        twin.n_rows = n_rows  # each term keeps its own moment until they are joined
+        return twin
 
     def _waiting_twin(self, scale: float) -> LazySum | None:
         """The same terms under another scale, unless they have been joined."""

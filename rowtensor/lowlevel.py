@@ -5,19 +5,39 @@ not for users: it is outside the promise that programs keep working, and any rel
 """
 
 from . import _rules as rules
+from ._backlog import EarlyReads
 from ._bag import check_bag, planned_bag
 from ._blocks import SCRATCH, BlockProgram, Place
 from ._checks import as_array, as_ids, as_int, as_values, checked_ids
 from ._disk import Directory
 from ._dtypes import accumulator, bfloat16, cast, finfo, is_floating, is_half, is_inexact
 from ._elementwise import common_dtype
-from ._entries import Entries, RowsSoFar
+from ._entries import Entries
 from ._extras import require
 from ._factors import BestItems, RowLists, Sketch, best_of_draws, solve_rows
 from ._growing_store import GrowingState
-from ._kernels import Addition, Opcode, Update, apply_updates, short_addition, uninterrupted
+from ._kernels import (
+    Addition,
+    Opcode,
+    Update,
+    apply_updates,
+    can_change,
+    is_held,
+    locked,
+    short_addition,
+    uninterrupted,
+)
 from ._key_index import distinct
-from ._keyed_store import MAX_CANDIDATES, NO_ROW, STORE_TYPES, KeyedStore, new_roster, no_rows
+from ._keyed_store import (
+    KEYED_INIT,
+    MAX_CANDIDATES,
+    MIN_COUNT,
+    NO_ROW,
+    STORE_TYPES,
+    KeyedStore,
+    new_roster,
+    no_rows,
+)
 from ._keys import as_keys, owners_of
 from ._layers import add_bias, column_sums, where_positive, worth_a_pass
 from ._lookup import LookupPlan, plan_lookup, planned_lookup
@@ -29,24 +49,30 @@ from ._room import MOST_ROWS
 from ._rules import Rule, arguments_of, rule_for
 from ._segments import SegmentPlan, planned_segments
 from ._step import Step
-from ._store import PLAIN, Layout, RowState, RowStore, Shard, as_store, logging_reads
+from ._store import PLAIN, Layout, RowState, RowStore, Shard, as_store, logging_reads, unreplicated_stores
 from ._stored_array import StoredArray, stored_rows, stored_state
+from ._tenancy import Claim, RowsSoFar, latest
 from ._tensors import entries_of, from_entries
 from ._threads import join_openmp_team, share_cores
-from ._warnings import DensifyWarning
+from ._warnings import WARNED_BYTES, DensifyWarning, warn_of_dense_cost
 
 __all__ = [
+    "KEYED_INIT",
     "MAX_CANDIDATES",
+    "MIN_COUNT",
     "MOST_ROWS",
     "NO_ROW",
     "PLAIN",
     "SCRATCH",
     "STORE_TYPES",
+    "WARNED_BYTES",
     "Addition",
     "BestItems",
     "BlockProgram",
+    "Claim",
     "DensifyWarning",
     "Directory",
+    "EarlyReads",
     "Entries",
     "GrowingState",
     "KeyedStore",
@@ -78,6 +104,7 @@ __all__ = [
     "as_values",
     "best_of_draws",
     "bfloat16",
+    "can_change",
     "cast",
     "check_bag",
     "checked_ids",
@@ -90,8 +117,11 @@ __all__ = [
     "from_entries",
     "is_floating",
     "is_half",
+    "is_held",
     "is_inexact",
     "join_openmp_team",
+    "latest",
+    "locked",
     "logging_reads",
     "measure",
     "new_roster",
@@ -112,6 +142,8 @@ __all__ = [
     "stored_rows",
     "stored_state",
     "uninterrupted",
+    "unreplicated_stores",
+    "warn_of_dense_cost",
     "where_positive",
     "worth_a_pass",
     "zeros",

@@ -36,7 +36,8 @@ def model(work: Model, batches: list[Any]) -> Trial:
     """The lookups, the products, and one step of the optimizer."""
     rng = np.random.default_rng(0)
     layers, _, optimizer = ours.parts_of(work)
-    douts = [random_values(rng, layer(ids).shape) for layer, ids in zip(layers, batches[0], strict=False)]
+    shapes = [layer(ids).shape for layer, ids in zip(layers, batches[0], strict=False)]
+    douts = [ours.read_only(random_values(rng, shape)) for shape in shapes]
     dense = [random_values(rng, param.shape) for param in optimizer.params[len(layers) :]]
     products = _products(work, rng)
 
@@ -52,6 +53,6 @@ def model(work: Model, batches: list[Any]) -> Trial:
         return found[0][0]
 
     def result(run: Run) -> Result:
-        return {"rows": work.result(batches[0], layers[0].weight.data)(run)["rows"]}
+        return {"rows": work.result(batches[0], layers[0].weight)(run)["rows"]}
 
     return Trial({"": run}, result, state=lambda: ours.state_of(optimizer))

@@ -24,7 +24,7 @@ _OPTIMIZERS: dict[str, Any] = {
     "sgd": sg.optim.SGD,
     "adagrad": partial(sg.optim.Adagrad, eps=EPS),
     "rowwise": partial(sg.optim.RowWiseAdagrad, eps=EPS),
-    "adam": partial(sg.optim.Adam, eps=EPS),
+    "adam": partial(sg.optim.Adam, eps=EPS, lazy=True),
 }
 
 
@@ -42,9 +42,15 @@ def _layer(work: Step) -> Any:
     return layer
 
 
+def read_only(array: np.ndarray) -> np.ndarray:
+    """So that a gradient borrows it, as the peers' gradients do any array."""
+    array.flags.writeable = False
+    return array
+
+
 def _inputs(work: Step, batches: list[StepBatch]) -> list[tuple[tuple[np.ndarray, ...], np.ndarray]]:
     return [
-        ((ids,) if offsets is None else (ids, offsets), dout.astype(work.dtype, copy=False))
+        ((ids,) if offsets is None else (ids, offsets), read_only(dout.astype(work.dtype, copy=False)))
         for ids, offsets, dout in batches
     ]
 
@@ -61,9 +67,7 @@ def step(work: Step, batches: list[StepBatch]) -> Trial:
         optimizer.step(pullback(dout))
         return out
 
-    return Trial(
-        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(state_of, optimizer)
-    )
+    return Trial({"": run}, step_result(work, batches[0], layer.weight), state=partial(state_of, optimizer))
 
 
 def keyed(work: Keyed, batches: list[StepBatch]) -> Trial:
@@ -78,7 +82,7 @@ def keyed(work: Keyed, batches: list[StepBatch]) -> Trial:
 
     def run(keys: np.ndarray, dout: np.ndarray) -> np.ndarray:
         out, pullback = sg.vjp(layer, keys, wrt=optimizer.params)
-        optimizer.step(pullback(dout))
+        optimizer.step(pullback(read_only(dout)))
         return out
 
     clear()
@@ -103,9 +107,7 @@ def guarded_step(work: Step, batches: list[StepBatch]) -> Trial:
             raise RuntimeError(f"the step was to be clipped and applied: {outcome}")
         return outcome.aux
 
-    return Trial(
-        {"": run}, step_result(work, batches[0], layer.weight.data), state=partial(state_of, optimizer)
-    )
+    return Trial({"": run}, step_result(work, batches[0], layer.weight), state=partial(state_of, optimizer))
 
 
 def coalesce(work: Coalesce, batches: list[Any]) -> Trial:
@@ -177,9 +179,9 @@ def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
         return sg.losses.binary_cross_entropy(logits, clicks)
 
     params = [table.weight, *bottom.parameters(), *top.parameters()]
-    kind: Any = partial(sg.optim.AdamW, lazy=False) if work.optimizer == "adamw" else sg.optim.Adagrad
+    kind: Any = partial(sg.optim.AdamW, deferred=False) if work.optimizer == "adamw" else sg.optim.Adagrad
     optimizer = kind(params, lr=work.lr, eps=work.eps)
-    result = dlrm_result(work, batches[0][1], table.weight.data, bottom.layers[0].weight.data)
+    result = dlrm_result(work, batches[0][1], table.weight, bottom.layers[0].weight.data)
     return Trial({"": _training(loss, optimizer, batches)}, result, state=partial(state_of, optimizer))
 
 
@@ -215,6 +217,4 @@ def model(work: Model, batches: list[Any], wrap: Any = lambda loss: loss) -> Tri
         return work.loss(_OPS, networks, *rows, *batch[len(layers) :])
 
     run = _training(wrap(loss), optimizer, batches)
-    return Trial(
-        {"": run}, work.result(batches[0], layers[0].weight.data), state=partial(state_of, optimizer)
-    )
+    return Trial({"": run}, work.result(batches[0], layers[0].weight), state=partial(state_of, optimizer))

@@ -24,7 +24,9 @@ class DefaultValues(griffe.Extension):
         for parameter in func.parameters:
             if isinstance(name := parameter.default, griffe.ExprName) and name.name.isupper():
                 with suppress(KeyError):  # not every kind of assignment is read
-                    parameter.default = func.modules_collection[name.canonical_path].value
+                    value = func.modules_collection[name.canonical_path].value
+                    is_marked = str(value).startswith("_Default")  # a number in a private subclass
+                    parameter.default = value.arguments[0] if is_marked else value
 
 
 class Primitives(griffe.Extension):

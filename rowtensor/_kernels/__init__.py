@@ -38,9 +38,11 @@ from .formulas import Formula
 from .grouping import group_by_row
 from .groups import Groups
 from .history import History, Method
+from .holders import can_change, is_held
 from .ids import Outside, bag_of_each, resolve_ids, spans
 from .keys import draw_rows, erase_keys, find_keys, insert_keys, move_slots, stamp_rows
 from .least_squares import solve_rows
+from .locks import locked
 from .lookups import gather, row_dots
 from .maxima import max_bags
 from .memory import new_array

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
-import warnings
 from typing import Any
 
 import numpy as np
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import DensifyWarning, Entries, accumulator, entries_of, from_entries
+from rowtensor.lowlevel import (
+    WARNED_BYTES,
+    Entries,
+    accumulator,
+    entries_of,
+    from_entries,
+    warn_of_dense_cost,
+)
 
 from ._dense import Scatter, assemble, cast, unbroadcast
 from ._fusing import fused
@@ -20,11 +24,9 @@ from ._tape import Node
 from ._trace import Traced
 from ._traced_sparse import SPARSE_TYPES, TracedSparse, add_traced_sparse, make_sparse
 
-_WARN_FROM_BYTES = 64 * 2**20
 # A gradient counts as sparse if indexing reached less than this share of it. Values inside a model are sliced
 # as a matter of course, so theirs must be far smaller than that of a table.
 _SPARSE_SHARE_OF_INPUT, _SPARSE_SHARE_OF_OTHERS = 1 / 2, 1 / 1024
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def densify(gradient: Any, op: str) -> Any:
@@ -39,14 +41,10 @@ def densify(gradient: Any, op: str) -> Any:
 
 def _warn_if_large(shape: tuple[int, ...], dtype: np.dtype[Any], reason: str) -> None:
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _WARN_FROM_BYTES:
-        return
-    # Blame the user's line: Python shows a warning once for each line that it is attributed to.
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    message = f"a sparse gradient of shape {shape} is made dense ({nbytes / 2**20:.0f} MiB): {reason}"
-    warnings.warn(message, DensifyWarning, stacklevel=level)
+    if nbytes >= WARNED_BYTES:
+        warn_of_dense_cost(
+            f"a sparse gradient of shape {shape} is made dense ({nbytes / 2**20:.0f} MiB): {reason}"
+        )
 
 
 def cast_gradient(gradient: Any, dtype: np.dtype[Any]) -> Any:
@@ -167,19 +165,6 @@ class Sum:
         if self.dense is not None:
             self._add_traced(self.dense)
         return cast(self.traced, self.dtype)
-
-
-def lengthened(gradient: Any, node: Node, shape: tuple[int, ...], op: str) -> Any:
-    """Return a gradient for `node`, with rows of zeros appended to give it `shape`."""
-    alone = Sum(node)
-    alone.add(gradient, op)
-    gradient = alone.total()
-    if type(gradient) is RowTensor:
-        entries = entries_of(gradient)
-        return from_entries(entries.moved(entries.indices, shape[0], is_coalesced=entries.is_coalesced))
-    if type(gradient) in SPARSE_TYPES:
-        return make_sparse(gradient.indices, gradient.values, shape)
-    return np.concatenate([gradient, np.zeros((shape[0] - len(gradient), *shape[1:]), gradient.dtype)])
 
 
 def _add_sparse(parts: list[Any]) -> Any:

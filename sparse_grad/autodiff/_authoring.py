@@ -6,7 +6,7 @@ from ._fusing import fused, fusing
 from ._operand import constant, is_traced, plain, resolve, source_of
 from ._recording import keeps_sparse, no_gradient, primitive, record_joint, rule_for
 from ._registry import implements, registered
-from ._trace import Joint, record
+from ._trace import Joint, kept, record
 from ._traced_sparse import TracedSparse, is_sparse, key_of, make_sparse
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "is_sparse",
     "is_traced",
     "keeps_sparse",
+    "kept",
     "key_of",
     "make_sparse",
     "no_gradient",

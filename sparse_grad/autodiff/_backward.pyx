@@ -3,8 +3,10 @@
 import numpy as np
 
 from rowtensor import RowTensor
+from rowtensor.lowlevel import RowsSoFar
 
-from ._accumulate import Sum, densify, lengthened
+from ._accumulate import Sum, densify
+from ._growing import GrowingSum
 from ._operand import Unevaluated
 from ._trace import Traced
 
@@ -49,9 +51,11 @@ cpdef send(dict pending, target, gradient, op):
         return
     key, shape, dtype = target
     total = pending.get(key)
-    if total is not None and total.shape != shape:  # the op ran before a keyed table grew
-        gradient, shape = lengthened(gradient, target, total.shape, op), total.shape
-        target = key, shape, dtype
+    if shape and type(shape[0]) is RowsSoFar:
+        if total is None:
+            total = pending[key] = GrowingSum()
+        total.add(gradient, target, op)
+        return
     is_usable = type(gradient) in USABLE_AS_IS or isinstance(gradient, Unevaluated)
     if is_usable and gradient.dtype is dtype and gradient.shape == shape:
         if total is None:
@@ -72,7 +76,7 @@ cpdef send(dict pending, target, gradient, op):
 cdef receive(dict pending, node, bint is_input=False):
     """Remove and return the gradient of `node`, or None if none has reached it."""
     gradient = node and pending.pop(node[0], None)
-    if type(gradient) is Sum:
+    if type(gradient) is Sum or type(gradient) is GrowingSum:
         gradient = gradient.total(is_input)
     return gradient._plain() if isinstance(gradient, Unevaluated) else gradient
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import as_values, entries_of
+from rowtensor.lowlevel import STORE_TYPES, RowStore, as_values, entries_of, locked
 
 from ._accumulate import cast_gradient
-from ._fusing import before_write, fusing, handed_out
-from ._operand import Operand, is_traced, plain, resolve
-from ._recording import keeps_sparse, record_joint
+from ._fusing import fusing
+from ._operand import Operand, is_traced, plain, resolve, source_of
+from ._recording import keeps_sparse, kept_settings, record_joint
 from ._results import detached
-from ._trace import record
+from ._trace import handed_out, record
 from ._traced_sparse import TracedSparse, is_sparse, make_sparse
 from ._transforms import is_transposing
 from ._tree import children, leaves, map_tree, matching_leaves, with_leaves
@@ -39,22 +40,26 @@ def custom_op(forward: Callable[..., Any], bprop: Callable[..., Any]) -> Callabl
 
     @functools.wraps(forward, updated=())
     def op(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(map(resolve, args))
-        before_write()  # it may refill the buffer that it returned before
-        result = forward(*map(plain, args), **kwargs)
-        if any(map(is_traced, leaves(result))):
-            raise TypeError(f"{name} must get each traced value as a positional argument of its own")
+        args = tuple(arg._unread() if isinstance(arg, Operand) else arg for arg in args)
         if not any(map(is_traced, args)):
-            return result
-        kwargs = {key: _copy_if_ids(value) for key, value in kwargs.items()}
+            return _untraced(forward(*map(_given, args), **kwargs), name)
+        tables = {
+            i: _Table(store) for i, arg in enumerate(args) if type(store := source_of(arg)) in STORE_TYPES
+        }
+        inputs = [tables[i].array if i in tables else _given(arg) for i, arg in enumerate(args)]
+        result = _untraced(forward(*inputs, **kwargs), name)
+        kwargs = kept_settings(kwargs)
 
-        def rule(out: Any, *values: Any) -> Any:
+        def rule(out: Any, *given: Any) -> Any:
+            held = [tables[i] if i in tables and not is_traced(x) else x for i, x in enumerate(given)]
+
             def pullback(dout: Any) -> list[Any]:
+                values = [x.array if type(x) is _Table else _unshared(x) for x in held]
                 dout = tuple(map(_own, dout, out)) if isinstance(out, tuple) else _own(dout, out)
                 if by_keyword:
-                    gradients = bprop(*values, out=out, dout=dout, **kwargs)
+                    gradients = bprop(*values, out=map_tree(_unshared, out), dout=dout, **kwargs)
                 else:
-                    gradients = bprop(*values, out, dout, **kwargs)
+                    gradients = bprop(*values, map_tree(_unshared, out), dout, **kwargs)
                 return _checked_gradients(gradients, values, out, name)
 
             return pullback
@@ -63,7 +68,7 @@ def custom_op(forward: Callable[..., Any], bprop: Callable[..., Any]) -> Callabl
             result = tuple(_as_result(item, name) for item in result)
         else:
             result = _as_result(result, name)
-        return record_joint(name, result, [_copy_if_ids(arg) for arg in args], rule)
+        return record_joint(name, result, args, rule)
 
     return op
 
@@ -76,14 +81,45 @@ def _takes_dout_by_keyword(bprop: Callable[..., Any]) -> bool:
     return dout is not None and dout.kind is dout.KEYWORD_ONLY
 
 
-def _copy_if_ids(arg: Any) -> Any:
-    is_ids = type(arg) is list or (isinstance(arg, np.ndarray) and arg.dtype.kind in "biu")
-    return arg.copy() if is_ids else arg
+class _Table:
+    """A Parameter's present values, which are copied only when someone is about to get at them.
+
+    A custom op may be a lookup of the user's own, which must not cost by the size of the table.
+    """
+
+    def __init__(self, store: RowStore) -> None:
+        with locked((store,)):
+            store.settle()
+            self._loan = store.lend()
+            self.array = store.unsettled
+            if self._loan is None:
+                self._copy()
+            else:
+                copy = weakref.WeakMethod(self._copy)
+                self._loan.borrowers.append(lambda: (method := copy()) and method())
+
+    def _copy(self) -> None:
+        self.array, self._loan = np.array(self.array) if self.array.flags.writeable else self.array, None
+
+
+def _given(arg: Any) -> Any:
+    return arg.read() if type(arg) in STORE_TYPES else handed_out(arg)
+
+
+def _untraced(result: Any, name: str) -> Any:
+    if any(map(is_traced, leaves(result))):
+        raise TypeError(f"{name} must get each traced value as a positional argument of its own")
+    return result
+
+
+def _unshared(x: Any) -> Any:
+    """Other pullbacks may share an array of the tape's. A read-only one is safe as it is."""
+    return detached(x) if isinstance(x, np.ndarray) and x.flags.writeable else x
 
 
 def _as_result(value: Any, name: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        return value
+        return detached(value)  # `forward` may refill it at its next call
     if isinstance(value, int | float | complex):
         return np.asarray(value)[()]
     raise TypeError(f"{name} must return an array, a number or a tuple of them, got {type(value).__name__}")
@@ -102,7 +138,7 @@ def _taken_back(gradient: Any, name: str) -> Any:
     )
 
 
-def _checked_gradients(gradients: Any, args: tuple[Any, ...], out: Any, name: str) -> list[Any]:
+def _checked_gradients(gradients: Any, args: list[Any], out: Any, name: str) -> list[Any]:
     if not isinstance(gradients, tuple | list):
         gradients = (gradients,)
     if len(gradients) != len(args):
@@ -149,12 +185,15 @@ def grad_hook(x: Any, fn: Callable[[Any], Any]) -> Any:
 
 
 def stop_gradient(x: Any) -> Any:
-    """Return the value of `x`, or of nested containers of values, as a constant. Nothing is copied."""
+    """Return the value of `x`, or of nested containers of values, as a constant.
+
+    A Parameter or an argument is not copied. A computed value is, so that writing to it changes no gradient.
+    """
 
     def constant(leaf: Any) -> Any:
         if isinstance(leaf, TracedSparse):
-            return make_sparse(leaf.indices, plain(leaf.values), leaf.shape)
-        return handed_out(plain(leaf)) if isinstance(leaf, Operand) else leaf
+            return make_sparse(leaf.indices, handed_out(leaf.values), leaf.shape)
+        return handed_out(leaf) if isinstance(leaf, Operand) else leaf
 
     return map_tree(constant, x)
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowtensor.lowlevel import Layout, RowStore, Shard, is_inexact
+from rowtensor.lowlevel import RowStore, is_inexact
+from sparse_grad import _migrations
 
 from ._array_like import DIRECT_OPERANDS, ArrayOperand
-from ._fusing import handed_out
 from ._registry import IMPLEMENTATIONS
 from ._trace import innermost
 
@@ -28,6 +28,9 @@ class Parameter(ArrayOperand):
     a part of them (``"sharded"``) or values of its own (``"local"``).
     """
 
+    # A Module has found it only in a dataclass or the like, which a migration must know.
+    _is_in_record = False
+
     def __init__(self, array: ArrayLike, name: str | None = None, placement: str = "replicated") -> None:
         self._store = RowStore(_trainable(array))
         self.name = name
@@ -35,15 +38,12 @@ class Parameter(ArrayOperand):
 
     @property
     def data(self) -> np.ndarray:
-        """The array itself. No gradient flows through it."""
-        return handed_out(self._store.read())
+        """The array itself. No gradient flows through it. While you keep it, no update is deferred."""
+        return self._store.read()
 
     @data.setter
     def data(self, array: ArrayLike) -> None:
-        if hasattr(self, "_store"):
-            self._store.replace(_trainable(array))
-        else:  # in the constructor of a subclass
-            self._store = RowStore(_trainable(array))
+        self._store.replace(_trainable(array))
 
     @property
     def placement(self) -> str:
@@ -57,7 +57,7 @@ class Parameter(ArrayOperand):
         self._store.layout = self._store.layout._replace(placement=placement)
 
     def __getitem__(self, key: Any) -> Any:
-        if not self._store.is_settled and type(key) is np.ndarray and key.dtype.kind in "iu" and key.ndim:
+        if type(key) is np.ndarray and key.dtype.kind in "iu" and key.ndim and not self._store.is_settled:
             return IMPLEMENTATIONS[operator.getitem][0](self, key)  # a lookup settles only its own rows
         return super().__getitem__(key)
 
@@ -81,16 +81,7 @@ class Parameter(ArrayOperand):
         return {**vars(self), "_store": copy.copy(self._store)}  # even a shallow copy may be given other data
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_store" not in state:  # pickled by release 0.1
-            starts, partition = (
-                state.pop("_fields", None),
-                state.pop("partition") if "_is_shard_of_layer" in state else None,
-            )
-            fields = None if starts is None else tuple(np.diff(starts).tolist())
-            shard = None if partition is None else Shard(partition, state.pop("rank"), partition.size)
-            state.pop("_updated_at", None)
-            state["_store"] = RowStore(state.pop("_data"), Layout(fields, state.pop("placement"), shard))
-        vars(self).update(state)
+        vars(self).update(_migrations.parameter_attributes(state))
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"name={self.name!r}, "

@@ -4,6 +4,9 @@ A *rule* is called as ``rule(out, *args)`` right after the op has run. It return
 argument, a function from the gradient of the result to the gradient of that argument, or one `Joint` for all.
 Only the pullbacks of traced arguments are kept. Under nested differentiation `out`, `args` and the gradient
 are themselves traced, so pullbacks compute with differentiable functions.
+
+A rule may be called twice, and has no effects. Its arguments are safe to keep; any other array of the user's
+must pass through `kept`.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from typing import Any
 from ._fusing import fusing
 from ._operand import Operand, map_operands, plain
 from ._registry import F, Function, implements
-from ._trace import Joint, active_traces, plain_values, record
+from ._trace import Joint, active_traces, innermost, plain_values, record
 
 
 def record_joint(name: str, out: Any, args: Sequence[Any], rule: Function, *, always: bool = False) -> Any:
@@ -42,7 +45,7 @@ def primitive(forward: Function, name: str | None = None) -> Callable[[Function]
                 if isinstance(value, Operand):
                     args, kwargs = _by_position(signature, args, kwargs, op_name)
                     break
-            bound = functools.partial(rule, **kwargs) if kwargs else rule
+            bound = functools.partial(rule, **kept_settings(kwargs)) if kwargs else rule
             if (fuser := fusing.get()) and (out := fuser.apply(op_name, bound, args, kwargs)) is not None:
                 return out
             return record(op_name, forward(*plain_values(args), **kwargs), args, bound)
@@ -74,6 +77,12 @@ def keeps_sparse(pullback: F) -> F:
     """Mark a pullback as taking sparse gradients too. Any other is given a dense one."""
     pullback.keeps_sparse = True  # type: ignore[attr-defined]
     return pullback
+
+
+def kept_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return keyword arguments as they are now, for a pullback."""
+    trace = innermost.get()
+    return kwargs if trace is None else {key: trace.kept(value) for key, value in kwargs.items()}
 
 
 def _by_position(

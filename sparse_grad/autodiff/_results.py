@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import empty, entries_of, from_entries
+from rowtensor.lowlevel import can_change, empty, entries_of, from_entries
 
 from ._operand import Operand
 from ._parameter import Parameter
@@ -18,8 +18,23 @@ from ._tape import Node
 _STORED_SPARSE = frozenset({RowTensor, COOTensor})
 
 
-def finished(found: list[Any], inputs: list[tuple[Any, Node | None]], douts: Sequence[Any]) -> list[Any]:
+def buffers_of(douts: Sequence[Any]) -> dict[int, bool]:
+    """Whether each dout can change, by the `id` of its memory. Ask before a gradient holds that."""
+    buffers = {}
+    for dout in douts:
+        values = entries_of(dout).source if type(dout) in _STORED_SPARSE else dout
+        if isinstance(values, np.ndarray):
+            buffers[id(values if values.base is None else _buffer_of(values))] = can_change(values)
+    return buffers
+
+
+def finished(found: list[Any], inputs: list[tuple[Any, Node | None]], douts: dict[int, bool]) -> list[Any]:
     """Return the gradients `found` for `inputs`, copying one only if it is a view of something shared."""
+    # A sparse gradient may borrow a read-only dout, which makes the backward pass of a lookup free.
+    if True in douts.values():
+        found = [
+            detached(g) if type(g) in _STORED_SPARSE and douts.get(id(_buffer_of(g))) else g for g in found
+        ]
     if len(found) == 1 and type(found[0]) is RowTensor:
         return found
     sparse_in: dict[int, list[int]] = {}
@@ -29,9 +44,7 @@ def finished(found: list[Any], inputs: list[tuple[Any, Node | None]], douts: Seq
     for group in sparse_in.values():
         for i in _overlapping(found, group) if len(group) > 1 else ():
             found[i] = detached(found[i])
-    # A sparse gradient may borrow a dout, which is what makes the backward pass of a lookup free.
-    taken = {id(_buffer_of(d)) for d in douts if isinstance(d, np.ndarray) or type(d) in _STORED_SPARSE}
-    taken.update(sparse_in)
+    taken = {*douts, *sparse_in}
     for i, (source, node) in enumerate(inputs):
         if found[i] is None and node is not None:
             found[i] = _zero(source, node)

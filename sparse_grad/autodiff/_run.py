@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ._backward import backward, send
 from ._fusing import fusing
 from ._operand import Operand, resolve
 from ._parameter import Gradients, Parameter
-from ._results import finished
+from ._results import buffers_of, finished
 from ._tape import Node, Pending, Tape
 from ._trace import Trace, Traced, innermost
 from ._traced_sparse import TracedSparse, make_sparse
@@ -42,7 +43,7 @@ class Run:
     or None where the leaf does not depend on the targets.
     """
 
-    __slots__ = ("fuser", "inputs", "layout", "only_parameters", "outputs", "read", "tape", "value")
+    __slots__ = ("claims", "fuser", "inputs", "layout", "only_parameters", "outputs", "read", "tape", "value")
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Run:
     ) -> None:
         trace = Trace()
         self.tape: Tape = trace.tape  # type: ignore[assignment]
-        self.read = trace.parameters
+        self.read, self.claims = trace.parameters, trace.claims
         self.inputs: list[tuple[Any, Node | None]] = []
         self.layout: list[Any] = []  # for each target, its containers
         self.only_parameters = True
@@ -86,15 +87,14 @@ class Run:
             trace.end()  # within the `try`, since Ctrl-C may arrive here too
         except BaseException:
             trace.end()
-            self.fuser = trace.fuser
-            self.settle()
+            self._give_up()
             raise
         self.fuser = trace.fuser
 
-    def settle(self) -> None:
-        """Compute the lazy arrays that are still held, since what they read may change from now on."""
-        if self.fuser is not None:
-            self.fuser.before_write()
+    def _give_up(self) -> None:
+        """No gradient will come, though the traceback may keep the claims alive."""
+        for claim in self.claims:
+            claim.close()
 
     def _follow_leaf(self, trace: Trace, leaf: Any) -> Any:
         if isinstance(leaf, Parameter):
@@ -130,19 +130,23 @@ class Run:
             if node := self.outputs[i]:
                 send(pending, node, dout, "the result")
         tape = self.tape.copy() if keep_tape else self.tape
-        if self.fuser is None or not self.fuser.sources:
-            return backward(tape, pending, self.inputs)
-        before, self.fuser.is_backward = fusing.get(), True
         try:
-            fusing.set(self.fuser)
-            return backward(tape, pending, self.inputs, self.fuser)
-        finally:
-            fusing.set(before)
-            self.settle()
+            if self.fuser is None or not self.fuser.sources:
+                return backward(tape, pending, self.inputs)
+            return copy_context().run(self._pull_back_fused, tape, pending)
+        except BaseException:
+            self._give_up()
+            raise
+
+    def _pull_back_fused(self, tape: Tape, pending: Pending) -> list[Any]:
+        self.fuser.is_backward = True
+        fusing.set(self.fuser)
+        return backward(tape, pending, self.inputs, self.fuser)
 
     def gradients(self, douts: Sequence[Any], keep_tape: bool) -> tuple[Any, ...]:
         """Return one gradient for each target, in the form that users are promised."""
-        found = finished(self.pull_back(douts, keep_tape), self.inputs, douts)
+        buffers = buffers_of(douts)
+        found = finished(self.pull_back(douts, keep_tape), self.inputs, buffers)
         if self.only_parameters:
             return Gradients(found, self.layout)
         arranged = with_leaves(self.layout, found)

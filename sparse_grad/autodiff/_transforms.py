@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import as_values
+from rowtensor.lowlevel import as_values, is_held
 
 from ._operand import Operand, plain, resolve
 from ._parameter import Parameter
+from ._results import detached
 from ._run import Run, Target, is_differentiable, is_settings
 from ._traced_sparse import is_sparse, make_sparse, values_at
-from ._tree import is_record, leaves, matching_leaves, with_leaves
+from ._tree import is_record, leaves, map_tree, matching_leaves, with_leaves
 
 # True while `jvp` runs pullbacks only to learn the linear map that they compute.
 is_transposing: ContextVar[bool] = ContextVar("sparse_grad_is_transposing", default=False)
@@ -72,15 +73,19 @@ def vjp(f: Callable[..., Any], *args: Any, wrt: Any = None) -> tuple[Any, Callab
 
     ``pullback(dout)`` takes the gradient of `out`, in the same structure, and returns a tuple with the
     gradient of each item of `wrt`: by default every argument, with None for those that are not floating or
-    complex. It may be called again, but raises RuntimeError once a Parameter that `f` used has been updated.
+    complex. A sparse gradient borrows a read-only `dout`, and copies any other.
+
+    The pullback may be called again, but raises RuntimeError once a Parameter that `f` used has been updated.
     """
     run = (
         Run(f, args, {}, list(range(len(args))), is_record)
         if wrt is None
         else Run(f, args, {}, _targets(wrt))
     )
-    run.settle()
-    out = run.value
+    # The caller may write to the result, and the tape may have kept it.
+    is_alone = type(run.value) is np.ndarray and not is_held(run, "value")
+    out = run.value if is_alone else map_tree(detached, run.value)
+    run.value = None
     versions = [(param, param._store.version) for param in run.read]
 
     def pullback(dout: Any) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ differs on another rank, such as a random state or a local Parameter, goes into 
 
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,15 +14,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_128
 
+from rowtensor.lowlevel import RowStore, locked
 from sparse_grad.train._file import CheckpointFile
-from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Header, blocks, name_of, parent_of
+from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Header, checksum_of, name_of, parent_of
+from sparse_grad.train._parts import listed_stores
 from sparse_grad.train._restore import Restore, Shard
 from sparse_grad.train._snapshot import Snapshot, Stream
 
 from ._agreement import agreement, share
-from ._group import Group, as_bytes
+from ._group import Group
 from ._partition import Consecutive, Partition, check_fits
 from ._world import Comm, group_of
 
@@ -44,7 +46,15 @@ def save(path: str | os.PathLike[str], *, comm: Comm = None, **parts: Any) -> No
     Sharded Parameters and their optimizer state are written in global row order, a block at a time, so no
     rank holds a whole table. `sg.load`, and `load` with any number of ranks, can read the file.
     """
-    group = group_of(comm)
+    with locked(_stores_of(parts)):
+        _save(group_of(comm), path, parts)
+
+
+def _stores_of(parts: dict[str, Any]) -> list[RowStore]:
+    return [store for part in parts.values() for store in listed_stores(part)]
+
+
+def _save(group: Group, path: str | os.PathLike[str], parts: dict[str, Any]) -> None:
     snapshot, partitions = _surveyed(group, "save", parts)
     spreads = {
         name: _Spread(partition, snapshot.tensors[name].dtype, array.shape[1:], array)
@@ -70,6 +80,10 @@ def save(path: str | os.PathLike[str], *, comm: Comm = None, **parts: Any) -> No
             for transfer in transfers.values():
                 for _ in transfer:
                     pass
+    paths = (entry["path"] for record in records.values() for entry in record["arrays"])
+    if apart := sorted({n for n in map(name_of, paths) if _placement(snapshot, n) == "replicated"}):
+        message = f"the replicas of {', '.join(apart)} differ between the ranks; each rank's was saved"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def load(path: str | os.PathLike[str], *, grow: bool = False, comm: Comm = None, **parts: Any) -> None:
@@ -86,7 +100,7 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, comm: Comm = None,
         for partition in set(partitions.values())
     }
     shards = {name: Shard(partition.n_rows, rows[partition]) for name, partition in partitions.items()}
-    with _opened_by_all(group, path) as file:
+    with locked(snapshot.stores), _opened_by_all(group, path) as file:
         with agreement(group, "load") as terms:
             terms.same["grow"] = bool(grow)
             restore = Restore(file, snapshot, grow, shards, view=partial(_seen_by, group))
@@ -162,7 +176,7 @@ def _records_of_other_ranks(group: Group, snapshot: Snapshot, spreads: dict[str,
     own = {
         name: [tensor.path, str(tensor.dtype), tensor.shape, _fingerprint(group, snapshot, name)]
         for name, tensor in snapshot.tensors.items()
-        if _placement(snapshot, name) in (None, "local")
+        if _placement(snapshot, name) != "sharded"
     }
     notes = share(group, [snapshot.values, own])
     records = {}
@@ -192,12 +206,9 @@ def _stored_name(rank: int, number: int) -> str:
 
 
 def _fingerprint(group: Group, snapshot: Snapshot, name: str) -> str:
-    if group.size == 1 or name in snapshot.layouts:  # local Parameters are meant to differ, and may be large
+    if group.size == 1 or _placement(snapshot, name) == "local":  # meant to differ, and may be large
         return f"rank {group.rank}"
-    digest = xxh3_128()
-    for block in blocks(snapshot.arrays[name]):
-        digest.update(as_bytes(np.ascontiguousarray(block)).data)
-    return digest.hexdigest()
+    return checksum_of(snapshot.arrays[name])
 
 
 def _collected(group: Group, spread: _Spread) -> Iterator[np.ndarray]:

@@ -6,8 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor.lowlevel import MAX_CANDIDATES, Layout, Shard, as_int, as_keys, distinct, owners_of
-from sparse_grad.nn._init import DEFAULT_INIT, Init, Seed
+from rowtensor.lowlevel import (
+    KEYED_INIT,
+    MAX_CANDIDATES,
+    MIN_COUNT,
+    Layout,
+    Shard,
+    as_int,
+    as_keys,
+    distinct,
+    owners_of,
+)
+from sparse_grad.nn._init import Init, Seed
 from sparse_grad.nn._keyed import KeyedLayer
 from sparse_grad.ops import embedding_lookup
 
@@ -28,6 +38,7 @@ class _Requests(NamedTuple):
     answered: np.ndarray  # how many each rank asked of this one
     asked: np.ndarray  # and this one of each
     slots: np.ndarray  # for each key of this rank's batch, its place among the answers
+    trains: bool  # on any rank, so that all make the same calls
 
 
 class ShardedKeyedEmbedding(KeyedLayer):
@@ -42,9 +53,9 @@ class ShardedKeyedEmbedding(KeyedLayer):
         self,
         dim: int,
         *,
-        min_count: int = 1,
+        min_count: int = MIN_COUNT,
         max_rows: int | None = None,
-        init: Init = DEFAULT_INIT,
+        init: Init = KEYED_INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
         max_candidates: int = MAX_CANDIDATES,
@@ -70,7 +81,12 @@ class ShardedKeyedEmbedding(KeyedLayer):
         """Return the vectors of `keys`, whichever ranks hold them, in shape ``keys.shape + (dim,)``."""
         group, name = group_of(self.comm), type(self).__name__
         requests = self._send(group, name, keys)
-        rows = self._rows_for(requests.keys, occurrences=requests.occurrences, consent=agreement(group, name))
+        if requests.trains:
+            rows = self._admitted(
+                requests.keys, occurrences=requests.occurrences, consent=agreement(group, name)
+            )
+        else:
+            rows = self._table.roster.admitted.find(requests.keys)
         fetched = exchange_rows(group, name, self.weight, rows, requests.answered, requests.asked)
         return embedding_lookup(fetched, requests.slots)
 
@@ -80,6 +96,12 @@ class ShardedKeyedEmbedding(KeyedLayer):
         requests = self._send(group, f"{type(self).__name__}.vectors", keys)
         answers = move_rows(group, self._table.vectors(requests.keys), requests.answered, requests.asked)
         return np.take(answers, requests.slots, axis=0)
+
+    def admit(self, keys: ArrayLike) -> None:
+        """Count the keys of all ranks, and give rows to those that have occurred often enough."""
+        group, name = group_of(self.comm), f"{type(self).__name__}.admit"
+        requests = self._send(group, name, keys)
+        self._table.admit(requests.keys, requests.occurrences, agreement(group, name))
 
     def remove(self, keys: ArrayLike) -> int:
         """Forget the keys that any rank names, and return how many had a row, on all ranks together."""
@@ -104,6 +126,7 @@ class ShardedKeyedEmbedding(KeyedLayer):
             check_fits(self._table.layout.shard, group, "weight")  # type: ignore[arg-type]
             terms.same["the table, numbered in order of creation,"] = self._serial_number
             terms.same["training"] = self.training
+            terms.own = self._is_trained()
             keys = as_keys(keys)
             unique, places = distinct(keys.ravel())
             owners = owners_of(unique, group.size)
@@ -113,4 +136,5 @@ class ShardedKeyedEmbedding(KeyedLayer):
         arrived = move_rows(group, np.stack([unique, np.bincount(places)], axis=1)[by_owner], asked, answered)
         slot_of = np.empty(len(unique), np.int64)
         slot_of[by_owner] = np.arange(len(unique))
-        return _Requests(arrived[:, 0], arrived[:, 1], answered, asked, slot_of[places].reshape(keys.shape))
+        slots = slot_of[places].reshape(keys.shape)
+        return _Requests(arrived[:, 0], arrived[:, 1], answered, asked, slots, any(terms.each))

@@ -10,10 +10,12 @@ from numpy.typing import DTypeLike
 from rowtensor import COOTensor, RowTensor, lowlevel
 from rowtensor.lowlevel import as_values
 from sparse_grad.autodiff import Gradients, Parameter
+from sparse_grad.train._spread import likely_placements
 
 from ._agreement import agreement, common, fail_next_call
 from ._call import as_choice
 from ._cost import ALGORITHMS
+from ._in_step import Replicas
 from ._mixed import allreduce_values, joint_layout, note_on
 from ._replicas import refuse_keyed
 from ._world import Comm, group_of
@@ -49,6 +51,8 @@ class GradReducer:
 
         The gradient of a sharded Parameter is already summed over the ranks, and is only divided for `mean`.
         That of a local one comes back as it is. In a sequence that isn't a `Gradients`, all are replicated.
+
+        The first reduction of a Parameter, and the first after a load, raises unless its replicas are equal.
         """
         group = group_of(self.comm)
         with agreement(group, "GradReducer") as terms:
@@ -57,19 +61,28 @@ class GradReducer:
             results = [_checked(g, f"grads[{position}]") for position, g in enumerate(grads)]
             params = grads.params if isinstance(grads, Gradients) else None
             refuse_keyed(params or (), group)
+            if params is None and group.size > 1:
+                _check_are_replicated(results)
             placements = ["replicated"] * len(grads) if params is None else [p.placement for p in params]
             shared = [position for position, placement in enumerate(placements) if placement == "replicated"]
             terms.same["(mean, wire_dtype, algorithm)"] = [self.mean, str(self.wire_dtype), self.algorithm]
-            terms.own = [note_on(results[position]) for position in shared]
-        common("GradReducer", "the number of replicated gradients", list(map(len, terms.each)))
+            terms.same["Gradients"] = params is not None
+            replicas = Replicas(
+                group, [params[i] for i in shared] if params else [], [results[i] for i in shared]
+            )
+            terms.own = [[note_on(results[position]) for position in shared], replicas.note]
+        each, on_replicas = zip(*terms.each, strict=True)
+        common("GradReducer", "the number of replicated gradients", list(map(len, each)))
         layouts = [
             joint_layout("GradReducer", f"grads[{position}]", notes)
-            for position, notes in zip(shared, zip(*terms.each, strict=True), strict=True)
+            for position, notes in zip(shared, zip(*each, strict=True), strict=True)
         ]
+        replicas.check(on_replicas)
         op = "mean" if self.mean else "sum"
         reduced = allreduce_values(
             group, [results[i] for i in shared], layouts, op, self.algorithm, self.wire_dtype
         )
+        replicas.catch_up_alike(on_replicas, reduced)
         for position, gradient in zip(shared, reduced, strict=True):
             results[position] = gradient
         for position, placement in enumerate(placements):
@@ -117,6 +130,19 @@ class GradReducer:
             terms.own = [math.hypot(*counted), float(loss)]
         rank_norms, losses = zip(*terms.each, strict=True)
         return math.hypot(*rank_norms), sum(losses) / (group.size if self.mean else 1)
+
+
+def _check_are_replicated(gradients: list[Any]) -> None:
+    for position, (gradient, placement) in enumerate(
+        zip(gradients, likely_placements(gradients), strict=True)
+    ):
+        is_keyed = gradient is not None and lowlevel.RowsSoFar in map(type, gradient.shape)
+        if is_keyed or placement != "replicated":
+            raise ValueError(
+                f"grads[{position}] has the shape of a {'keyed' if is_keyed else placement} Parameter, whose "
+                "gradient must not be averaged, and a plain sequence doesn't say whose it is; "
+                "pass what sg.grad returned, or sg.Gradients(grads, params)"
+            )
 
 
 def _checked(gradient: Any, name: str) -> Any:

@@ -38,7 +38,7 @@ def broadcast_parameters(module: Any, root: int = 0, *, comm: Comm = None) -> No
             group.broadcast(buffer, root)
             if group.rank != root and buffer is not block:
                 block[...] = buffer
-        param._mark_updated()
+        param._store.mark_loaded()
 
 
 def refuse_keyed(params: Iterable[Parameter], group: Group) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sparse_grad.autodiff._fusing import is_explaining
 from sparse_grad.autodiff._operand import plain
 from sparse_grad.autodiff._run import is_settings
 from sparse_grad.autodiff._trace import Trace, Traced, innermost
@@ -103,15 +104,13 @@ def _observe(f: Callable[..., Any], args: Any, kwargs: Any, follows_arguments: b
             lambda x: trace.follow(x) if type(x) is np.ndarray else x, (args, kwargs), is_settings
         )
     try:
+        is_explaining.set(True)
         innermost.set(trace)
         for leaf in leaves(f(*args, **kwargs)):
             if type(leaf) is Traced:
                 plain(leaf)
     finally:
         trace.end()
-        events = observer.events.copy()
-        observer.before_write()
-    observer.events = events
     return observer
 
 

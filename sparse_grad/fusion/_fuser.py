@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from ._lazy import Lazy, evaluate
 from ._lookups import looked_up, table_gradient
 
 _DEEPEST = 48  # ops that may wait on one another; this bounds the arrays that they keep alive
+_VIEW_OPS = frozenset({"reshape", "transpose", "swapaxes", "getitem", "broadcast_to"})  # NumPy copies nothing
 # An op checks its arguments itself, once its form has failed on them.
 _REFUSALS = (Unfusable, AttributeError, IndexError, OverflowError, TypeError, ValueError)
 
@@ -37,7 +37,6 @@ class Fuser:
         self.trace = trace
         self.is_backward = False
         self.sources: set[int] = set()  # the tape's keys of the results of fused ops
-        self.waiting: list[weakref.ref[Lazy]] = []
         self.lock = threading.RLock()
 
     def apply(self, name: str, rule: Function | None, args: Sequence[Any], settings: dict[str, Any]) -> Any:
@@ -56,7 +55,9 @@ class Fuser:
                 break
         else:
             return None
-        if not (self.is_backward or _ignores_errors()) or (values := self._operands(args)) is None:
+        if not (self.is_backward or _ignores_errors()):
+            return None
+        if (values := self._operands(args, name in _VIEW_OPS)) is None:
             return None
         try:
             out = FORMS[name](*values, **settings)
@@ -67,17 +68,19 @@ class Fuser:
             return out
         return self._record(name, out, args, lambda out, *_: rule(out, *values))
 
-    def _operands(self, args: Sequence[Any]) -> list[Any] | None:
-        """Return `args` with lazy arrays for the traced ones, unless one belongs to another trace."""
+    def _operands(self, args: Sequence[Any], is_view: bool) -> list[Any] | None:
+        """Return `args` with lazy arrays for the traced ones, or None if NumPy is to have the op.
+
+        A lazy array is read later, so whatever the user can write to is copied now.
+        """
         values = list(args)
         for position, arg in enumerate(args):
-            if not isinstance(arg, Operand):
-                continue
-            value = arg._unread()
+            value = arg._unread() if isinstance(arg, Operand) else arg
+            is_exposed = not self.is_backward
             if is_traced := type(value) is Traced:
-                if value._trace is not self.trace:
+                if value._trace is not self.trace or (is_view and value._is_exposed):
                     return None
-                value = value._value
+                value, is_exposed = value._value, value._is_exposed
             if type(value) in STORE_TYPES:
                 value = value.read()
             if type(value) is Lazy:
@@ -85,13 +88,15 @@ class Fuser:
                     return None
                 if value.depth > _DEEPEST:
                     evaluate(value)
-            elif is_traced and type(value) is np.ndarray and is_readable(value):
-                value = holding(self, value)  # unlike a constant, it needs no copy
+            elif is_exposed:
+                value = self.trace.kept(value)
+            if is_traced and type(value) is np.ndarray and is_readable(value):
+                value = holding(self, value)
             values[position] = value
         return values if Lazy in map(type, values) else None
 
     def _record(self, name: str, out: Any, args: Sequence[Any], rule: Function) -> Any:
-        result = record(name, out, args, rule, is_fused=True)
+        result = record(name, out, args, rule, is_fused=True, rule_reads=False)
         if type(result) is Traced:
             self.sources.add(result._node[0])
             self.least = type(self).least // 8  # a pass is due anyway, so smaller ops gain by joining it
@@ -124,28 +129,11 @@ class Fuser:
         is_large = type(gradient) is np.ndarray and gradient.size >= self.least
         return holding(self, gradient) if is_large and is_readable(gradient) else gradient
 
-    def before_write(self, array: np.ndarray | None = None) -> None:
-        """Compute what waits and reads `array`, which may be about to change. With None, all that waits."""
-        waiting, self.waiting = self.waiting, []
-        # In reverse, a value that only later ones read is gone before its turn.
-        for reference in waiting if array is not None else reversed(waiting):
-            lazy = reference()
-            if lazy is None or lazy.value is not None:
-                continue
-            if array is None or any(_reads(operand, array) for operand in lazy.operands):
-                evaluate(lazy, stores_all=array is None)
-            else:
-                self.waiting.append(reference)
-
     def refused(self, reason: Exception) -> None:
         """Note why an op was not fused."""
 
     def passed(self, outputs: list[np.ndarray]) -> None:
         """Note a pass over the batch."""
-
-
-def _reads(operand: Lazy, array: np.ndarray) -> bool:
-    return operand.value is not None and np.may_share_memory(operand.value, array)
 
 
 def _ignores_errors() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import Opcode, bfloat16, empty
+from rowtensor.lowlevel import Opcode, bfloat16, can_change, empty
 
 from ._lazy import Lazy, viewed
 from ._program import Region, Shape
@@ -89,7 +89,7 @@ def constant(fuser: Any, x: Any, dtype: np.dtype[Any]) -> np.ndarray:
     if isinstance(x, np.generic):
         return np.asarray(x, dtype)
     require(type(x) is np.ndarray, "an operand is not a NumPy array")
-    if fuser.is_backward and is_readable(x):
+    if is_readable(x) and (fuser.is_backward or not can_change(x)):
         return x
     once = unrepeated(x)
     copy = empty(once.shape, x.dtype if x.dtype in STORABLE else dtype)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 import sys
-import weakref
 from typing import Any
 
 import numpy as np
@@ -40,12 +39,13 @@ class Lazy(Unevaluated, ArrayOperand):
     """Either a `value`, or the `op` that would compute it from `operands`."""
 
     __slots__ = (
-        *("__weakref__", "depth", "dtype", "fuser", "is_needed_again", "op", "operands", "settings"),
+        *("__weakref__", "depth", "dtype", "fuser", "is_needed_again", "loan", "op", "operands", "settings"),
         *("shape", "size", "spare", "value"),
     )
     shape: Shape
     dtype: np.dtype[Any]
     size: int
+    loan: Any  # if the value is a table's memory
 
     def __init__(
         self,
@@ -66,7 +66,6 @@ class Lazy(Unevaluated, ArrayOperand):
             for operand in operands:
                 if operand.depth >= self.depth:
                     self.depth = operand.depth + 1
-            fuser.waiting.append(weakref.ref(self))
 
     def _unread(self) -> Any:
         return self
@@ -110,22 +109,19 @@ def viewed(array: np.ndarray, op: str, shape: Shape, settings: Any) -> np.ndarra
     return array.reshape(shape) if op == "reshape" else np.broadcast_to(array, shape)
 
 
-def evaluate(root: Lazy, stores_all: bool = False) -> None:
-    """Compute `root` in one pass, and with it the values on the way that are worth keeping.
-
-    With `stores_all`, that is every one that can still be asked for.
-    """
+def evaluate(root: Lazy) -> None:
+    """Compute `root` in one pass, and with it the values on the way that are worth keeping."""
     with root.fuser.lock:  # threads may share a trace
         if root.value is not None:
             return
         if root.op in VIEWS:
-            evaluate(root.operands[0], stores_all)
+            evaluate(root.operands[0])
             root._hold(viewed(root.operands[0].value, root.op, root.shape, root.settings))
             return
         nodes: list[Lazy] = []
         steps: list[Step] = []
         _list_steps(root, nodes, steps, {})
-        stored = _worth_storing(nodes, steps, stores_all)
+        stored = _worth_storing(nodes, steps)
         program, spares = program_for(tuple(steps), stored)
         outputs = [empty(nodes[i].shape, nodes[i].dtype) for i in stored + spares]
         # The interpreter checks no bounds.
@@ -155,7 +151,7 @@ def _list_steps(node: Lazy, nodes: list[Lazy], steps: list[Step], numbers: dict[
     return number
 
 
-def _worth_storing(nodes: list[Lazy], steps: list[Step], stores_all: bool) -> tuple[int, ...]:
+def _worth_storing(nodes: list[Lazy], steps: list[Step]) -> tuple[int, ...]:
     """Choose the values to write to memory: the last, and those of the others that someone still holds.
 
     Of these, one is left out if it is quicker computed again, or if it is wide and may never be asked for.
@@ -179,11 +175,7 @@ def _worth_storing(nodes: list[Lazy], steps: list[Step], stores_all: bool) -> tu
             is_cheap_to_keep = (
                 is_small and node.op != Opcode.ROWS
             )  # those are as quickly read from their table
-            if (
-                stores_all
-                or is_cheap_to_keep
-                or (node.is_needed_again and cost >= _WORTH_STORING * node.size)
-            ):
+            if is_cheap_to_keep or (node.is_needed_again and cost >= _WORTH_STORING * node.size):
                 stored.append(i)
                 continue
         costs[i], node.is_needed_again = cost, True

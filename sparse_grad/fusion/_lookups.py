@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import Entries, LookupPlan, Opcode, RowStore, from_entries
+from rowtensor.lowlevel import Entries, LookupPlan, Opcode, RowStore, from_entries, locked
 
 from ._graph import FLOAT32, FLOAT64, compact, copied, holding, is_readable, node, require, reshaped
 from ._lazy import Lazy
@@ -17,18 +19,30 @@ _SHORTEST_ROW = 32  # bytes; a shorter one is found more slowly than a copy of i
 
 
 def looked_up(fuser: Any, store: RowStore, plan: LookupPlan) -> Lazy:
-    table = store.unsettled
+    with locked((store,)):  # so that a writer in another thread comes before the loan, or recalls it
+        store.settle(plan.indices)
+        loan = store.lend()
+        require(loan, "an array of yours shares the table's memory, or it is in a file")
+        rows = _rows(fuser, store.unsettled, plan, loan)
+        loan.borrowers.append(partial(_read_now, weakref.ref(rows)))  # type: ignore[union-attr]
+    return reshaped(rows, plan.out_shape)
+
+
+def _rows(fuser: Any, table: np.ndarray, plan: LookupPlan, loan: Any) -> Lazy:
     shape, width = plan.out_shape, math.prod(table.shape[1:])
     require(len(shape) >= table.ndim, "it has no batch")
     require(is_readable(table) and table[:1].flags.c_contiguous, "the table's rows are not packed floats")
     require(width * table.itemsize >= _SHORTEST_ROW, "its rows are short, so it has a kernel of its own")
-    require(not store.is_mapped, "the table is in a file, which is read once")
-    store.settle(plan.indices)
     rows = plan.rows.reshape(shape[0], -1)
     memory = Lazy(fuser, None, (), (1, *table.shape[1:]), table.dtype)  # its length is no part of the program
-    memory.value = table
+    memory.value, memory.loan = table, loan
     operands = holding(fuser, rows), memory
-    return reshaped(node(Opcode.ROWS, operands, (*rows.shape, width), table.dtype, table.strides[0]), shape)
+    return node(Opcode.ROWS, operands, (*rows.shape, width), table.dtype, table.strides[0])
+
+
+def _read_now(reference: weakref.ref[Lazy]) -> None:
+    if (rows := reference()) is not None:
+        rows._plain()
 
 
 def table_gradient(plan: LookupPlan, g: Lazy) -> RowTensor:

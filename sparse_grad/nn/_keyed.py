@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor.lowlevel import MAX_CANDIDATES, NO_ROW, KeyedStore, as_keys, check_bag, new_roster, no_rows
+from rowtensor.lowlevel import (
+    KEYED_INIT,
+    MAX_CANDIDATES,
+    MIN_COUNT,
+    NO_ROW,
+    KeyedStore,
+    as_keys,
+    check_bag,
+    locked,
+    new_roster,
+    no_rows,
+)
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._authoring import is_traced, plain
+from sparse_grad.autodiff._fusing import is_explaining
+from sparse_grad.autodiff._trace import active_traces
 from sparse_grad.ops._embedding import bag, lookup
 
 from ._embedding import checked_mode
-from ._init import DEFAULT_INIT, Init, Seed
+from ._init import Init, Seed
 from ._module import Module
 
 
@@ -24,9 +38,9 @@ class KeyedLayer(Module):
         self,
         dim: int,
         *,
-        min_count: int = 1,
+        min_count: int = MIN_COUNT,
         max_rows: int | None = None,
-        init: Init = DEFAULT_INIT,
+        init: Init = KEYED_INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
         max_candidates: int = MAX_CANDIDATES,
@@ -46,6 +60,10 @@ class KeyedLayer(Module):
         """Return a copy of the vectors of `keys`, with zeros for unknown ones. It admits and counts none."""
         return self._table.vectors(keys)
 
+    def admit(self, keys: ArrayLike) -> None:
+        """Count `keys`, and give rows to those that have occurred often enough, as training does."""
+        self._table.admit(as_keys(keys))
+
     def remove(self, keys: ArrayLike) -> int:
         """Forget these keys and their counts, and return how many had a row."""
         return self._table.remove(keys)
@@ -64,29 +82,45 @@ class KeyedLayer(Module):
             raise ValueError(f"weight must be the Parameter that a keyed layer made, got {self.weight!r}")
         return store
 
-    def _rows_for(self, keys: np.ndarray, **options: Any) -> np.ndarray:
-        differentiated = is_traced(self.weight)
-        return self._table.rows_for(keys, training=self.training, differentiated=differentiated, **options)
+    def _is_trained(self) -> bool:
+        """Whether a lookup is part of training, which alone changes the table."""
+        return self.training and is_traced(self.weight) and not is_explaining.get()
+
+    def _admitted(self, keys: np.ndarray, **options: Any) -> np.ndarray:
+        rows, claim = self._table.admit(keys, **options)
+        for trace in active_traces():
+            trace.claims.append(claim)
+        return rows
+
+    def _read(self, keys: np.ndarray, read: Callable[[np.ndarray], Any]) -> Any:
+        """Return what `read` makes of the rows of `keys`."""
+        if self._is_trained():
+            return read(self._admitted(keys))
+        # A fused lookup takes the table's lock, which a writer takes first.
+        with locked([self._table] if is_traced(self.weight) else []), self._table.finding(keys) as rows:
+            return read(rows)
 
 
 class KeyedEmbedding(KeyedLayer):
     """Vectors of length `dim`, looked up by 64-bit integers or by text, with no vocabulary.
 
-    In training mode a key gets a row of `weight` in the call that brings its `min_count`-th occurrence. A key
-    without a row gives zeros and no gradient. At `max_rows`, the least recently used keys make room.
-    Occurrences are counted for `max_candidates` waiting keys at most.
+    Only `admit` and training change the table: a lookup in training mode that is differentiated with respect
+    to `weight`. There a key gets its row with its `min_count`-th occurrence. A key without a row gives zeros
+    and no gradient. At `max_rows`, the least recently used keys make room. Occurrences are counted for
+    `max_candidates` waiting keys at most.
 
     A new row's values depend only on `seed` and the key. `init` is their deviation, or a function
     ``init(rng, shape)`` that is called for each new key.
 
     >>> table = KeyedEmbedding(4, min_count=2)
-    >>> table(["ada", "bob", "ada"]).any(axis=1), len(table)
-    (array([ True, False,  True]), 1)
+    >>> table.admit(["ada", "bob", "ada"])
+    >>> table(["ada", "bob"]).any(axis=1), len(table)
+    (array([ True, False]), 1)
     """
 
     def forward(self, keys: ArrayLike) -> Any:
         """Return the vectors of `keys`, in shape ``keys.shape + (dim,)``."""
-        return lookup(self.weight, self._rows_for(as_keys(keys)), None, NO_ROW)
+        return self._read(as_keys(keys), lambda rows: lookup(self.weight, rows, None, NO_ROW))
 
 
 class KeyedEmbeddingBag(KeyedLayer):
@@ -100,9 +134,9 @@ class KeyedEmbeddingBag(KeyedLayer):
         dim: int,
         *,
         mode: str = "sum",
-        min_count: int = 1,
+        min_count: int = MIN_COUNT,
         max_rows: int | None = None,
-        init: Init = DEFAULT_INIT,
+        init: Init = KEYED_INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
         max_candidates: int = MAX_CANDIDATES,
@@ -122,5 +156,5 @@ class KeyedEmbeddingBag(KeyedLayer):
         """Return one vector for each bag: ``keys[offsets[b]:offsets[b + 1]]``, or a row of 2-D `keys`."""
         keys = as_keys(keys)
         check_bag(keys, offsets, self.mode, plain(weights))  # before any key is admitted
-        rows = self._rows_for(keys)
-        return bag(self.weight, rows, offsets, mode=self.mode, weights=weights, padding_idx=NO_ROW)
+        options = {"mode": self.mode, "weights": weights, "padding_idx": NO_ROW}
+        return self._read(keys, lambda rows: bag(self.weight, rows, offsets, **options))

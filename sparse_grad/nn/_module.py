@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
-from rowtensor.lowlevel import KeyedStore, StoredArray, accumulator, as_values, stored_rows
+from rowtensor.lowlevel import KeyedStore, accumulator, as_values, locked, stored_rows, uninterrupted
+from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._in_records import note_listing
 from sparse_grad.autodiff._tree import children, is_container_type, is_record
 
-from ._random_state import pack_state, unpack_state
+from ._random_state import pack_state, set_random_state, unpack_state
 
 M = TypeVar("M", bound="Module")
 
@@ -43,9 +45,13 @@ class Module:
         """Return each Parameter with its dotted name."""
         members, in_records = _search(self)
         named = [(name, member) for name, member in members if isinstance(member, Parameter)]
-        if in_records:
-            note_listing([p for _, p in named], [p for name, p in named if name in in_records])
+        for name, param in named if in_records else ():
+            if name in in_records:
+                param._is_in_record = True
         return named
+
+    def _names_in_records(self) -> set[str]:
+        return _search(self)[1]
 
     def train(self: M, mode: bool = True) -> M:
         """Set `training` on this module and on those inside it, and return this one."""
@@ -61,7 +67,7 @@ class Module:
     def state_dict(self) -> dict[str, np.ndarray]:
         """Return the array of each Parameter, not a copy, and the state of each NumPy Generator as bytes.
 
-        A keyed table adds its keys, ages, counts and seed, under names such as ``"weight.keys"``.
+        A keyed table adds its keys, ages, counts, seed and settings, under names such as ``"weight.keys"``.
         """
         state: dict[str, np.ndarray] = {}
         for name, member in _stateful_members(self).items():
@@ -80,34 +86,55 @@ class Module:
         """
         if not hasattr(state, "keys"):
             raise TypeError(f"state must be a dict of arrays, got {type(state).__name__}")
-        members, names = _stateful_members(self), Module.state_dict(self)
-        missing, unexpected = [n for n in names if n not in state], [n for n in state if n not in names]
-        if missing and not unexpected and set(missing) == names_in_records(self) & names.keys():
-            warnings.warn(
-                f"state is from release 0.1, so {missing} keep their values", RuntimeWarning, stacklevel=2
+        members = _stateful_members(self)
+        params = [member for member in members.values() if isinstance(member, Parameter)]
+        with locked([param._store for param in params]):
+            present = Module.state_dict(self)
+            state = _migrations.module_state(state, present, self._names_in_records())
+            missing, unexpected = (
+                [n for n in present if n not in state],
+                [n for n in state if n not in present],
             )
-            state, missing = {**names, **state}, []
-        if missing or unexpected:
-            raise ValueError(f"state does not fit the module: missing {missing}, unexpected {unexpected}")
-        own_arrays = [member.data for member in members.values() if isinstance(member, Parameter)]
-        values = {name: _checked(name, member, state[name], own_arrays) for name, member in members.items()}
-        resizes = [m._store.prepare_state(state, name) for name, m in members.items() if _is_keyed(m)]
-        for resize in resizes:
-            resize()
-        for name, member in members.items():
-            if isinstance(member, Parameter):
-                if values[name] is not member.data:
-                    np.copyto(member.data, values[name], casting="unsafe")
-                member._mark_updated()
-            else:
-                member.bit_generator.state = values[name]
+            if missing or unexpected:
+                raise ValueError(f"state does not fit the module: missing {missing}, unexpected {unexpected}")
+            own = _Extents([param.data for param in params])
+            values = {name: _checked(name, member, state[name], own) for name, member in members.items()}
+            resizes = [m._store.prepare_state(state, name) for name, m in members.items() if _is_keyed(m)]
+            with uninterrupted:
+                for resize in resizes:
+                    resize()
+                for name, member in members.items():
+                    _store(member, values[name])
+
+
+def _store(member: Any, value: Any) -> None:
+    if not isinstance(member, Parameter):
+        set_random_state(member, value)
+        return
+    if value is not member.data:
+        np.copyto(member.data, value, casting="unsafe")
+    member._store.mark_loaded()
+
+
+class _Extents:
+    """Where some arrays lie in memory."""
+
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        bounds = sorted(byte_bounds(array) for array in arrays if array.size)
+        self._starts = [start for start, _ in bounds]
+        self._furthest = list(accumulate((stop for _, stop in bounds), max))
+
+    def may_overlap(self, array: np.ndarray) -> bool:
+        start, stop = byte_bounds(array)
+        before = bisect_left(self._starts, stop)
+        return before > 0 and self._furthest[before - 1] > start
 
 
 _MEMBERS = (Parameter, Module, np.random.Generator)
 
 
 def _search(root: Module) -> tuple[list[tuple[str, Any]], set[str]]:
-    """Return `_members` and `names_in_records`."""
+    """Return `_members`, and the names of those that only a record holds."""
     direct: dict[int, Any] = {}
     members = list(_walk("", root, direct, None))
     if any(map(is_record, direct.values())):
@@ -119,11 +146,6 @@ def _search(root: Module) -> tuple[list[tuple[str, Any]], set[str]]:
 def _members(root: Module) -> list[tuple[str, Any]]:
     """Return the Modules, Parameters and Generators reached from `root`, depth first, each once."""
     return _search(root)[0]
-
-
-def names_in_records(root: Module) -> set[str]:
-    """Return the names of the members that only a record holds. Release 0.1 passed over those."""
-    return _search(root)[1]
 
 
 def _walk(
@@ -174,21 +196,20 @@ def _is_keyed(member: Any) -> bool:
     return isinstance(member, Parameter) and isinstance(member._store, KeyedStore)
 
 
-def _is_view_of(value: Any, param: Parameter) -> bool:
-    return (
-        isinstance(value, StoredArray)
-        and np.asarray(value).__array_interface__ == param.data.__array_interface__
-    )
+def _is_view_of(value: Any, array: np.ndarray) -> bool:
+    return isinstance(value, np.ndarray) and value.__array_interface__ == array.__array_interface__
 
 
-def _checked(name: str, member: Any, value: Any, own_arrays: list[np.ndarray]) -> Any:
+def _checked(name: str, member: Any, value: Any, own: _Extents) -> Any:
     """Return `value` in a form that can be stored into `member` without failing."""
     label = f"state[{name!r}]"
     is_parameter = isinstance(member, Parameter)
     current = member.data if is_parameter else pack_state(member)
-    if value is current or (is_parameter and _is_view_of(value, member)):
+    if is_parameter and (value is current or _is_view_of(value, current)):
         return current
     value = as_values(value, label)
+    if not is_parameter and _migrations.is_generator_without_seeds(value.shape, current):
+        value = np.concatenate([value, current[len(value) :]])
     if value.shape != current.shape and not _is_keyed(member):
         raise ValueError(f"{label} must have shape {current.shape}, got {value.shape}")
     if not np.can_cast(accumulator(value.dtype), accumulator(current.dtype), "same_kind"):
@@ -199,6 +220,4 @@ def _checked(name: str, member: Any, value: Any, own_arrays: list[np.ndarray]) -
         if np.array_equal(value, current, equal_nan=True):  # a frozen table needs no loading
             return current
         raise ValueError(f"the Parameter {name!r} is read-only, and differs from {label}")
-    # It could be overwritten before it is read.
-    overlaps = any(array is not current and np.may_share_memory(array, value) for array in own_arrays)
-    return value.copy() if overlaps else value
+    return value.copy() if own.may_overlap(value) else value  # it could be overwritten before it is read

@@ -61,7 +61,7 @@ def lookup(
 
     if (fuser := fusing.get()) and (out := fuser.look_up(table, store, plan, pullback)) is not None:
         return out
-    return record("embedding_lookup", plan.read(store), (table,), lambda *_: pullback)
+    return record("embedding_lookup", plan.read(store), (table,), lambda *_: pullback, rule_reads=False)
 
 
 def embedding_bag(
@@ -86,23 +86,27 @@ def bag(
 ) -> Any:
     """As `embedding_bag`, with all the options of `planned_bag`."""
     out, plan = planned_bag(source_of(table), ids, offsets, mode=mode, weights=plain(weights), **options)
-    # The caller may refill its buffer. Constant weights are in the plan already.
-    weights = weights.copy() if is_traced(weights) else None
+    weights = weights if is_traced(weights) else None  # constant ones are in the plan
 
     def rule(out: Any, table: Any, weights: Any) -> Any:
+        # The gradient of the weights needs the rows as they are now, and the table may be far larger.
+        is_gathered = weights is not None and len(plan.indices) < len(table)
+        rows = embedding_lookup(table, plan.indices) if is_gathered else table
+
         def to_table(g: Any) -> Any:
             if not is_traced(g) and not is_traced(weights):
                 return plan.gradient(g)
             return make_sparse(plan.indices, _row_gradients(plan, mode, weights, g), plan.table_shape)
 
         def to_weights(g: Any) -> Any:
-            if not any(map(is_traced, (g, table, weights))):
-                return plan.weights_gradient(table, g)
-            return _weight_gradients(plan, mode, table, weights, out, g)
+            if not any(map(is_traced, (g, rows, weights))):
+                return plan.weights_gradient(rows, g, is_gathered)
+            slopes = rows if is_gathered else embedding_lookup(rows, plan.indices)
+            return _weight_gradients(plan, mode, slopes, weights, out, g)
 
         return to_table, to_weights
 
-    return record("embedding_bag", out, (table, weights), rule)
+    return record("embedding_bag", out, (table, weights), rule, rule_reads=weights is not None)
 
 
 def _counted(plan: Any, weights: Any) -> Any:
@@ -133,8 +137,8 @@ def _row_gradients(plan: Any, mode: str, weights: Any, g: Any) -> Any:
     return rows if coefficients is None else rows * coefficients.reshape(one_per_row)
 
 
-def _weight_gradients(plan: Any, mode: str, table: Any, weights: Any, out: Any, g: Any) -> Any:
-    slopes = widen(embedding_lookup(table, plan.indices))
+def _weight_gradients(plan: Any, mode: str, rows: Any, weights: Any, out: Any, g: Any) -> Any:
+    slopes = widen(rows)
     if mode == "mean":
         slopes = slopes - select(out, plan.bags)
     gradients = (conj(slopes) * select(g, plan.bags)).sum(axis=tuple(range(1, g.ndim)))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 import rowtensor as rt
 from rowtensor.lowlevel import SegmentPlan, accumulator, planned_segments
-from sparse_grad.autodiff._authoring import cast, is_traced, plain, record, resolve, select
+from sparse_grad.autodiff._authoring import cast, is_traced, kept, plain, record, resolve, select
 
 
 def segment_sum(data: Any, segment_ids: ArrayLike, num_segments: int | None = None) -> Any:
@@ -46,7 +46,8 @@ def _reduce(kind: str, data: Any, segment_ids: ArrayLike, num_segments: int | No
         raise TypeError(f"{name} does not take complex data, got dtype {np.asarray(plain(data)).dtype}")
     if not is_traced(data):
         return getattr(rt, name)(data, segment_ids, num_segments)
-    out, plan = planned_segments(kind, plain(data), segment_ids, num_segments)
+    values = plain(data) if kind in ("sum", "mean") else kept(data)  # the other plans read them again
+    out, plan = planned_segments(kind, values, segment_ids, num_segments)
 
     def rule(out: Any, data: Any) -> Any:
         factors = data if kind == "prod" else None  # only a product's slopes vary with the data

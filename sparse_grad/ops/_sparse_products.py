@@ -44,7 +44,7 @@ def _product(a: Any, table: Any, transpose: bool) -> Any:
 
     if a.dtype.kind != "c" and not isinstance(a, TracedSparse):
         out, plan = planned_product(a, (transpose, table.shape), source_of(table), rows)
-        return record("sparse_matmul", out, (table,), lambda *_: plan.gradient)
+        return record("sparse_matmul", out, (table,), lambda *_: plan.gradient, rule_reads=False)
     columns, offsets, weights = rows()
     if weights.dtype.kind == "c":  # a bag's weights are real
         real, imag = (embedding_bag(table, columns, offsets, weights=w) for w in (weights.real, weights.imag))

@@ -28,17 +28,55 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
-        lazy: bool = True,
+        lazy: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
 
-class _AnyAdagrad(Optimizer):
-    """The settings that both forms of Adagrad take."""
+class Adagrad(Optimizer):
+    """Adagrad, as `torch.optim.Adagrad`. In step t, counted from 1:
+
+        s += g**2
+        w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    See `Optimizer` for the arguments that all optimizers share.
+    """
+
+    _algorithm = staticmethod(rules.adagrad)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: LearningRate = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        lazy: bool = False,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+        state_dir: Directory = None,
+        deferred: bool | None = None,
+    ) -> None:
+        super().__init__(**arguments_of(locals()))
+
+
+class RowWiseAdagrad(Optimizer):
+    """Adagrad with one sum for each row, so that its state is tiny. In step t, counted from 1:
+
+        s += mean(g**2 over the row)
+        w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    See `Optimizer` for the arguments that all optimizers share.
+    """
+
+    _algorithm = staticmethod(rules.row_wise_adagrad)
 
     def __init__(
         self,
@@ -54,33 +92,9 @@ class _AnyAdagrad(Optimizer):
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
-
-
-class Adagrad(_AnyAdagrad):
-    """Adagrad, as `torch.optim.Adagrad`. In step t, counted from 1:
-
-        s += g**2
-        w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
-
-    See `Optimizer` for the arguments that all optimizers share.
-    """
-
-    _algorithm = staticmethod(rules.adagrad)
-
-
-class RowWiseAdagrad(_AnyAdagrad):
-    """Adagrad with one sum for each row, so that its state is tiny. In step t, counted from 1:
-
-        s += mean(g**2 over the row)
-        w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
-
-    See `Optimizer` for the arguments that all optimizers share.
-    """
-
-    _algorithm = staticmethod(rules.row_wise_adagrad)
 
 
 class Adam(Optimizer):
@@ -106,11 +120,11 @@ class Adam(Optimizer):
         *,
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
-        lazy: bool = True,
+        lazy: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
@@ -135,11 +149,11 @@ class AdamW(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
-        lazy: bool = True,
+        lazy: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
@@ -168,11 +182,11 @@ class RMSprop(Optimizer):
         centered: bool = False,
         *,
         maximize: bool = False,
-        lazy: bool = True,
+        lazy: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
@@ -199,11 +213,11 @@ class Adadelta(Optimizer):
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
-        lazy: bool = True,
+        lazy: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
@@ -239,7 +253,7 @@ class Ftrl(Optimizer):
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
@@ -271,6 +285,6 @@ class ProximalAdagrad(Optimizer):
         stochastic_rounding: bool = True,
         seed: int = 0,
         state_dir: Directory = None,
-        deferred: bool = False,
+        deferred: bool | None = None,
     ) -> None:
         super().__init__(**arguments_of(locals()))

@@ -1,6 +1,5 @@
 """Bring what users pass to an optimizer, Parameters and gradients, into one form."""
 
-import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,44 +9,37 @@ import numpy as np
 from rowtensor import COOTensor, RowTensor
 from rowtensor.lowlevel import as_values, cast, is_half, is_inexact
 from sparse_grad.autodiff import Gradients, Parameter
-from sparse_grad.autodiff._in_records import newly_listed
 from sparse_grad.autodiff._transforms import _is_module
 
 Params = Any  # a Parameter, a Module, or an iterable of those or of groups
 Group = tuple[list[Parameter], dict[str, Any]]  # its Parameters, and its other keys
 
 
-def parse_groups(params: Params) -> tuple[list[Group], list[int], list[int]]:
-    """The groups, and `newly_listed` for them. Its repeats are left out, and don't count for the others."""
+def parse_groups(params: Params) -> list[Group]:
     items = _listed(params)
     groups = []
     for group in items if items and all(isinstance(item, Mapping) for item in items) else [{"params": items}]:
         if "params" not in group:
             raise ValueError(f"a parameter group needs the key 'params', got the keys {list(group)}")
         groups.append((_listed(group["params"]), {key: group[key] for key in group if key != "params"}))
-    listed = [param for members, _ in groups for param in members]
-    repeats, others = newly_listed(listed)
     seen: set[int] = set()
-    for position, param in enumerate(listed):
+    for position, param in enumerate(param for members, _ in groups for param in members):
         if not isinstance(param, Parameter):
             raise TypeError(f"params[{position}] must be a Parameter, got {type(param).__name__}")
-        if position not in repeats:
-            if id(param) in seen:
-                raise ValueError(f"{describe(param, position)} is repeated; list each Parameter once")
-            seen.add(id(param))
+        if id(param) in seen:
+            raise ValueError(f"{describe(param, position)} is repeated; list each Parameter once")
+        seen.add(id(param))
     if not seen:
         raise ValueError("params is empty")
-    positions = itertools.count()
-    groups = [([p for p in members if next(positions) not in repeats], rest) for members, rest in groups]
-    return groups, repeats, [other - sum(repeat < other for repeat in repeats) for other in others]
+    return groups
 
 
 def describe(param: Parameter, position: int) -> str:
     return f"params[{position}]" if param.name is None else f"params[{position}] ({param.name})"
 
 
-def in_order(grads: Any, params: list[Parameter], repeats: Sequence[int]) -> Sequence[Any]:
-    """One gradient, or None, for each of `params`. A sequence may have items for the `repeats` too."""
+def in_order(grads: Any, params: list[Parameter]) -> Sequence[Any]:
+    """One gradient, or None, for each of `params`."""
     if isinstance(grads, Gradients):
         if len(grads) == len(params) and all(map(operator.is_, grads.params, params)):
             return grads
@@ -64,8 +56,6 @@ def in_order(grads: Any, params: list[Parameter], repeats: Sequence[int]) -> Seq
     elif isinstance(grads, Mapping) or not isinstance(grads, Iterable):
         raise TypeError(f"grads must be a Gradients or a sequence of gradients, got {type(grads).__name__}")
     grads = list(grads)
-    if repeats and len(grads) == len(params) + len(repeats):
-        return [grad for position, grad in enumerate(grads) if position not in repeats]
     if len(grads) != len(params):
         raise ValueError(f"grads has {len(grads)} gradients for {len(params)} Parameters")
     return grads

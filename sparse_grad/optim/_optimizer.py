@@ -2,20 +2,50 @@
 
 import warnings
 from abc import ABC
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import Directory, RowState, Rule, Step, rules, stored_state, uninterrupted
+from rowtensor.lowlevel import (
+    Directory,
+    RowState,
+    RowStore,
+    Rule,
+    Step,
+    locked,
+    rules,
+    stored_state,
+    uninterrupted,
+)
+from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._fusing import before_write
 
 from ._arguments import Params, as_gradient, describe, in_order, parse_groups
-from ._saved import as_count, as_state_like, check_outline, completed, loaded_settings, saved_group
-from ._settings import SHARED, LearningRate, ParamGroup, as_flag, as_number, check_keys, checked_settings
+from ._saved import (
+    as_count,
+    as_fingerprints,
+    as_state_like,
+    check_order,
+    check_outline,
+    loaded_settings,
+    saved_group,
+)
+from ._settings import (
+    SHARED,
+    LearningRate,
+    ParamGroup,
+    as_flag,
+    as_number,
+    check_keys,
+    checked_settings,
+    resume_setting,
+)
+
+_store_of = attrgetter("_store")
 
 
 class Optimizer(ABC):  # noqa: B024
@@ -25,10 +55,11 @@ class Optimizer(ABC):  # noqa: B024
     lr: a number, or a function of the number of steps applied so far.
     weight_decay: adds `weight_decay * w` to the gradient, except in AdamW.
     maximize: ascend instead.
-    lazy: a sparse gradient updates only the rows that it lists, decay and momentum included. With False the
-        result is that of the dense gradient.
-    deferred: the result of `lazy=False` at the cost of the listed rows; it overrides `lazy`. The other rows
-        catch up when they are next read. Only an array that you took earlier can be stale: see `flush`.
+    lazy: a sparse gradient updates only the rows that it lists, decay and momentum included. With False, the
+        default of those that PyTorch has too, the result is that of the dense gradient.
+    deferred: how that result is reached. By default the other rows catch up when they are next read, unless
+        an array of yours shares the table's memory: then each step passes over the table. False always does
+        that. True never does, and overrides `lazy`; your arrays then lag until `flush`.
     stochastic_rounding, seed: float16 and bfloat16 Parameters are rounded up or down at random, so that
         small updates are kept on average. With False they are rounded to nearest.
     state_dir: keep the state in temporary files in this directory, not in memory.
@@ -41,9 +72,7 @@ class Optimizer(ABC):  # noqa: B024
 
     state_names: ClassVar[tuple[str, ...]] = ()
     _algorithm: ClassVar[rules.Algorithm | None] = None  # None if the formula is `update_rows`
-    # For programs of release 0.1, whose Modules listed fewer Parameters: see `newly_listed`.
-    _repeats: Sequence[int] = ()
-    _newly_listed: Sequence[int] = ()
+    _unchecked_order: Sequence[str | None] = ()  # of state that was loaded, perhaps before the weights
 
     def __init__(
         self,
@@ -66,7 +95,7 @@ class Optimizer(ABC):  # noqa: B024
         self._names: list[str] = []
         defaults |= {name: value for name, value in SHARED.items() if name not in defaults}
         defaults = checked_settings(defaults, only_shared=self._algorithm is None)
-        groups, self._repeats, self._newly_listed = parse_groups(params)
+        groups = parse_groups(params)
         self.param_groups = tuple(self._add_group(*group, defaults, state_dir) for group in groups)
         self._parameter_steps = [0] * len(self.params)
 
@@ -77,23 +106,17 @@ class Optimizer(ABC):  # noqa: B024
             cls._algorithm = None
 
     @property
-    def state(self) -> list[dict[str, np.ndarray]]:
-        """For each of `params`, its live state arrays by name."""
-        self.flush()
-        for state in self._states:
-            state.is_zero = False  # the caller may write to them
-        return _States(self)
+    def state(self) -> tuple[dict[str, np.ndarray], ...]:
+        """For each of `params`, its live state arrays by name. While you keep them, no update is deferred."""
+        with locked(self._stores):
+            self.flush()
+            for state in self._states:
+                state.is_zero = False  # the caller may write to them
+            return tuple(state.arrays for state in self._states)
 
-    @state.setter
-    def state(self, state: Iterable[dict[str, np.ndarray]]) -> None:
-        state = list(state)
-        if len(state) != len(self.params):
-            raise ValueError(
-                f"state must have a dict for each of the {len(self.params)} Parameters, got {len(state)}"
-            )
-        self.flush()
-        for own, arrays in zip(self._states, state, strict=True):
-            own.arrays, own.is_zero = arrays, False
+    @property
+    def _stores(self) -> list[RowStore]:
+        return [*map(_store_of, self.params)]
 
     @property
     def lr(self) -> LearningRate:
@@ -112,26 +135,29 @@ class Optimizer(ABC):  # noqa: B024
         of `params`. Each is an array, a RowTensor, a COOTensor (whole rows update), or None, which skips that
         Parameter and its step count.
         """
-        try:
-            step, updated = self._prepare_step(grads)
-        except BaseException:
-            for param in self.params:
-                param._store.end_step(applied=False)
-            raise
-        if not updated:
-            return
-        with uninterrupted:
-            step.apply()
-            for i in updated:
-                self._parameter_steps[i] += 1
-            self.steps += 1
+        with locked(stores := self._stores):
+            try:
+                step, updated = self._prepare_step(grads)
+            except BaseException:
+                for store in stores:
+                    store.end_step(applied=False)
+                raise
+            if not updated:
+                return
+            with uninterrupted:
+                step.apply()
+                for i in updated:
+                    self._parameter_steps[i] += 1
+                self.steps += 1
 
     def _prepare_step(self, grads: Any) -> tuple[Step, list[int]]:
         """The checked updates, and the positions of their Parameters."""
-        before_write()
+        if self._unchecked_order:
+            check_order(self._unchecked_order, self.params)
+            self._unchecked_order = ()
         step, updated = Step(), []
         last_group, last_count = None, 0
-        for i, grad in enumerate(in_order(grads, self.params, self._repeats)):
+        for i, grad in enumerate(in_order(grads, self.params)):
             if grad is None:
                 self.params[i]._store.end_step(applied=False)
                 continue
@@ -163,8 +189,8 @@ class Optimizer(ABC):  # noqa: B024
     def flush(self) -> None:
         """Bring every row of the Parameters, and of the state, up to date with the deferred steps.
 
-        Reads through the library do that by themselves. Call it before you read an array that you took
-        before those steps, such as a memory map that a Parameter wraps.
+        Reads through the library do that by themselves. With `deferred=True`, call it before you read an
+        array that you took before those steps, such as a memory map that a Parameter wraps.
         """
         for param in self.params:
             param._store.settle()
@@ -190,64 +216,79 @@ class Optimizer(ABC):  # noqa: B024
         """The step counts, the hyperparameters, and the live state arrays, under keys such as "0.exp_avg".
 
         A schedule is code, so its `lr` is given as None. `deferred` is given as `lazy=False`, which has its
-        result, so any optimizer of this class can go on from here.
+        result, so any optimizer of this class can go on from here. `tables` has a fingerprint of each
+        Parameter.
         """
-        arrays = {
-            f"{i}.{slot}": stored_state(self.params[i]._store, array)
-            for i, state in enumerate(self.state)
-            for slot, array in state.items()
-        }
-        return {
-            "optimizer": self._kind(),
-            "steps": self.steps,
-            "parameter_steps": list(self._parameter_steps),
-            "seed": self._seed,
-            "groups": list(map(saved_group, self.param_groups)),
-            **arrays,
-        }
+        with locked(stores := self._stores):
+            arrays = {
+                f"{i}.{slot}": stored_state(stores[i], array)
+                for i, state in enumerate(self.state)
+                for slot, array in state.items()
+            }
+            return {
+                "optimizer": self._kind(),
+                "steps": self.steps,
+                "parameter_steps": list(self._parameter_steps),
+                "seed": self._seed,
+                "stochastic_rounding": self._stochastic_rounding,
+                "groups": list(map(saved_group, self.param_groups)),
+                "tables": [
+                    store.fingerprint_for(own) for store, own in zip(stores, self._states, strict=True)
+                ],
+                **arrays,
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` gave, hyperparameters too; a schedule stays. Checks before it writes."""
         check_outline(state, self._kind())
-        present, lacking = self.state_dict(), self._newly_listed
-        is_older = bool(lacking) and len(state["parameter_steps"]) + len(lacking) == len(self.params)
-        if is_older:
-            state = completed(state, present, lacking)
-        check_keys(state, present, self._kind())
+        with locked(self._stores):
+            present = self.state_dict()
+            in_records = [i for i, param in enumerate(self.params) if param._is_in_record]
+            state, is_short = _migrations.optimizer_state(state, present, in_records)
+            check_keys(state, present, self._kind())
+            load = self._prepare_load(state)
+            if is_short:
+                names = ", ".join(self._names[i] for i in in_records)
+                message = f"state is from release 0.1, and has none for {names}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            with uninterrupted:
+                load()
+
+    def _prepare_load(self, state: Mapping[str, Any]) -> Callable[[], None]:
         steps, seed = as_count(state["steps"], "steps"), as_count(state["seed"], "seed")
+        is_stochastic = as_flag(state["stochastic_rounding"], "stochastic_rounding")
         parameter_steps = [as_count(count, "parameter_steps") for count in state["parameter_steps"]]
         if len(parameter_steps) != len(self.params):
             raise ValueError(f"the state is for {len(parameter_steps)} Parameters, not {len(self.params)}")
         settings = loaded_settings(self.param_groups, state["groups"])
+        tables = as_fingerprints(state["tables"], len(self.params))
+        check_order(tables, self.params)
         targets, copies = [], []
-        for i, (param, own) in enumerate(zip(self.params, self._states, strict=True)):
+        for i, (store, own) in enumerate(zip(self._stores, self._states, strict=True)):
             own.check_writable()
             given = {slot: state[f"{i}.{slot}"] for slot in own.arrays}
-            targets.append(param._store.arrays_to_load(own, given))
+            targets.append(store.arrays_to_load(own, given))
             copies += [
                 (array, as_state_like(array, given[slot], f"{i}.{slot}"))
                 for slot, array in targets[i].items()
             ]
-        if is_older:
-            names = ", ".join(self._names[i] for i in lacking)
-            warnings.warn(
-                f"state is from release 0.1, and has none for {names}", RuntimeWarning, stacklevel=2
-            )
 
-        with uninterrupted:
-            for own, arrays in zip(self._states, targets, strict=True):
+        def load() -> None:
+            for own, arrays, table in zip(self._states, targets, tables, strict=True):
                 own.arrays.update(arrays)
-                own.is_loaded = True
+                own.is_loaded, own.loaded_for = bool(arrays), table
             for array, saved in copies:
                 np.copyto(array, saved, casting="unsafe")  # which costs nothing if they are the same memory
             for group, saved_settings in zip(self.param_groups, settings, strict=True):
                 group._settings = saved_settings
             self.steps, self._seed, self._parameter_steps = steps, seed, parameter_steps
+            resume_setting(self, "_stochastic_rounding", True, is_stochastic)
+            self._unchecked_order = tables
+
+        return load
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "state" in state:  # pickled by release 0.1
-            state["_states"] = list(map(RowState, state.pop("state")))
-        vars(self).update(state)
+        vars(self).update(_migrations.optimizer_attributes(state))
         for param, own in zip(self.params, self._states, strict=True):
             if hasattr(param, "_store"):  # not yet, if the Parameter refers to this optimizer
                 param._store.reattach(own)
@@ -292,23 +333,6 @@ class Optimizer(ABC):  # noqa: B024
             self._group_of.append(group)
             self.params.append(param)
         return group
-
-
-class _States(list[dict[str, np.ndarray]]):
-    """`Optimizer.state`, in which an item may be replaced."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(state.arrays for state in optimizer._states)
-        self._optimizer = optimizer
-
-    def __setitem__(self, where: Any, arrays: Any) -> None:
-        present = list(self._optimizer.state)
-        present[where] = arrays
-        self._optimizer.state = present
-        super().__setitem__(where, arrays)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
 
 
 def _with_numeric_rate(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """The checks of an optimizer's state dict, which all come before a load writes anything."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rowtensor.lowlevel import as_int, is_floating
+from sparse_grad.autodiff import Parameter
 
+from ._arguments import describe
 from ._settings import ParamGroup
 
 
@@ -58,24 +61,35 @@ def loaded_settings(groups: Sequence[ParamGroup], saved_groups: list[dict[str, A
     settings = []
     for group, saved in zip(groups, saved_groups, strict=True):
         changes = {key: value for key, value in saved.items() if key != "size"}
-        if changes.get("lr") is None or callable(group["lr"]):
+        if callable(group["lr"]):
             changes.pop("lr", None)
+        elif changes.get("lr", 0) is None:
+            raise ValueError(
+                f"the state was saved with a schedule, which is code, but lr is {group['lr']} here; give the "
+                "optimizer that schedule again, or for a constant rate one such as lambda steps: 0.001"
+            )
         settings.append(group._changed(changes))
     return settings
 
 
-def completed(saved: Mapping[str, Any], present: dict[str, Any], lacking: Sequence[int]) -> dict[str, Any]:
-    """Renumber a state that was saved without the Parameters at `lacking`, and give those their `present`."""
-    positions = [i for i in range(len(present["parameter_steps"])) if i not in lacking]
-    moves = {str(old): new for old, new in enumerate(positions)}
-    state = {key: value for key, value in present.items() if key.partition(".")[0] in map(str, lacking)}
-    for key, value in saved.items():
-        number, _, slot = key.partition(".")
-        state[f"{moves[number]}.{slot}" if number in moves else key] = value
-    steps = dict(enumerate(present["parameter_steps"]))
-    steps.update(zip(positions, saved["parameter_steps"], strict=True))
-    groups, stop = list(saved["groups"]), 0
-    for i, own in enumerate(present["groups"][: len(groups)]):
-        start, stop = stop, stop + own["size"]
-        groups[i] = {**groups[i], "size": groups[i]["size"] + sum(start <= at < stop for at in lacking)}
-    return state | {"parameter_steps": list(steps.values()), "groups": groups}
+def as_fingerprints(saved: Any, count: int) -> list[str | None]:
+    if not (isinstance(saved, list | tuple) and len(saved) == count):
+        raise ValueError(
+            f"tables must be a list with an item for each of {count} Parameters, got {saved!r:.80}"
+        )
+    return [None if item is None else str(item) for item in saved]
+
+
+def check_order(saved: Sequence[str | None], params: Sequence[Parameter]) -> None:
+    """Refuse state whose Parameters are all here, by their values, but in other places."""
+    places = [i for i, fingerprint in enumerate(saved) if fingerprint is not None]
+    present = {i: params[i]._store.fingerprint() for i in places}
+    if Counter(present.values()) != Counter(saved[i] for i in places):
+        return  # these are other weights, or they are yet to be loaded
+    for i in places:
+        if present[i] != saved[i]:
+            other = next(j for j in places if present[j] == saved[i])
+            raise ValueError(
+                f"the state at position {i} was saved for what is {describe(params[other], other)} here; "
+                "give the optimizer its Parameters in the order that it had"
+            )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
 
 LearningRate = float | Callable[[int], float]
@@ -54,6 +55,14 @@ def check_keys(state: Any, expected: Mapping[str, Any], owner: str) -> None:
         raise ValueError(f"the state of {owner} has the unexpected keys {unexpected}")
 
 
+def resume_setting(owner: Any, name: str, default: Any, saved: Any) -> None:
+    """Give an attribute its saved value, unless the user has chosen it: it is the default, or from a load."""
+    loaded = getattr(owner, "_loaded_settings", {})
+    if getattr(owner, name) == loaded.get(name, default):
+        setattr(owner, name, saved)
+        owner._loaded_settings = loaded | {name: saved}
+
+
 def _as_rate(value: Any, name: str) -> LearningRate:
     return value if callable(value) else as_number(value, name)
 
@@ -68,16 +77,17 @@ def _as_betas(value: Any, name: str) -> tuple[float, ...]:
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "lr": _as_rate,
     "betas": _as_betas,
+    "deferred": lambda value, name: None if value is None else as_flag(value, name),
     "lr_power": partial(as_number, within="finite and at most 0"),
     **dict.fromkeys(("alpha", "dampening", "rho"), partial(as_number, within="in [0, 1]")),
     **dict.fromkeys(
-        ("amsgrad", "centered", "decoupled_weight_decay", "deferred", "lazy", "maximize", "nesterov"), as_flag
+        ("amsgrad", "centered", "decoupled_weight_decay", "lazy", "maximize", "nesterov"), as_flag
     ),
 }
 
 
 # What every optimizer takes, a user's own too, with the defaults.
-SHARED = {"lr": 1e-3, "weight_decay": 0.0, "maximize": False, "lazy": True, "deferred": False}
+SHARED = {"lr": 1e-3, "weight_decay": 0.0, "maximize": False, "lazy": True, "deferred": None}
 
 
 def checked_settings(settings: Mapping[str, Any], *, only_shared: bool) -> dict[str, Any]:
@@ -122,10 +132,7 @@ class ParamGroup(MutableMapping[str, Any]):
         return settings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_slots_for" in state:  # pickled by release 0.1
-            state["_kind"] = state.pop("_slots_for").__self__
-            state["_settings"]["deferred"] = False
-        vars(self).update(state)
+        vars(self).update(_migrations.group_attributes(state))
 
     def __getitem__(self, key: str) -> Any:
         return self._fixed[key] if key in self._fixed else self._settings[key]

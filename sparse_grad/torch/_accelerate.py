@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -28,6 +29,8 @@ _LEAST_SIZE = 2**18
 _PATIENCE, _RESTING_STEPS = 16, 64
 # AdamW inherits Adam's step, and differs by an option of its groups.
 _STAND_INS = (optim.SGD, optim.Adagrad, optim.Adam, optim.RMSprop)
+_LISTED_TWICE = "an optimizer that lists it more than once"
+_NOT_ORDINARY = "a differentiable or capturable step"
 _hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
@@ -155,15 +158,19 @@ class _TableStep:
 
     def _update(self, optimizer: Optimizer) -> None:
         groups, taken, dense = [], [], []
+        listings = Counter(id(table) for group in optimizer.param_groups for table in group["params"])
         for group in optimizer.param_groups:
             is_ordinary = not (group.get("differentiable") or group.get("capturable"))
             tables = []
             for table in group["params"]:
                 if type(table) is Table and (gradient := table.grad) is not None:
-                    if is_ordinary and type(gradient) is RowGradient and gradient.lists_rows:
+                    if type(gradient) is not RowGradient or not gradient.lists_rows:
+                        dense.append(table)
+                    elif is_ordinary and listings[id(table)] == 1:
                         tables.append(table)
                         taken.append((table, gradient))
                     else:
+                        gradient.content.dense(_LISTED_TWICE if is_ordinary else _NOT_ORDINARY)
                         dense.append(table)
             if tables:
                 options = {key: value for key, value in group.items() if key != "param_names"}

@@ -6,6 +6,7 @@ operators that never pass through Python's methods, such as those of `torch.tens
 
 import copy
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class Guarded(Tensor):
                 return func(*args, **kwargs)
             if (lookup := LOOKUPS.get(func)) and (out := lookup(*args, **kwargs)) is not None:
                 return out
-            for tensor in _guarded_in((*args, *kwargs.values())):
+            for tensor in guarded_in((*args, *kwargs.values())):
                 tensor._ledger.settle()
                 _note_whole_use(tensor, f"`{name}`")
             if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded) for kind in types):
@@ -62,7 +63,7 @@ class Guarded(Tensor):
             return NotImplemented
         kwargs = kwargs or {}
         if func.overloadpacket.__name__ not in _OPERATORS_WITHOUT_VALUES:
-            for tensor in _guarded_in((*args, *kwargs.values())):
+            for tensor in guarded_in((*args, *kwargs.values())):
                 tensor._ledger.settle()
         with unguarded():
             return func(*args, **kwargs)
@@ -91,6 +92,15 @@ class Table(Guarded, nn.Parameter):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # Libraries rebuild a parameter with `type(parameter)(data)`.
+
+    def detach(self) -> Tensor:
+        """`nn.Parameter(table)` insists that this keeps the type, so there it gives a Table of its own."""
+        alias = Tensor.detach(self)
+        if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
+            return alias
+        table = Tensor._make_subclass(Table, alias)
+        table._ledger = self._ledger.twin()
+        return table
 
 
 def guard_table(parameter: Tensor) -> Ledger | None:
@@ -151,13 +161,13 @@ def _note_whole_use(tensor: Guarded, use: str) -> None:
         tensor._ledger.whole_use = use
 
 
-def _guarded_in(values: Any) -> list[Guarded]:
+def guarded_in(values: Any) -> list[Guarded]:
     found = []
     for value in values:
         if isinstance(value, Guarded):
             found.append(value)
         elif isinstance(value, (list, tuple)):
-            found += _guarded_in(value)
+            found += guarded_in(value)
     return found
 
 

@@ -16,10 +16,37 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _optimizer_module = import_module("torch.optim.optimizer")
 # Where we can't look, we assume that something is watching, and so leave the work to PyTorch's own methods.
-global_pre_hooks = getattr(_optimizer_module, "_global_optimizer_pre_hooks", True)
-global_post_hooks = getattr(_optimizer_module, "_global_optimizer_post_hooks", True)
+_global_hooks = [
+    getattr(_optimizer_module, f"_global_optimizer_{when}_hooks", [0, 0]) for when in ("pre", "post")
+]
+_own_global_hooks: list[object] = []
 may_be_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+
+
+def has_global_hooks() -> bool:
+    """Whether others than we watch every optimizer."""
+    return len(_global_hooks[0]) + len(_global_hooks[1]) > len(_own_global_hooks)
+
+
+def watch_all_optimizers(hook: Callable[..., None]) -> None:
+    """Run `hook` before each step. Our own optimizers may skip it."""
+    _own_global_hooks.append(_optimizer_module.register_optimizer_step_pre_hook(uncompiled(hook)))
+
+
+def is_capturing() -> bool:
+    """Whether TorchScript, `make_fx` or `torch.export` is recording operators."""
+    is_proxied = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return is_proxied or is_tracing() or torch.compiler.is_exporting()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_function_forward() -> bool:
+    """Whether an autograd function may have switched gradients off. `no_grad` leaves forward gradients on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def uncompiled(function: F) -> F:
@@ -141,7 +168,15 @@ def tensor_users(tensor: Any) -> int:
 
 def is_held(parameter: torch.Tensor) -> bool:
     """Whether more refers to it than Python and the node that accumulates its gradient."""
-    return tensor_users(parameter) > 2
+    users = tensor_users(parameter)
+    if users != 2 or not parameter.requires_grad:
+        return users > 1
+    # The second user is that node, unless asking for the node makes a third.
+    with torch.enable_grad(), unguarded():
+        view = parameter.expand_as(parameter)
+        accumulator = view.grad_fn.next_functions  # type: ignore[union-attr]
+        del view
+    return bool(accumulator) and tensor_users(parameter) > 2
 
 
 def is_distributed() -> bool:

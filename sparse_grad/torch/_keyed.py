@@ -1,6 +1,7 @@
 """Embedding layers that are called with raw keys, and whose tables grow."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from rowtensor.lowlevel import (
+    KEYED_INIT,
     MAX_CANDIDATES,
+    MIN_COUNT,
     NO_ROW,
     KeyedStore,
     as_keys,
@@ -22,13 +25,16 @@ from rowtensor.lowlevel import (
     planned_bag,
     planned_lookup,
 )
+from sparse_grad import _migrations
 
 from ._arrays import KERNEL_DTYPES, as_array, as_tensor, check_cpu
 from ._errors import also_runtime_errors
 from ._functions import _strided
 from ._gradients import collected
 from ._internals import uncompiled
-from ._keyed_weight import Claim, KeyedWeight, TensorStore
+from ._keyed_refusals import refuse_capture, refuse_replicas
+from ._keyed_rows import Admitted
+from ._keyed_weight import KeyedWeight, TensorStore
 from ._lookups import _bag_boundaries, _check_sample_weights
 
 Keys = Tensor | ArrayLike
@@ -44,9 +50,9 @@ class KeyedLayer(nn.Module):
         self,
         dim: int,
         *,
-        min_count: int = 1,
+        min_count: int = MIN_COUNT,
         max_rows: int | None = None,
-        init: Init = 0.01,
+        init: Init = KEYED_INIT,
         dtype: torch.dtype | None = None,
         seed: int | np.random.Generator | None = None,
         max_candidates: int = MAX_CANDIDATES,
@@ -74,13 +80,17 @@ class KeyedLayer(nn.Module):
         """Return a copy of the vectors of `keys`, with zeros for unknown ones. It admits and counts none."""
         return as_tensor(self._store().vectors(_keys(keys)))
 
+    def admit(self, keys: Keys) -> None:
+        """Count `keys`, and give rows to those that have occurred often enough, as training does."""
+        self._releasing_store().admit(_keys(keys))
+
     def remove(self, keys: Keys) -> int:
         """Forget these keys and their counts, and return how many had a row."""
         return self._store().remove(_keys(keys))
 
     def evict(self, idle_steps: int) -> int:
         """Forget the keys that were not used in the last `idle_steps` updates, and return how many."""
-        return self._store().evict(idle_steps)
+        return self._releasing_store().evict(idle_steps)
 
     def extra_repr(self) -> str:
         return self._store().describe()
@@ -90,21 +100,30 @@ class KeyedLayer(nn.Module):
             raise ValueError("weight must be the Parameter that a keyed layer made, but it has no keys")
         return weight._ledger.synced()
 
+    def _releasing_store(self) -> KeyedStore:
+        store = self._store()
+        self.weight._ledger.release_if_dropped(self.weight)
+        return store
+
     def _read(
         self, keys: np.ndarray, read: Callable[..., Any], sample_weights: Tensor | None = None
     ) -> Tensor:
         store, weight = self._store(), self.weight
-        if (collector := weight._ledger.collector(weight)) is not None:
-            _refuse_replicas(weight)
-        rows = store.rows_for(keys, training=self.training, differentiated=collector is not None)
-        out, plan = read(store, rows, padding_idx=NO_ROW)
+        ledger, admitted = weight._ledger, None
+        if (collector := ledger.collector(weight)) is not None:
+            refuse_replicas(weight)
+        if self.training and weight.requires_grad:
+            ledger.release_if_dropped(weight)
+            admitted = ledger.lookups.admit(store, keys)
+        with store.finding(keys) if admitted is None else nullcontext(admitted.rows) as rows:
+            out, plan = read(store, rows, padding_idx=NO_ROW)
         if collector is None and sample_weights is None:
             return as_tensor(out)
-        return _Read.apply(collector, sample_weights, weight._ledger, out, plan)
+        return _Read.apply(collector, sample_weights, ledger, out, plan, admitted)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for entry, array in self._store().roster.entries().items():
+        for entry, array in self._store().saved_entries().items():
             destination[f"{prefix}weight.{entry}"] = torch.from_numpy(array)
 
     def _load_from_state_dict(
@@ -118,7 +137,9 @@ class KeyedLayer(nn.Module):
         error_msgs: list[str],
     ) -> None:
         store, name = self._store(), f"{prefix}weight"
-        names = {entry: f"{name}.{entry}" for entry in store.roster.entries()}
+        names = {entry: f"{name}.{entry}" for entry in store.entries()}
+        for key in _migrations.missing_policies(state_dict, names.values()):
+            state_dict[key] = torch.from_numpy(store.entries()["policy"])
         if missing := [key for key in (name, *names.values()) if key not in state_dict]:
             missing_keys.extend(missing)
             return
@@ -158,9 +179,9 @@ class KeyedEmbeddingBag(KeyedLayer):
         *,
         mode: str = "sum",
         include_last_offset: bool = False,
-        min_count: int = 1,
+        min_count: int = MIN_COUNT,
         max_rows: int | None = None,
-        init: Init = 0.01,
+        init: Init = KEYED_INIT,
         dtype: torch.dtype | None = None,
         seed: int | np.random.Generator | None = None,
         max_candidates: int = MAX_CANDIDATES,
@@ -204,22 +225,23 @@ class _Read(torch.autograd.Function):
         ledger: Any,
         out: np.ndarray,
         plan: Any,
+        admitted: Admitted | None,
     ) -> Tensor:
-        ctx.saved = collector, ledger, plan, ledger.synced().version
-        ctx.claim = Claim(plan.indices)
-        ledger.awaiting_backward.add(ctx.claim)
+        ctx.saved = collector, ledger, plan, ledger.synced().version, admitted
         return as_tensor(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        collector, ledger, plan, version = ctx.saved
-        ledger.awaiting_backward.discard(ctx.claim)
-        source, gradients = as_array(_strided(dout)), list[Tensor | None]([None] * 5)
+        collector, ledger, plan, version, admitted = ctx.saved
+        if admitted is not None:
+            ledger.lookups.note_gradient(admitted)
+        source, gradients = as_array(_strided(dout)), list[Tensor | None]([None] * 6)
         if ctx.needs_input_grad[0]:
-            gradients[0] = collected(entries_of(plan.gradient(source)), collector)
+            gradients[0] = collected(entries_of(plan.gradient(source)).as_of(len(collector)), collector)
         if ctx.needs_input_grad[1]:
-            if (store := ledger.synced()).version != version:
+            store = ledger.synced()
+            if store.version != version or plan.table_shape[0].lost(plan.indices) is not None:
                 raise RuntimeError(
                     "the gradient of per_sample_weights needs the table as it was before a step"
                 )
@@ -228,16 +250,8 @@ class _Read(torch.autograd.Function):
 
 
 def _keys(keys: Keys) -> np.ndarray:
+    refuse_capture()
     if isinstance(keys, Tensor):
         check_cpu(keys, "input")
         keys = as_array(keys)
     return as_keys(keys)
-
-
-def _refuse_replicas(weight: Tensor) -> None:
-    wrapper = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
-    if any(parameter is weight for parameter in getattr(wrapper, "_module_parameters", ())):
-        raise ValueError(
-            "a keyed table's rows belong to different keys on each rank, so DistributedDataParallel can't "
-            "reduce it; use sparse_grad.distributed.ShardedKeyedEmbedding"
-        )

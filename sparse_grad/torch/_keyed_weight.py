@@ -7,7 +7,7 @@ collector hands their sum to the Parameter at its present size.
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,21 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rowtensor.lowlevel import MOST_ROWS, Entries, GrowingState, KeyedStore
+from rowtensor.lowlevel import MOST_ROWS, Entries, GrowingState, KeyedStore, RowsSoFar
 
 from ._accumulation import take_over_accumulation
 from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_array, as_tensor, check_cpu
 from ._gradients import collected
-from ._guarded import _WITHOUT_VALUES, Guarded
+from ._guarded import _WITHOUT_VALUES, Guarded, guarded_in
 from ._internals import uncompiled, unguarded, without_torch_function
+from ._keyed_refusals import refuse_other_keys, refuse_sharing, watch_for_misuse
+from ._keyed_rows import TrainingLookups
 from ._ledger import Ledger
 from ._row_gradient import RowGradient
 from ._sparse import sparse_tensor, summed_tensor
 
-_NOT_DIFFERENTIATED = _WITHOUT_VALUES | {"__set__", "detach", "data_ptr", "share_memory_", "untyped_storage"}
+_NOT_DIFFERENTIATED = _WITHOUT_VALUES | {"__set__", "_is_view", "detach", "data_ptr", "untyped_storage"}
+_MOMENT = "_rows_so_far"  # of a gradient that is no longer the weight's, or not yet
 
 
 class KeyedWeight(Guarded, nn.Parameter):
@@ -35,6 +38,7 @@ class KeyedWeight(Guarded, nn.Parameter):
     _ledger: "KeyedLedger"
 
     def __new__(cls, store: KeyedStore, requires_grad: bool = True) -> "KeyedWeight":
+        watch_for_misuse(KeyedWeight)
         self = Tensor._make_subclass(cls, as_tensor(store.read()), True)
         self._ledger = KeyedLedger(self, store)
         self.register_hook(self._ledger.deliver)
@@ -44,10 +48,19 @@ class KeyedWeight(Guarded, nn.Parameter):
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name == "__set__" and func.__self__.__name__ == "grad" and args[1] is None:
-            args[0]._ledger.forget_gradient()
-        elif name not in _NOT_DIFFERENTIATED and torch.is_grad_enabled():
-            args, kwargs = _as_wholes(args), {key: _as_wholes(value) for key, value in (kwargs or {}).items()}
+        if name == "share_memory_":
+            refuse_sharing()
+        if name == "__set__" and func.__self__.__name__ == "grad":
+            args = args[0], args[0]._ledger.replacing_gradient(args[1])
+        elif name not in _NOT_DIFFERENTIATED:
+            weights = [x for x in guarded_in((*args, *(kwargs or {}).values())) if type(x) is KeyedWeight]
+            if len(weights) > 1 and not name.startswith("_foreach"):
+                refuse_other_keys(weights)
+            if torch.is_grad_enabled():
+                args, kwargs = (
+                    _as_wholes(args),
+                    {key: _as_wholes(value) for key, value in (kwargs or {}).items()},
+                )
         return super().__torch_function__(func, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -62,20 +75,27 @@ class TensorStore(KeyedStore):
 
     weight: "weakref.ref[KeyedWeight]"
 
+    def moved_to(self, rows: np.ndarray) -> None:
+        super()._switch_to(rows)
+
     def _switch_to(self, rows: np.ndarray) -> None:
         before = self.unsettled
         super()._switch_to(rows)
         if rows is not before and (weight := self.weight()) is not None:
             with unguarded():
-                weight.data = as_tensor(rows)
-                if (
-                    (gradient := weight.grad) is not None
-                    and gradient.is_sparse
-                    and len(rows) >= len(gradient)
-                ):
-                    gradient.data = _lengthened(gradient, len(rows))
+                gradient, weight.data = weight.grad, as_tensor(rows)
+                if gradient is not None and len(rows) >= len(gradient):
+                    _refit(gradient, len(rows), None)
                 elif gradient is not None:
                     weight.grad = None
+
+    def restart(self, rows: np.ndarray, spared: Container[GrowingState] = ()) -> None:
+        super().restart(rows, spared)
+        if len(rows) and (weight := self.weight()) is not None:
+            with unguarded():
+                torch.autograd.graph.increment_version(weight)  # for a graph that has saved all the rows
+                if weight.grad is not None:
+                    _refit(weight.grad, len(weight), lambda listed: np.isin(listed, rows))
 
 
 class TensorState(GrowingState):
@@ -84,17 +104,18 @@ class TensorState(GrowingState):
     def __init__(self, tensors: dict[str, Any], names: Iterable[str], initial: dict[str, float]) -> None:
         super().__init__({}, initial)
         self.tensors, self._names = tensors, tuple(names)
-        self.unsaved: dict[str, Tensor] = {}  # what a step has allocated, and will store if it is applied
+        self.in_use: dict[str, Tensor] = {}  # by the last step, and so by the steps that rows are owed
 
     def current(self) -> dict[str, np.ndarray]:
-        names = [name for name in self._names if self.tensors.get(name) is not None]
-        return dict(zip(names, self.select(names), strict=True))
+        with unguarded():
+            return {n: as_array(self.tensors[n]) for n in self._names if self.tensors.get(n) is not None}
 
     def select(self, names: Iterable[str]) -> list[np.ndarray]:
         with unguarded():
-            return [
-                as_array(self.unsaved[n] if self.tensors.get(n) is None else self.tensors[n]) for n in names
-            ]
+            return [as_array(self.in_use[name]) for name in names]
+
+    def was_replaced(self) -> bool:
+        return any(self.tensors.get(name) is not tensor for name, tensor in self.in_use.items())
 
     def switch_to(self, arrays: dict[str, np.ndarray]) -> None:
         with unguarded():
@@ -116,13 +137,13 @@ class KeyedLedger(Ledger):
         store.weight = weakref.ref(weight)
         self._collector: weakref.ref[Tensor] | None = None
         self._undelivered: Tensor | None = None
-        self.awaiting_backward: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self.lookups = TrainingLookups()
 
     def store(self, table: Tensor) -> KeyedStore:
         return self.synced()
 
     def synced(self) -> KeyedStore:
-        """The store, over the tensor's present memory: `to` and `share_memory_` move that."""
+        """The store, over the tensor's present memory: `to` may move that."""
         store, weight = self._keyed, self._keyed.weight()
         assert weight is not None
         with unguarded():
@@ -133,7 +154,11 @@ class KeyedLedger(Ledger):
                     f"got {weight.dtype} of shape {tuple(weight.shape)}"
                 )
             if weight.data_ptr() != store.unsettled.ctypes.data or KERNEL_DTYPES[weight.dtype] != store.dtype:
-                store.unsettled = as_array(weight)
+                store.moved_to(as_array(weight))
+        for state in store._states:
+            if state.was_replaced():  # the steps that are owed need the tensors that they had
+                store.settle()
+                state.in_use = {}
         return store
 
     def collector(self, weight: KeyedWeight) -> Tensor | None:
@@ -161,17 +186,34 @@ class KeyedLedger(Ledger):
             if not arrived.is_sparse or arrived._nnz():
                 raise RuntimeError("a keyed table grew after this use of its weight; use weight[:] instead")
             arrived.data = gradient
+            self.date(arrived)
 
-    def forget_gradient(self) -> None:
-        """`zero_grad` is all that tells of a step that was skipped, as by GradScaler."""
-        self._keyed.roster.end_step(applied=False, still_pending=[c.rows for c in self.awaiting_backward])
+    def replacing_gradient(self, new: Tensor | None) -> Tensor | None:
+        """Date the present gradient, which the user may keep, and bring a dated one up to the present."""
+        store, weight = self._keyed, self._keyed.weight()
+        assert weight is not None
+        with unguarded():
+            if weight.grad is not None:
+                self.date(weight.grad)
+            moment: Any = None if new is None else vars(new).get(_MOMENT)
+            if (
+                new is not None
+                and getattr(moment, "tenancy", None) is store.tenancy
+                and moment <= len(weight)
+            ):
+                _refit(new, len(weight), moment.lost)
+        return new
 
+    def date(self, gradient: Tensor) -> Tensor:
+        store = self._keyed
+        vars(gradient)[_MOMENT] = RowsSoFar(len(gradient), store.tenancy, store.tenancy.changes, None)
+        return gradient
 
-class Claim:
-    """The rows of a lookup whose graph is alive."""
-
-    def __init__(self, rows: np.ndarray) -> None:
-        self.rows = rows
+    def release_if_dropped(self, weight: KeyedWeight) -> None:
+        """An empty `weight.grad` is all that tells of a step that was skipped, as by GradScaler."""
+        with unguarded():
+            if (gradient := weight.grad) is None or (gradient.is_sparse and not gradient._nnz()):
+                self.lookups.forget_gradient()
 
 
 class _Collect(torch.autograd.Function):
@@ -188,38 +230,51 @@ class _Collect(torch.autograd.Function):
         weight, entries = ctx.weight, gradient.entries()
         assert entries is not None
         take_over_accumulation(weight)
-        return weight._ledger.hand_over(summed_tensor(entries.lengthened(len(weight)), ctx.dtype), ctx.shape)
+        total = weight._ledger.date(summed_tensor(entries.lengthened(len(weight)), ctx.dtype))
+        return weight._ledger.hand_over(total, ctx.shape)
 
 
 class _Whole(torch.autograd.Function):
     """All the present rows, for any use of the table but a lookup."""
 
     @staticmethod
-    def forward(ctx: Any, collector: Tensor, rows: Tensor) -> Tensor:
-        ctx.collector = collector
+    def forward(ctx: Any, collector: Tensor, rows: Tensor, moment: int) -> Tensor:
+        ctx.collector, ctx.moment = collector, moment
         return rows.view_as(rows)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
         values = as_array(dout.to_dense())
-        return collected(Entries(np.arange(len(values)), len(values), values), ctx.collector), None
+        entries = Entries(np.arange(len(values)), ctx.moment, values).as_of(MOST_ROWS)
+        return collected(entries, ctx.collector), None, None
 
 
 def _as_wholes(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_as_wholes, value))
     if isinstance(value, KeyedWeight) and (collector := value._ledger.collector(value)) is not None:
-        return _Whole.apply(collector, value.detach())
+        return _Whole.apply(collector, value.detach(), value._ledger.synced().shape[0])
     return value
 
 
-def _lengthened(gradient: Tensor, n_rows: int) -> Tensor:
-    return torch.sparse_coo_tensor(
-        gradient._indices(),
-        gradient._values(),
-        (n_rows, gradient.shape[1]),
-        device="cpu",
-        is_coalesced=gradient.is_coalesced(),
-        check_invariants=False,
-    )
+def _refit(gradient: Tensor, n_rows: int, lost: Callable[[np.ndarray], np.ndarray | None] | None) -> None:
+    """Lengthen a gradient in place, and take out the rows that `lost` picks from those that it lists."""
+    listed = gradient._indices()[0].numpy() if gradient.is_sparse else np.arange(len(gradient))
+    is_lost = None if lost is None else lost(listed)
+    kept: Any = slice(None) if is_lost is None else torch.from_numpy(~is_lost)
+    if is_lost is None and n_rows == len(gradient):
+        return
+    if gradient.is_sparse:
+        gradient.data = torch.sparse_coo_tensor(
+            gradient._indices()[:, kept],
+            gradient._values()[kept],
+            (n_rows, gradient.shape[1]),
+            device="cpu",
+            is_coalesced=gradient.is_coalesced(),
+            check_invariants=False,
+        )
+    else:
+        fitted = gradient.new_zeros(n_rows, gradient.shape[1])
+        fitted[: len(gradient)][kept] = gradient.detach()[kept]
+        gradient.data = fitted

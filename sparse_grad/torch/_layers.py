@@ -13,6 +13,7 @@ from ._accumulation import counted, has_many_lookups
 from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_tensor, check_cpu
 from ._guarded import Table
 from ._internals import is_in_func_transform, is_tracing, uncompiled
+from ._ledger import own_tables
 from ._lookups import Options, bag, lookup
 from ._scripting import settled
 
@@ -154,7 +155,9 @@ def _new_table(rows: int, width: int, device: torch.device | str | None, dtype: 
     """Allocate a table on huge pages, which PyTorch doesn't ask for by default."""
     table = torch.empty((rows, width), device=device, dtype=dtype)
     if type(table) is Tensor and table.is_cpu and table.dtype in KERNEL_DTYPES and table.numel():
-        return as_tensor(lowlevel.empty((rows, width), KERNEL_DTYPES[table.dtype]))
+        array = lowlevel.empty((rows, width), KERNEL_DTYPES[table.dtype])
+        own_tables[array.ctypes.data] = array
+        return as_tensor(array)
     return table
 
 

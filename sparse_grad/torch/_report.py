@@ -5,16 +5,15 @@ import weakref
 
 from torch import Tensor, nn
 
-from rowtensor.lowlevel import DensifyWarning
+from rowtensor.lowlevel import WARNED_BYTES, DensifyWarning
 
 from ._guarded import released
 from ._internals import is_distributed, is_held
-from ._ledger import Ledger, ledger_of
+from ._ledger import SPARSE, Ledger, ledger_of
 from ._row_gradient import RowGradient
+from .optim._base import is_swept
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-SPARSE = "sparse"
-_WARNED_BYTES = 64 << 20
 _obstacles: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +27,7 @@ class Report(dict[str, str]):
 
 
 def report(model: nn.Module) -> dict[str, str]:
-    """Map the name of each table to "sparse", or to the reason why its last gradient was not. Print it.
+    """Map the name of each table to "sparse", or to the reason why steps pass over all of it. Print it.
 
     The tables are the weights of embedding layers, and the other Parameters that `accelerate` saw looked up.
     """
@@ -71,7 +70,7 @@ def _any_ledger(parameter: Tensor) -> Ledger | None:
 
 
 def _warn_if_large(table: Tensor, name: str | None, reason: str) -> None:
-    if table.numel() * table.element_size() >= _WARNED_BYTES:
+    if table.numel() * table.element_size() >= WARNED_BYTES:
         warnings.warn(f"every step passes over the whole of {name}: {reason}", DensifyWarning, stacklevel=2)
 
 
@@ -80,6 +79,8 @@ def _layer_status(layer: nn.Embedding | nn.EmbeddingBag, weight: Tensor | None) 
         return "its weight is computed from other tensors"
     if not weight.requires_grad:
         return "it is frozen"
+    if is_swept(weight):
+        return "its optimizer moves all its rows in every step; see deferred=True and lazy=True"
     if ledger := _any_ledger(weight):
         return _status(weight, ledger)
     if not layer.sparse:

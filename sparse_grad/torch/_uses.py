@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ._internals import is_in_func_transform
+from ._internals import is_in_func_transform, unguarded
 from ._ledger import ledger_of
 from ._lookups import Options, bag, lookup
 
@@ -113,4 +113,9 @@ def _getitem(table: Tensor, key: Any) -> Tensor | None:
     if not _suits(table, ids) or ids.dim() == 0:  # PyTorch answers a single id with a view.
         return None
     rows = lookup(table, ids, Options(wraps=True))
-    return rows[(slice(None),) * ids.dim() + tuple(rest)] if rest else rows
+    if not rest and table.is_contiguous() and (ids.dim() == 1 or ids.is_contiguous()):
+        return rows
+    # PyTorch lays the result out after the ids and the table, and `view` and dropout depend on that.
+    with torch.no_grad(), unguarded():
+        like = table[key]
+    return like.copy_(rows[(slice(None),) * ids.dim() + tuple(rest)])

@@ -25,11 +25,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     _remove_abandoned(target.parent, prefix)
     partial = target.with_name(f"{prefix}{os.urandom(8).hex()}.partial")
     try:
-        with open(partial, "xb") as file:
+        # Whoever opened it before it had the old file's permissions could read all that follows.
+        mode = 0o600 if target.exists() else 0o666
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             with suppress(OSError):  # some network file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             with suppress(OSError):
-                shutil.copymode(target, partial)
+                _copy_access(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -37,6 +39,18 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         partial.unlink(missing_ok=True)
     _sync_directory(target.parent)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give `new` the owner, group, mode and access list of `old`, or else less access, never more."""
+    status = old.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):  # only root may do the second
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    if new.stat().st_gid == status.st_gid:
+        shutil.copystat(old, new)
+    else:  # the new group gets what everyone has
+        new.chmod(status.st_mode & 0o707 | (status.st_mode & 0o007) << 3)
 
 
 def _remove_abandoned(directory: Path, prefix: str) -> None:
@@ -49,7 +63,10 @@ def _remove_abandoned(directory: Path, prefix: str) -> None:
 
 
 def _sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+    except PermissionError:  # it may be written to, but not listed
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:

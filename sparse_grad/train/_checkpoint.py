@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ._restore import Restore
-from ._snapshot import Snapshot
+from ._snapshot import Snapshot, with_snapshot
 
 
 def save(path: str | os.PathLike[str], **parts: Any) -> None:
@@ -12,12 +12,13 @@ def save(path: str | os.PathLike[str], **parts: Any) -> None:
 
     A part has a `state_dict` method, or is a NumPy Generator, or is a dict of arrays, Parameters and JSON
     values. A kill or a full disk leaves the previous file whole, and on return the new one is on disk.
+    A step of another thread waits for the save.
 
         sg.save("run.safetensors", model=model, optimizer=optimizer, step=step, progress={"epoch": 3})
     """
     if "grow" in parts:
         raise TypeError("a part can't be named 'grow', which is an argument of load")
-    _of_one_process(parts, "save").write(path)
+    with_snapshot(parts, lambda snapshot: _of_one_process(snapshot, "save").write(path))
 
 
 def load(path: str | os.PathLike[str], *, grow: bool = False, **parts: Any) -> None:
@@ -28,12 +29,15 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, **parts: Any) -> N
 
     A damaged, foreign or mismatched file raises CheckpointError, and leaves every part as it was.
     """
-    with Restore(path, _of_one_process(parts, "load"), grow) as restore:
-        restore.apply()
+
+    def restore(snapshot: Snapshot) -> None:
+        with Restore(path, _of_one_process(snapshot, "load"), grow) as restoring:
+            restoring.apply()
+
+    with_snapshot(parts, restore)
 
 
-def _of_one_process(parts: dict[str, Any], call: str) -> Snapshot:
-    snapshot = Snapshot(parts)
+def _of_one_process(snapshot: Snapshot, call: str) -> Snapshot:
     for name, layout in snapshot.layouts.items():
         if layout.is_partial:
             raise ValueError(f"{name} holds only this rank's rows of a sharded table; call dist.{call}")

@@ -8,18 +8,23 @@ import numpy as np
 
 from rowtensor import COOTensor, RowTensor
 from rowtensor.lowlevel import Measure, as_values, cast, entries_of, from_entries, is_inexact, measure
+from sparse_grad.autodiff import Gradients
 from sparse_grad.autodiff._tree import leaves, map_tree
 from sparse_grad.optim._arguments import widened
 from sparse_grad.optim._settings import as_number
 
+from ._reducer import Reducer
+from ._spread import check_needs_no_reducer
+
 _SMALLEST_FLOAT32 = float(np.finfo(np.float32).smallest_normal)
 
 
-def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
+def clip_by_global_norm(grads: Any, max_norm: float, *, reducer: Reducer | None = None) -> tuple[Any, float]:
     """Scale gradients down so that their joint L2 norm is at most `max_norm`. Return them and their old norm.
 
     Duplicates are summed before they are squared, and a sparse gradient's values are not copied. If the norm
-    is inf or NaN, the gradients come back unscaled.
+    is inf or NaN, the gradients come back unscaled. With sharded Parameters, the norm is of all ranks' rows:
+    pass the `reducer` that returned `grads`.
 
     >>> (clipped,), norm = clip_by_global_norm([RowTensor([1, 1], [3.0, 5.0], (2,))], 2.0)
     >>> norm, clipped.to_dense()
@@ -27,7 +32,8 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, float]:
     """
     max_norm = as_number(max_norm, "max_norm", "at least 0")
     grads = _mapped(grads, _checked)
-    norm = math.hypot(*(norm_of(grad) for grad in leaves(grads) if grad is not None))
+    norms = [0.0 if grad is None else norm_of(grad) for grad in leaves(grads)]
+    norm = _over_ranks(grads, norms, reducer, "clip_by_global_norm")
     if max_norm < norm < math.inf:
         grads = _mapped(grads, lambda grad: scaled(grad, max_norm / norm))
     return grads, norm
@@ -61,9 +67,23 @@ def clip_by_value(grads: Any, low: float | None, high: float | None) -> Any:
     return _mapped(grads, clipped)
 
 
-def all_finite(grads: Any) -> bool:
-    """Whether no gradient holds an inf or a NaN, once its duplicates are summed."""
-    return False not in leaves(_mapped(grads, lambda grad: _measured(_checked(grad)).finite))
+def all_finite(grads: Any, *, reducer: Reducer | None = None) -> bool:
+    """Whether no gradient holds an inf or a NaN, once its duplicates are summed.
+
+    With sharded Parameters the answer is for all ranks: pass the `reducer` that returned `grads`.
+    """
+    grads = _mapped(grads, _checked)
+    marks = [0.0 if grad is None or _measured(grad).finite else math.inf for grad in leaves(grads)]
+    return _over_ranks(grads, marks, reducer, "all_finite") == 0
+
+
+def _over_ranks(grads: Any, norms: list[float], reducer: Reducer | None, call: str) -> float:
+    if reducer is None:
+        check_needs_no_reducer(grads, call)
+        return math.hypot(*norms)
+    if not isinstance(grads, Gradients):
+        raise TypeError(f"with a reducer, grads must be a Gradients, got {type(grads).__name__}")
+    return reducer.summarize(grads.params, norms, 0.0)[0]
 
 
 def norm_of(grad: Any) -> float:

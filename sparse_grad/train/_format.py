@@ -96,6 +96,14 @@ def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from blocks(array[row, ...])
 
 
+def checksum_of(array: np.ndarray) -> str:
+    """Of the values of an array of any layout."""
+    checksum = new_checksum()
+    for block in blocks(np.asarray(array)):
+        checksum.update(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+    return checksum.hexdigest()
+
+
 class HeaderWriter:
     """Encodes the start of a file that goes on with the bytes of `tensors`, in that order."""
 

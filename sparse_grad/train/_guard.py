@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rowtensor.lowlevel import as_int
-from sparse_grad.optim._settings import as_number, check_keys
+from sparse_grad import _migrations
+from sparse_grad.optim._settings import as_number, check_keys, resume_setting
+
+_SETTINGS = ("ratio", "decay", "patience")
 
 
 class SpikeGuard:
@@ -39,16 +42,21 @@ class SpikeGuard:
         self._spikes_in_a_row = 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The level, and the length of the present run of spikes."""
-        return {"level": self.level, "spikes_in_a_row": self._spikes_in_a_row}
+        """The level, the length of the present run of spikes, and the settings."""
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return {"level": self.level, "spikes_in_a_row": self._spikes_in_a_row, **settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave."""
+        """Restore what `state_dict` gave. Of the settings, those at their defaults take the saved values."""
+        state = _migrations.with_settings(state, self.state_dict(), *_SETTINGS)
         check_keys(state, self.state_dict(), "SpikeGuard")
+        saved, default = SpikeGuard(**{name: state[name] for name in _SETTINGS}), SpikeGuard()
         self.level, self._spikes_in_a_row = (
             as_number(state["level"], "level"),
             as_int(state["spikes_in_a_row"], "spikes_in_a_row", minimum=0),
         )
+        for name in _SETTINGS:
+            resume_setting(self, name, getattr(default, name), getattr(saved, name))
 
     def __repr__(self) -> str:
         return f"SpikeGuard({self.ratio}, decay={self.decay}, patience={self.patience})"

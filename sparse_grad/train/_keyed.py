@@ -19,10 +19,17 @@ class KeyedLoad:
         self.entries: dict[str, str] = {}  # of the roster, with what each is called there
         self.by_row: list[str] = []  # the rows, and state for them
 
+    @property
+    def has_state(self) -> bool:
+        return len(self.by_row) > 1
+
     def prepare(self, file: CheckpointFile, tensors: Mapping[str, Tensor], snapshot: Snapshot) -> None:
         """Read the roster, check all against it, and allocate."""
         saved = {}
         for name, entry in self.entries.items():
+            if name not in tensors:  # an earlier release did not save it
+                saved[entry] = np.asarray(snapshot.arrays[name])
+                continue
             saved[entry] = np.empty(tensors[name].shape, tensors[name].dtype)
             file.read(tensors[name], saved[entry])
         try:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rowtensor.lowlevel import as_int
-from sparse_grad.optim._settings import as_number, check_keys
+from sparse_grad import _migrations
+from sparse_grad.optim._settings import as_number, check_keys, resume_setting
 
 _LARGEST_SCALE = 2.0**127  # the largest power of two in float32
+_FACTOR, _WINDOW = 2, 2000
 
 
 class FixedLossScale:
@@ -37,7 +39,7 @@ class DynamicLossScale:
     It is divided by `factor` on overflow, never below 1, and multiplied by it after `window` clean steps.
     """
 
-    def __init__(self, initial: float = 2**15, factor: float = 2, window: int = 2000) -> None:
+    def __init__(self, initial: float = 2**15, factor: float = _FACTOR, window: int = _WINDOW) -> None:
         self.scale = as_number(initial, "initial", "finite and at least 1")
         self.factor = as_number(factor, "factor", "finite and above 1")
         self.window = as_int(window, "window", minimum=1)
@@ -55,16 +57,21 @@ class DynamicLossScale:
                 self.scale *= self.factor
 
     def state_dict(self) -> dict[str, Any]:
-        """The scale, and the number of clean steps towards its next rise."""
-        return {"scale": self.scale, "clean_steps": self._clean_steps}
+        """The scale, the number of clean steps towards its next rise, and the settings."""
+        settings = {"factor": self.factor, "window": self.window}
+        return {"scale": self.scale, "clean_steps": self._clean_steps, **settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave."""
+        """Restore what `state_dict` gave. Of the settings, those at their defaults take the saved values."""
+        state = _migrations.with_settings(state, self.state_dict(), "factor", "window")
         check_keys(state, self.state_dict(), "DynamicLossScale")
+        saved = DynamicLossScale(factor=state["factor"], window=state["window"])
         self.scale, self._clean_steps = (
             as_number(state["scale"], "scale", "finite and at least 1"),
             as_int(state["clean_steps"], "clean_steps", minimum=0),
         )
+        resume_setting(self, "factor", _FACTOR, saved.factor)
+        resume_setting(self, "window", _WINDOW, saved.window)
 
     def __repr__(self) -> str:
         return f"DynamicLossScale({self.scale}, factor={self.factor}, window={self.window})"

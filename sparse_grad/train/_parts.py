@@ -7,6 +7,8 @@ import numpy as np
 
 from rowtensor.lowlevel import RowStore
 from sparse_grad.autodiff import Parameter
+from sparse_grad.nn._random_state import random_state, set_random_state
+from sparse_grad.optim import Optimizer
 
 
 def is_plain(part: object) -> bool:
@@ -18,7 +20,7 @@ def state_of(name: str, part: Any) -> Mapping[str, Any]:
     if is_plain(part):
         return part
     if isinstance(part, np.random.Generator):
-        return part.bit_generator.state
+        return random_state(part)
     if not hasattr(part, "state_dict"):
         raise TypeError(
             f"{name} must have a state_dict method, or be a NumPy Generator or a dict, "
@@ -39,15 +41,18 @@ def set_state(part: Any, state: Mapping[str, Any]) -> None:
     if is_plain(part):
         _fill(part, state)
     elif isinstance(part, np.random.Generator):
-        _check_buffer_positions(state)
-        part.bit_generator.state = state
+        set_random_state(part, state)
     else:
         part.load_state_dict(state)
 
 
 def listed_stores(part: Any) -> list[RowStore]:
-    """The stores of the Parameters that a part lists."""
-    params = part.parameters() if callable(getattr(part, "parameters", None)) else ()
+    """The stores of the Parameters that a Module, an optimizer or a TrainStep lists."""
+    if callable(getattr(part, "parameters", None)):
+        params = part.parameters()
+    else:
+        optimizer = getattr(part, "optimizer", part)
+        params = optimizer.params if isinstance(optimizer, Optimizer) else ()
     return [param._store for param in params if isinstance(param, Parameter)]
 
 
@@ -63,11 +68,3 @@ def _fill(target: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
             present[:] = value
         else:
             target[key] = value
-
-
-def _check_buffer_positions(state: Mapping[str, Any]) -> None:
-    """NumPy takes these on trust, and would read out of bounds at the next draw."""
-    if state["bit_generator"] == "MT19937" and not 0 <= state["state"]["pos"] <= 624:
-        raise ValueError(f"pos must be in [0, 624], got {state['state']['pos']!r}")
-    if state["bit_generator"] == "Philox" and not 0 <= state["buffer_pos"] <= 4:
-        raise ValueError(f"buffer_pos must be in [0, 4], got {state['buffer_pos']!r}")

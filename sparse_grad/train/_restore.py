@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowtensor.lowlevel import uninterrupted
+from sparse_grad import _migrations
 from sparse_grad.autodiff._tree import map_tree
 
 from ._file import CheckpointFile
 from ._format import CheckpointError, Header, Tensor, parent_of
 from ._keyed import keyed_loads
-from ._older import complete
 from ._parts import check_loadable, is_plain, set_state
 from ._snapshot import Snapshot
 
@@ -54,10 +54,11 @@ class Restore:
             )
             with self._file.named_in_errors():
                 header = self._file.header() if view is None else view(self._file.header())
-                kept = complete(header, snapshot) if header.intact is None else set()
+                kept = _migrations.complete_header(header, snapshot) if header.intact is None else set()
                 self._states, self._header_is_damaged = header.values, header.intact is False
                 tensors = {name: t for name, t in header.tensors.items() if t.path[0] in snapshot.parts}
-                wanted = [name for name in snapshot.arrays if name not in kept]
+                unsaved = self._keep_present(_migrations.missing_policies(tensors, snapshot.arrays)) | kept
+                wanted = [name for name in snapshot.arrays if name not in unsaved]
                 self._check_keys(wanted, tensors)
                 self._keyed = keyed_loads(snapshot)
                 keyed = {name for load in self._keyed for name in (*load.entries, *load.by_row)}
@@ -88,7 +89,7 @@ class Restore:
         with uninterrupted:  # half a load would be the state of no step
             self._rehearse(consent or nullcontext())
             for store in snapshot.tables.values():
-                store.mark_written()
+                store.mark_loaded()
             with self._file.named_in_errors():
                 for read in self._reads.values():
                     read()
@@ -97,6 +98,15 @@ class Restore:
             # Again, for the parts whose state_dict gave copies.
             for name, part in snapshot.parts.items():
                 set_state(part, self._states[name])
+            for load in self._keyed:
+                if load.has_state:
+                    load.store.accept_states()
+
+    def _keep_present(self, names: list[str]) -> set[str]:
+        for name in names:
+            path = self._snapshot.tensors[name].path
+            parent_of(self._states, path)[path[-1]] = self._snapshot.leaves[name]
+        return set(names)
 
     def _read_keyed(self) -> None:
         """Until now the states have held the keyed tables' present arrays, which loading passes over."""
@@ -177,6 +187,8 @@ class Restore:
             wanted = replace(wanted, shape=(shard.n_rows, *wanted.shape[1:]))
         if saved.dtype != wanted.dtype:
             raise CheckpointError(f"{name} was saved as {saved.dtype}, but is {wanted.dtype} here")
+        if _migrations.is_generator_without_seeds(saved.shape, array):
+            return partial(self._file.read, saved, array[: saved.shape[0]])
         runs = _match_rows(name, saved, wanted, self._grow)
         if runs is not None and name not in self._snapshot.layouts:
             self._check_is_one_table(name, array)

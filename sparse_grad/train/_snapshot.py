@@ -1,13 +1,14 @@
 """Split the parts of a checkpoint into JSON values and live arrays, and write them out."""
 
 import os
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from rowtensor.lowlevel import PLAIN, Layout, RowStore, StoredArray, logging_reads
+from rowtensor.lowlevel import PLAIN, KeyedStore, Layout, RowStore, StoredArray, empty, locked, logging_reads
 from sparse_grad.autodiff import Parameter
 
 from ._atomic import replacing
@@ -24,6 +25,9 @@ from ._format import (
     new_checksum,
 )
 from ._parts import listed_stores, state_of
+
+T = TypeVar("T")
+_COPIED_BYTES = 256 << 10  # small enough to be hashed and written while it is in the processor's cache
 
 
 class Stream(NamedTuple):
@@ -50,6 +54,7 @@ class Snapshot:
         self.stores = {*read, *(store for part in parts.values() for store in listed_stores(part))}
         self.values = self._split(self.states, ())
         self._find_tables()
+        self._check_keys_come_along()
         # With the widest types first, every array of the file is aligned.
         self.arrays = dict(sorted(self.arrays.items(), key=lambda item: -item[1].dtype.alignment))
 
@@ -90,6 +95,15 @@ class Snapshot:
                 self.tensors[name], fields=fields, state_of=names.get(state_for.get(name))
             )
 
+    def _check_keys_come_along(self) -> None:
+        with_keys = {a.store for a in self.arrays.values() if isinstance(a, StoredArray) and a.entry}
+        for name, store in self.tables.items():
+            if isinstance(store, KeyedStore) and store not in with_keys:
+                raise TypeError(
+                    f"{name} is the weight of a keyed table, which means nothing without its keys; "
+                    "give its layer or a model around it, or table.keys() and table.vectors(table.keys())"
+                )
+
     def _split(self, value: Any, path: Path) -> Any:
         """`value` as JSON, with None in the place of each array."""
         if len(path) > MAX_DEPTH:
@@ -128,16 +142,35 @@ class Snapshot:
         self.tensors[name] = Tensor(path, little_endian(array.dtype), array.shape, None)
 
 
+def with_snapshot(parts: Mapping[str, Any], use: Callable[[Snapshot], T]) -> T:
+    """Call `use` on a snapshot, while other threads wait with their steps on its tables."""
+    stores = {store for part in parts.values() for store in listed_stores(part)}
+    has_tried = False
+    while True:
+        with locked(stores):
+            snapshot = Snapshot(parts)
+            try:
+                # Only its state shows which tables a user's own part has, and those may have moved on since.
+                if snapshot.stores <= stores or threading.active_count() == 1 or has_tried:
+                    return use(snapshot)
+                stores, has_tried = stores | snapshot.stores, True
+            finally:
+                del snapshot  # or the next step would find its memory held
+
+
 def _write_array(file: BinaryIO, tensor: Tensor, arrays: Iterable[np.ndarray]) -> list[str]:
     """Write consecutive runs of a tensor's rows, and return the checksums of its pieces."""
     checksums, written = [], 0
+    buffer = empty(min(_COPIED_BYTES, tensor.nbytes), np.uint8).data
     for array in arrays:
         for block in blocks(np.asarray(array)):
             data = np.ascontiguousarray(block, tensor.dtype).reshape(-1).view(np.uint8).data
             while data:
                 if written % PIECE_BYTES == 0:
                     checksums.append(new_checksum())
-                chunk = data[: PIECE_BYTES - written % PIECE_BYTES]
+                # A copy, so that the checksum is of the bytes in the file, whoever writes to the array.
+                chunk = buffer[: min(len(data), PIECE_BYTES - written % PIECE_BYTES)]
+                chunk[:] = data[: len(chunk)]
                 written += file.write(chunk)
                 checksums[-1].update(chunk)
                 data = data[len(chunk) :]

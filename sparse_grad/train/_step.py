@@ -11,19 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import as_int, uninterrupted
+from rowtensor.lowlevel import as_int, locked, uninterrupted
+from sparse_grad import _migrations
 from sparse_grad.autodiff import Gradients
 from sparse_grad.autodiff._run import Run
 from sparse_grad.autodiff._transforms import _first_of_pair, _seed
 from sparse_grad.optim import Optimizer
 from sparse_grad.optim._arguments import as_gradient, widened
-from sparse_grad.optim._settings import as_flag, as_number, check_keys
+from sparse_grad.optim._settings import as_flag, as_number, check_keys, resume_setting
 
 from ._batches import MicroBatch, split, weighted
 from ._clip import norm_of, scaled
 from ._guard import SpikeGuard
 from ._loss_scale import DynamicLossScale, FixedLossScale
 from ._reducer import Alone, Reducer
+from ._spread import check_has_no_shards
 from ._total import Total
 
 _ALONE = Alone()
@@ -86,18 +88,15 @@ class TrainStep:
         self.optimizer: Optimizer = _having(optimizer, "optimizer", "one of sg.optim", "params", "step")
         self.has_aux = as_flag(has_aux, "has_aux")
         self.micro_batches = as_int(micro_batches, "micro_batches", minimum=1)
-        self.clip_norm = None if clip_norm is None else as_number(clip_norm, "clip_norm", "above 0")
+        self.clip_norm = _as_clip_norm(clip_norm)
         self.loss_scale = _optional(loss_scale, "loss_scale", "a number or a loss scale", "scale", "update")
         self.reducer = _optional(
             reducer, "reducer", "a Reducer", "example_weight", "__call__", "summarize", "abandon"
         )
         self.guard = _optional(guard, "guard", "a SpikeGuard", "rejects", "update")
         self.steps = self.skipped_steps = self._futile_skips = 0
-        if reducer is None and any(param._store.layout.is_partial for param in optimizer.params):
-            message = (
-                "the optimizer has a sharded table, so ranks need reducer=dist.GradReducer() to stay in step"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if reducer is None:
+            check_has_no_shards(param._store for param in optimizer.params)
 
     def __call__(self, *batch: Any) -> StepResult:
         """Make one update from `batch`."""
@@ -112,15 +111,22 @@ class TrainStep:
         return self._step(self._agreed(lambda: weighted(batches, weights)), lists_aux=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters, and the state of the loss scale and the guard. The optimizer has its own."""
+        """The counters, `clip_norm`, and the state of the loss scale and the guard; not the optimizer's."""
         helpers = {
             name: None if part is None else part.state_dict() for name, part in self._helpers().items()
         }
-        return {"steps": self.steps, "skipped_steps": self.skipped_steps, **helpers}
+        return {
+            "steps": self.steps,
+            "skipped_steps": self.skipped_steps,
+            "clip_norm": self.clip_norm,
+            **helpers,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave. Checks before it writes."""
+        """Restore what `state_dict` gave, and `clip_norm` unless it has one. Checks before it writes."""
+        state = _migrations.with_settings(state, self.state_dict(), "clip_norm")
         check_keys(state, self.state_dict(), "TrainStep")
+        clip_norm = _as_clip_norm(state["clip_norm"])
         counters = [as_int(state[name], name, minimum=0) for name in ("steps", "skipped_steps")]
         for name, part in self._helpers().items():
             if (part is None) != (state[name] is None):
@@ -133,6 +139,7 @@ class TrainStep:
             if part is not None:
                 part.load_state_dict(state[name])
         self.steps, self.skipped_steps = counters
+        resume_setting(self, "clip_norm", None, clip_norm)
 
     def _helpers(self) -> dict[str, Any]:
         return {"loss_scale": self.loss_scale, "guard": self.guard}
@@ -177,7 +184,7 @@ class TrainStep:
         if not finite and self.loss_scale is None:
             message = f"the step was skipped because its gradient is not finite (norm {norm}, loss {loss})"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        with uninterrupted:
+        with locked([param._store for param in params]), uninterrupted:
             if skipped:
                 self.skipped_steps += 1
             else:
@@ -250,6 +257,10 @@ class TrainStep:
             aux,
             [widened(as_gradient(grad, "a Parameter")) for grad in grads],
         )
+
+
+def _as_clip_norm(value: Any) -> float | None:
+    return None if value is None else as_number(value, "clip_norm", "above 0")
 
 
 def _all_scaled(grads: Gradients, factor: float) -> Gradients:

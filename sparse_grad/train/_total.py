@@ -5,7 +5,7 @@ from typing import Any
 from rowtensor import RowTensor
 from rowtensor.lowlevel import accumulator
 from sparse_grad.autodiff import Parameter
-from sparse_grad.autodiff._accumulate import Sum, lengthened
+from sparse_grad.autodiff._accumulate import Sum
 
 _MIN_BYTES_TO_COALESCE = 32 << 20
 
@@ -23,27 +23,19 @@ class Total:
         if isinstance(grad, RowTensor) and not len(grad.indices):
             self._empty = grad  # added to a dense sum, it would count as being made dense
             return
-        if grad.shape != self._node[1]:
-            self._grow(grad.shape)
         if self._sum is None:
             self._sum = Sum(self._node)
         if isinstance(grad, RowTensor):
             if self._waiting_bytes > self._limit:
                 self._coalesce(self._sum)
             self._waiting_bytes += grad.nbytes
-        self._sum.add(grad, "TrainStep")
+            self._sum.sparse.append(grad)  # that of a keyed table may be longer than the others
+        else:
+            self._sum.add(grad, "TrainStep")
 
     def result(self) -> Any:
         """The sum, or None if nothing was added."""
         return self._empty if self._sum is None else self._sum.total()
-
-    def _grow(self, shape: tuple[int, ...]) -> None:
-        """Follow a keyed table that has gained rows."""
-        before, node, self._node = self._sum, self._node, (0, shape, self._node[2])
-        if before is not None:
-            self._sum = Sum(self._node)
-            for term in before.sparse if before.dense is None else [before.total()]:
-                self._sum.add(lengthened(term, node, shape, "TrainStep"), "TrainStep")
 
     def _coalesce(self, pending: Sum) -> None:
         """Keep memory in step with the distinct rows, however many micro-batches repeat them."""

@@ -1,4 +1,4 @@
-"""A Parameter that gains rows while it is traced, as a keyed table does."""
+"""A keyed table that gains rows while it is traced."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ import pytest
 import rowtensor as rt
 import sparse_grad as sg
 
-ROWS = np.arange(12.0).reshape(6, 2) / 7
 USES = {
     "lookup": lambda w, n: sg.embedding_lookup(w, [0, n - 1, 0]),
     "element": lambda w, n: w[n - 1, 1],
@@ -14,29 +13,28 @@ USES = {
 }
 
 
-def loss_of(w, first, second, grows):
+def loss_of(table, first, second):
     total = 0
     for n, use in ((2, first), (4, second), (6, first)):
-        if grows:
-            w._store.unsettled = ROWS[:n]
-            total += sg.embedding_lookup(w, []).sum()
-        total += (USES[use](w, n) ** 3).sum()
+        if isinstance(table, sg.nn.KeyedEmbedding):
+            table.admit(np.arange(n))
+        total += (USES[use](table.weight, n) ** 3).sum()
     return total
 
 
-def gradient(first, second, grows, nested):
-    w = sg.Parameter(ROWS[:0] if grows else ROWS)
-
+def gradient(table, first, second, nested):
     def inner():
-        return sg.grad(loss_of, wrt=[w])(w, first, second, grows)[0]
+        return sg.grad(loss_of, wrt=table)(table, first, second)[0]
 
-    return sg.grad(lambda: inner().sum() ** 2, wrt=[w])()[0] if nested else inner()
+    return sg.grad(lambda: inner().sum() ** 2, wrt=table)()[0] if nested else inner()
 
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("second", USES)
 @pytest.mark.parametrize("first", USES)
 def test_the_gradient_is_that_of_the_final_table(first, second, nested):
-    grown, whole = (gradient(first, second, grows, nested) for grows in (True, False))
-    assert type(grown) is type(whole)
+    keyed = sg.nn.KeyedEmbedding(2, init=1.0, dtype=np.float64, seed=0)
+    grown = gradient(keyed, first, second, nested)
+    whole = gradient(sg.nn.Embedding.from_weight(keyed.weight.data.copy()), first, second, nested)
+    assert type(grown) is rt.RowTensor
     np.testing.assert_allclose(rt.to_dense(grown), rt.to_dense(whole), rtol=1e-12)

@@ -27,10 +27,12 @@ def test_a_dense_gradient_is_no_view_of_the_dout(f, view):
     assert_array_equal(gradient, np.ones_like(TABLE))
 
 
-def test_a_sparse_gradient_borrows_the_dout_until_it_is_copied():
-    dout = np.ones((2, 3))
+@pytest.mark.parametrize("is_writable", [False, True])
+def test_a_sparse_gradient_borrows_only_a_read_only_dout(is_writable):
+    dout = np.ones(6).reshape(2, 3)
+    dout.flags.writeable = is_writable
     (gradient,) = sg.vjp(lambda t: t[IDS], TABLE)[1](dout)
-    assert np.shares_memory(gradient.values, dout)
+    assert np.shares_memory(gradient.values, dout) != is_writable
     assert not np.shares_memory(gradient.copy().values, dout)
 
 

@@ -13,7 +13,7 @@ KEYS = np.random.default_rng(0).integers(-(2**63), 2**63, 60)
 
 def trainer(kind, reducer=None, deferred=False, **options):
     table = kind(3, **{"min_count": 2, "init": 0.5, "dtype": np.float64, "seed": 0, **options})
-    optimizer = sg.optim.Adam(table, lr=0.05, deferred=deferred)
+    optimizer = sg.optim.Adam(table, lr=0.05, lazy=True, deferred=deferred)
 
     def loss(a, b):
         return np.mean(((table(a) * table(b)).sum(1) - 1) ** 2)
@@ -78,7 +78,7 @@ def check_a_keyed_checkpoint_resumes_on_any_ranks(folder):
 def check_a_keyed_lookup_that_fails_anywhere_admits_nothing():
     table = dist.ShardedKeyedEmbedding(2, max_rows=3 if RANK == LAST else 100)
     with pytest.raises(ValueError, match="max_rows is 3"):
-        table(KEYS)
+        sg.grad(lambda: table(KEYS).sum(), wrt=table)()
     with pytest.raises(TypeError, match="float"):
         table(np.ones(2) if RANK == LAST else KEYS[:2])
     assert len(table) == 0
@@ -86,7 +86,9 @@ def check_a_keyed_lookup_that_fails_anywhere_admits_nothing():
 
 def check_patterned_keys_are_spread_evenly():
     table = dist.ShardedKeyedEmbedding(1)
-    table(np.arange(6000) * 12 << 32)
+    assert not table(KEYS).any()
+    assert len(table) == 0
+    table.admit(np.arange(6000) * 12 << 32)
     assert abs(len(table) - 6000 / SIZE) < 150
 
 

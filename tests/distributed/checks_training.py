@@ -255,7 +255,11 @@ def check_checkpoint_resumes_and_loads_anywhere(folder):
     assert_same_model(ours, alone, 0)
     if RANK == 0:
         sg.save(alone_path, **parts(alone, alone_step))
-        assert alone_path.read_bytes() == path.read_bytes()
+        files = [{name: {} for name in parts(alone, alone_step)} for _ in range(2)]
+        sg.load(path, **files[0]), sg.load(alone_path, **files[1])
+        for file in files:
+            del file["optimizer"]["tables"]  # each rank has the fingerprints of its own rows
+        np.testing.assert_equal(*files)
 
     step(*own(batch(1, 24))), resumed_step(*own(batch(1, 24))), alone_step(*batch(1, 24))
     for name, array in ours.state_dict().items():
@@ -368,7 +372,7 @@ def check_calls_for_one_process_refuse_a_shard(folder):
         sg.save(folder / "file", layer=layer)
     with pytest.raises(ValueError, match=r"call dist\.load"):
         sg.load(folder / "file", layer=layer.state_dict())
-    with pytest.warns(RuntimeWarning, match="GradReducer"):
+    with pytest.raises(ValueError, match="GradReducer"):
         sg.TrainStep(layer, sg.optim.SGD(layer))
 
 

@@ -20,32 +20,39 @@ def assert_same_state(a, b):
         assert_array_equal(value, b[name], name)
 
 
+def admitted(table, keys):
+    table.admit(keys)
+    return table(keys)
+
+
 def gradient_of(table, keys):
     return sg.grad(lambda: table(keys).sum(), wrt=table.parameters())()
 
 
 def test_starting_values_are_normal_and_independent():
-    values = KeyedEmbedding(7, init=2.0, seed=0)(np.arange(20_000) << 32)
+    values = admitted(KeyedEmbedding(7, init=2.0, seed=0), np.arange(20_000) << 32)
     assert stats.kstest(values.ravel() / 2, "norm").pvalue > 0.01
     neighbours = np.hstack([values[1:], values[:-1]])
     assert np.abs(np.corrcoef(neighbours.T) - np.eye(14)).max() < 0.03
 
 
 def test_starting_values_never_change():
-    assert_array_equal(KeyedEmbedding(2, seed=0)([5]), np.float32([[0.0051841065, -0.004900914]]))
+    assert_array_equal(admitted(KeyedEmbedding(2, seed=0), [5]), np.float32([[0.0051841065, -0.004900914]]))
 
 
 @pytest.mark.parametrize("init", [0.1, lambda rng, shape: rng.uniform(size=shape)])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_starting_values_depend_on_the_seed_and_the_key_alone(dtype, init):
     keys, build = np.arange(-50, 50), partial(KeyedEmbedding, 5, init=init, dtype=dtype)
-    values, other = build(seed=3)(keys), build(seed=3, max_rows=30)
+    values, other = admitted(build(seed=3), keys), build(seed=3, max_rows=30)
     assert values.dtype == dtype
     for part in np.split(np.arange(100)[::-1], 5):
-        assert_array_equal(other(keys[part]), values[part])
-    assert (build(seed=4)(keys) != values).any(axis=1).all()
-    assert (build()(keys) != build()(keys)).any()
-    assert_allclose(values.astype(np.float32), KeyedEmbedding(5, init=init, seed=3)(keys), 0.01, 1e-7)
+        assert_array_equal(admitted(other, keys[part]), values[part])
+    assert (admitted(build(seed=4), keys) != values).any(axis=1).all()
+    assert (admitted(build(), keys) != admitted(build(), keys)).any()
+    assert_allclose(
+        values.astype(np.float32), admitted(KeyedEmbedding(5, init=init, seed=3), keys), 0.01, 1e-7
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,10 +91,10 @@ def test_a_lookup_that_raises_changes_nothing(arguments):
         return np.ones(shape if arguments[0] != [[13, 13]] or len(table) < 2 else 1)
 
     table = KeyedEmbeddingBag(2, min_count=2, max_rows=2, init=init)
-    table([[1, 1, 2, 2, 7]])
+    table.admit([1, 1, 2, 2, 7])
     before = copy.deepcopy(table.state_dict())
     with pytest.raises((TypeError, ValueError)):
-        table(*arguments)
+        sg.vjp(table, *arguments, wrt=table)
     assert_same_state(table.state_dict(), before)
 
 
@@ -115,7 +122,7 @@ def test_a_bag_is_that_of_a_plain_table(mode):
 def test_a_train_step_is_that_of_a_plain_table(micro_batches, penalty):
     rng = np.random.default_rng(0)
     keyed, start = (KeyedEmbedding(4, init=0.3, dtype=np.float64, seed=0) for _ in range(2))
-    plain = sg.nn.Embedding.from_weight(start(np.arange(200)))
+    plain = sg.nn.Embedding.from_weight(admitted(start, np.arange(200)))
 
     def step_for(table):
         def loss(a, b):
@@ -136,7 +143,7 @@ def test_a_pullback_and_a_dense_gradient_outlive_growth():
     table = KeyedEmbedding(2, init=0)
     optimizer = sg.optim.SGD(table, lr=1)
     out, pullback = sg.vjp(table, [4, 5], wrt=table.parameters())
-    table(np.arange(10, 1000))
+    table.admit(np.arange(10, 1000))
     (gradient,) = pullback(np.ones_like(out))
     optimizer.step([gradient]), optimizer.step([gradient.to_dense()])
     assert_array_equal(table.vectors([4, 5, 10])[:, 0], [-2, -2, 0])
@@ -148,27 +155,30 @@ def test_a_pullback_and_a_dense_gradient_outlive_growth():
 def test_rows_are_pending_until_the_step_ends(ending):
     table = KeyedEmbedding(2, max_rows=2)
     optimizer = sg.optim.SGD(table, lr=1)
-    gradient_of(table, [1, 2])
+    waiting = gradient_of(table, [1, 2])
     with pytest.raises(ValueError, match="max_rows is 2, but 3 rows"):
-        table([3])
+        table.admit([3])
     if ending == "skipped":
         assert sg.TrainStep(lambda: table([1]).sum() * np.inf, optimizer, loss_scale=2.0)().skipped
     else:
         with pytest.raises(ValueError, match=r"max_rows|2 gradients"):
             optimizer.step([1, 2]) if ending == "failed update" else sg.TrainStep(table, optimizer)([5])
     assert table.evict(idle_steps=0) == 0  # no update has been applied
-    table([3, 4])
+    table.admit([3, 4])
     assert sorted(table.keys()) == [3, 4]
+    before = table.vectors([3, 4])
+    optimizer.step(waiting)
+    assert_array_equal(table.vectors([3, 4]), before)
 
 
 def test_the_oldest_waiting_keys_are_forgotten():
     table = KeyedEmbedding(1, min_count=3, max_candidates=3)
     for keys in ([1], [2], [3], [1], [4]):
-        table(keys)
-    table([1, 2, 2, 3, 3, 4, 4])
+        table.admit(keys)
+    table.admit([1, 2, 2, 3, 3, 4, 4])
     assert table.keys().tolist() == [1, 3, 4]
-    table(np.arange(100, 200))
-    table(np.repeat(np.arange(100, 200), 2))
+    table.admit(np.arange(100, 200))
+    table.admit(np.repeat(np.arange(100, 200), 2))
     assert table.keys().tolist() == [1, 3, 4, 197, 198, 199]
 
 
@@ -213,7 +223,7 @@ def test_loading_only_the_table_restarts_the_state_of_rows_that_change_keys():
     optimizer = sg.optim.Adagrad(table)
     optimizer.step(gradient_of(table, [1, 2]))
     saved = copy.deepcopy([optimizer.state_dict(), table.state_dict()])
-    other([1, 7])
+    other.admit([1, 7])
     table.load_state_dict(other.state_dict())
     assert optimizer.state[0]["sum"].tolist() == [[1], [0]]
     optimizer.load_state_dict(saved[0]), table.load_state_dict(saved[1])
@@ -226,7 +236,7 @@ def test_state_without_its_table_is_refused():
     optimizer.step(gradient_of(table, [1, 2]))
     other.load_state_dict(optimizer.state_dict())
     with pytest.raises(ValueError, match="load the table too"):
-        empty([5])
+        empty.admit([5])
 
 
 @pytest.mark.parametrize(
@@ -243,7 +253,7 @@ def test_state_without_its_table_is_refused():
 )
 def test_a_bad_state_changes_nothing(name, value, message, tmp_path):
     source, table = KeyedEmbedding(2), KeyedEmbedding(2)
-    source([1, 2, 3]), table([9])
+    source.admit([1, 2, 3]), table.admit([9])
     state, before = {**source.state_dict(), name: np.array(value)}, copy.deepcopy(table.state_dict())
     with pytest.raises(ValueError, match=message):
         table.load_state_dict(state)
@@ -255,7 +265,7 @@ def test_a_bad_state_changes_nothing(name, value, message, tmp_path):
 
 def test_a_refused_checkpoint_leaves_the_table(tmp_path):
     source, table = KeyedEmbedding(2), KeyedEmbedding(2, max_rows=2)
-    source([1, 2, 3]), table([9])
+    source.admit([1, 2, 3]), table.admit([9])
     sg.save(tmp_path / "file", table=source)
     with pytest.raises(sg.CheckpointError, match="max_rows is 2"):
         sg.load(tmp_path / "file", table=table)
@@ -284,11 +294,11 @@ def test_a_stream_of_new_keys_takes_flat_memory():
 
 def test_the_weight_keeps_its_shape_and_its_keys():
     table = KeyedEmbedding(2)
-    table(["a", "b"])
+    table.admit(["a", "b"])
     with pytest.raises(ValueError, match="one for each key"):
         table.weight.data = np.ones((3, 2), np.float32)
     table.weight.data = np.asfortranarray([[1, 2], [3, 4]], np.float32)
-    assert_array_equal(table(["b", "c"])[0], [3, 4])
+    assert_array_equal(admitted(table, ["b", "c"])[0], [3, 4])
     assert_array_equal(table.keys(), rt.hash_keys(["a", "b", "c"]))
     assert repr(table) == "KeyedEmbedding(3 keys, dim=2, min_count=1, max_rows=None, dtype=float32)"
 

@@ -18,13 +18,15 @@ OPTIMIZERS = {
     "sgd": partial(sg.optim.SGD, lr=0.1),
     "adagrad": partial(sg.optim.Adagrad, lr=0.1, initial_accumulator_value=0.3),
     "row-wise": partial(sg.optim.RowWiseAdagrad, lr=0.1),
-    "adam": partial(sg.optim.Adam, lr=0.1),
-    "dense adam": partial(sg.optim.Adam, lr=0.1, lazy=False),
+    "adam": partial(sg.optim.Adam, lr=0.1, lazy=True),
+    "dense adam": partial(sg.optim.Adam, lr=0.1),
     "deferred adamw": partial(sg.optim.AdamW, lr=0.1, deferred=True),
     "deferred momentum": partial(sg.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01, deferred=True),
 }
 new_table = partial(sg.nn.KeyedEmbedding, DIM, init=0.5, dtype=np.float64)
-START = new_table(seed=1)(KEYS[::-1])[::-1]
+_all = new_table(seed=1)
+_all.admit(KEYS[::-1])
+START = _all(KEYS)
 
 
 class Oracle:
@@ -38,7 +40,7 @@ class Oracle:
         self.fresh = copy.deepcopy(self.optimizer.state[0])
         self.min_count, self.max_rows = min_count, max_rows or len(KEYS)
         self.counts, self.used, self.lookups = Counter(), {}, 0
-        self.pending, self.removed_while_pending = set(), 0
+        self.pending, self.is_claimed = set(), False  # all keys used since the first gradient of a step
         self.gradient = []
 
     def entering(self, ids):
@@ -47,14 +49,12 @@ class Oracle:
 
     def fits(self, ids):
         needed = self.entering(ids) | self.pending | (self.used.keys() & ids)
-        return len(needed) + self.removed_while_pending <= self.max_rows
+        return len(needed) <= self.max_rows
 
     def use(self, ids, left):
         """Follow a lookup that left the keys `left`. Of equally old keys, any may have gone."""
         entering, gone = self.entering(ids), self.used.keys() - left
-        assert len(gone) == max(
-            0, len(self.used) + self.removed_while_pending + len(entering) - self.max_rows
-        )
+        assert len(gone) == max(0, len(self.used) + len(entering) - self.max_rows)
         eligible = self.used.keys() - self.pending - set(ids)
         assert gone <= eligible
         assert all(self.used[a] <= self.used[b] for a in gone for b in eligible - gone)
@@ -69,7 +69,6 @@ class Oracle:
 
     def forget(self, ids):
         had_rows = self.used.keys() & ids
-        self.removed_while_pending += len(had_rows & self.pending)
         self.pending -= had_rows
         self.gradient = [(i, value) for i, value in self.gradient if i not in had_rows]
         for i in ids:
@@ -83,7 +82,7 @@ class Oracle:
         if applied:
             ids, values = zip(*self.gradient, strict=True) if self.gradient else ([], np.empty((0, DIM)))
             self.optimizer.step([rt.RowTensor(ids, np.array(values), self.layer.weight.shape)])
-        self.gradient, self.pending, self.removed_while_pending = [], set(), 0
+        self.gradient, self.pending, self.is_claimed = [], set(), False
 
 
 def is_deferred(optimizer):
@@ -112,10 +111,12 @@ def test_a_random_program(kind, min_count, max_rows, tmp_path):
         if action in ("lookup", "gradient"):
             if not oracle.fits(ids):
                 with pytest.raises(ValueError, match=f"max_rows is {max_rows}"):
-                    table(keys)
+                    table.admit(keys)
                 continue
             out, pullback = (
-                sg.vjp(table, keys, wrt=table.parameters()) if action == "gradient" else (table(keys), 0)
+                sg.vjp(table, keys, wrt=table.parameters())
+                if action == "gradient"
+                else (table.admit(keys) or table(keys), 0)
             )
             oracle.use(ids, set(ids_in(table)))
             assert_allclose(out, oracle.vectors(ids), 1e-5, 1e-6)
@@ -123,9 +124,13 @@ def test_a_random_program(kind, min_count, max_rows, tmp_path):
                 dout = rng.standard_normal(out.shape)
                 gradients += pullback(dout)
                 oracle.gradient += [(i, d) for i, d in zip(ids, dout, strict=True) if i in oracle.used]
+                oracle.is_claimed = True
+            if oracle.is_claimed:
                 oracle.pending |= oracle.used.keys() & ids
         elif action == "eval":
-            assert_allclose(table.eval()(keys), oracle.vectors(ids), 1e-5, 1e-6)
+            assert_allclose(table(keys), oracle.vectors(ids), 1e-5, 1e-6)
+            out, _ = sg.vjp(table.eval(), keys, wrt=table.parameters())
+            assert_allclose(out, oracle.vectors(ids), 1e-5, 1e-6)
             table.train()
         elif action == "remove":
             assert table.remove(keys) == oracle.forget(set(ids))

@@ -1,6 +1,7 @@
 """Every row of the op table against its oracle and against finite differences."""
 
 import operator
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import sparse_grad as sg
 from rowtensor import to_dense
 from rowtensor._dtypes import bfloat16
 from sparse_grad.autodiff._authoring import registered
+from sparse_grad.autodiff._tree import leaves, map_tree
 from tests.ops import table, table_ops
 from tests.ops.plain_table import PLAIN_ROWS
+from tests.ops.rows import Input
 
 ROWS = table.ROWS + table_ops.ROWS
 STEP = 1e-6
@@ -81,6 +84,33 @@ def test_forward_and_first_order(rows, dtype):
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12, strict=True, err_msg=str(row))
         for position in range(len(inputs)):
             assert_gradient(scalar_of(function, inputs, rng), inputs, [position], rng, row)
+
+
+@pytest.mark.parametrize("small_bytes", [0, 4096], ids=["large", "small"])
+@cases(np.float64, np.complex128)
+def test_overwriting_arguments_and_results_changes_no_gradient(rows, dtype, small_bytes, monkeypatch):
+    monkeypatch.setattr("sparse_grad.autodiff._trace.SMALL_BYTES", small_bytes)
+
+    def gradient(row, position, overwrites):
+        row, rng = replace(row, args=copied(row.args), kwargs=copied(row.kwargs)), np.random.default_rng(0)
+        inputs, function, _ = row.draw(rng, dtype)
+        inputs = [x.copy() for x in inputs]
+        out, pullback = sg.vjp(function, *inputs, wrt=position)
+        douts = map_tree(lambda x: noise(x, rng), out)
+        for array in leaves([inputs, out, row.args, row.kwargs]) if overwrites else ():
+            if isinstance(array, np.ndarray) and array.flags.writeable:
+                array[...] = ~array if array.dtype == bool else 0
+            elif hasattr(array, "tocsr"):
+                array.data[...] = 0
+        return dense(pullback(douts)[0])
+
+    for row in rows:
+        for position in range(len(row.draw(np.random.default_rng(0), dtype)[0])):
+            np.testing.assert_array_equal(*(gradient(row, position, x) for x in (True, False)), str(row))
+
+
+def copied(tree):
+    return map_tree(lambda x: x.copy() if hasattr(x, "copy") else x, tree, lambda x: isinstance(x, Input))
 
 
 @cases(np.float64, np.complex128)

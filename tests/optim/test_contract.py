@@ -86,9 +86,9 @@ def test_complex_parameters_follow_torch(case):
 
 
 @every_optimizer
-def test_unlisted_rows_and_their_state_are_untouched(case):
+def test_lazily_unlisted_rows_and_their_state_are_untouched(case):
     param = sg.Parameter(weights())
-    optimizer = case.build([param])
+    optimizer = case.build([param], lazy=True)
     optimizer.step([np.ones(SHAPE)])
     arrays = [param.data, *optimizer.state[0].values()]
     before = copy.deepcopy(arrays)

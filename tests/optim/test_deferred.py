@@ -106,7 +106,7 @@ def test_a_thousand_steps_give_pytorchs_dense_result(case, changes):
 
 def pair(case, dtype=np.float64, shape=(ROWS, WIDTH), **options):
     ours = case.build([sg.Parameter(start(dtype, shape))], deferred=True, **options)
-    return ours, case.build([sg.Parameter(start(dtype, shape))], lazy=False, **options)
+    return ours, case.build([sg.Parameter(start(dtype, shape))], lazy=False, deferred=False, **options)
 
 
 def assert_agree(ours, dense, rtol=1e-6):

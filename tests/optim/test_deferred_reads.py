@@ -20,7 +20,7 @@ IDS = np.array([3, 0, 17])
 def trained(deferred, layer=None, steps=12, **options):
     layer = sg.nn.Embedding(20, 4, init=1.0, dtype=np.float64, seed=0) if layer is None else layer
     optimizer = sg.optim.AdamW(
-        layer, lr=0.1, **({"deferred": True} if deferred else {"lazy": False}), **options
+        layer, lr=0.1, **({"deferred": True} if deferred else {"deferred": False}), **options
     )
     go_on(layer, optimizer, range(steps))
     return layer, optimizer
@@ -165,7 +165,7 @@ def test_a_train_step_with_collections_micro_batches_and_skipped_steps():
         assert step.skipped_steps == 4
         return np.concatenate([losses, fields.weight.data.ravel(), bags.weight.data.ravel()])
 
-    assert_allclose(run(deferred=True), run(lazy=False), rtol=1e-6, atol=1e-7)
+    assert_allclose(run(deferred=True), run(deferred=False), rtol=1e-6, atol=1e-7)
 
 
 def test_half_precision_keeps_small_decay_on_average():
@@ -215,18 +215,17 @@ def test_an_array_that_was_reshaped_behind_our_back_is_refused():
     memory.resize((2, 4))
     with pytest.raises(ValueError, match="changed its shape"):
         table.sum()
+    memory.resize((4, 2))  # so that it can take its steps when the table is dropped
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_does_not_settle_its_parents_file(tmp_path):
+def test_a_forked_child_does_not_settle_its_parents_file_again(tmp_path):
     mapped = np.memmap(tmp_path / "table", np.float64, "w+", shape=(20, 4))
     mapped[:] = trained(False, steps=0)[0].weight.data
     layer, optimizer = trained(True, sg.nn.Embedding.from_weight(mapped))
     if not (child := os.fork()):
         try:
-            layer(IDS)
-        except RuntimeError as error:
-            os._exit("flush()" not in str(error))
+            os._exit(not np.allclose(layer(IDS), trained(False)[0](IDS)))
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0

@@ -19,7 +19,7 @@ def test_padding_gives_adam_nothing_to_update():
     table = sg.Parameter(np.array([[2.0], [4.0], [10.0]]))
     grad = sg.grad(lambda: sg.embedding_lookup(table, [0, 0], padding_idx=0).sum(), wrt=table)()
     assert len(grad.indices) == 0
-    optim.Adam([table], lr=0.1, weight_decay=0.1).step([grad])
+    optim.Adam([table], lr=0.1, weight_decay=0.1, lazy=True).step([grad])
     assert_array_equal(table.data, [[2], [4], [10]])
 
 
@@ -40,7 +40,7 @@ def test_three_steps_of_momentum():
 
 def test_a_row_listed_with_zero_still_decays():
     table = sg.Parameter(np.ones(2))
-    optim.SGD([table], lr=1, weight_decay=0.25).step([RowTensor([1, 1], [1.0, -1.0], (2,))])
+    optim.SGD([table], lr=1, weight_decay=0.25, lazy=True).step([RowTensor([1, 1], [1.0, -1.0], (2,))])
     assert_array_equal(table.data, [1, 0.75])
 
 
@@ -197,15 +197,13 @@ def test_stochastic_rounding_keeps_small_updates_on_average(dtype):
     assert (trained(stochastic_rounding=False) == 1).all()
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_state_may_be_replaced(whole):
+def test_state_is_changed_in_place_and_never_replaced():
     param = sg.Parameter(np.zeros(2))
     optimizer = sg.optim.Adagrad([param], lr=1, eps=0)
-    if whole:
-        optimizer.state = [{"sum": np.full(2, 16.0)}]
-    else:
-        optimizer.state[0] = {"sum": np.full(2, 16.0)}
+    optimizer.state[0]["sum"] += 16
+    with pytest.raises(AttributeError):
+        optimizer.state = [{"sum": np.zeros(2)}]
+    with pytest.raises(TypeError):
+        optimizer.state[0] = {"sum": np.zeros(2)}
     optimizer.step([np.full(2, 3.0)])
     assert param.data.tolist() == pytest.approx([-0.6, -0.6])
-    with pytest.raises(ValueError, match="each of the 1 Parameters, got 0"):
-        optimizer.state = []

@@ -40,7 +40,7 @@ def gradients(steps):
     ids="-".join,
 )
 def test_it_agrees_with_the_kernel_of_the_same_formula(dtype, shared):
-    shared = {"lr": 0.125, **shared}
+    shared = {"lr": 0.125, "lazy": True, **shared}
     own, built_in = Momentum(table(dtype), **shared), sg.optim.SGD(table(dtype), momentum=0.5, **shared)
     for gradient in gradients(6):
         own.step(gradient)

@@ -1,7 +1,7 @@
 """What users may have stored with release 0.2.0: all of `cases`, and what that release added.
 
-The stored pickles name `Clicks` and its attributes, and the stored results follow from this code, so add cases
-but change none.
+The stored pickles name `Clicks` and its attributes, and the stored results follow from this code, so add
+cases but change none.
 """
 
 import pickle

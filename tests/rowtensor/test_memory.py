@@ -3,6 +3,7 @@
 import mmap
 import os
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -144,3 +145,15 @@ def test_a_failed_allocation_changes_nothing():
 def test_absurd_sizes_are_refused(call):
     with pytest.raises((MemoryError, ValueError)):
         call()
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_a_growing_table_reserves_no_addresses_under_a_limit(limit):
+    code = f"""
+import resource, numpy as np, rowtensor as rt
+resource.setrlimit(resource.{limit}, (20 * 2**30,) * 2)
+index = rt.KeyIndex()
+index.add(np.arange(1_000_000))
+np.empty(8 * 2**30, np.uint8)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -96,8 +96,7 @@ def test_gradients_from_before_growth_add_up(way, dtype):
         losses.append(table(torch.tensor(keys)).sum() + 4 * table.weight[0].sum())
         if way == "apart":
             losses.pop().backward()
-    with torch.no_grad():
-        table(torch.arange(100, 200))
+    table.admit(torch.arange(100, 200))
     if way == "functional":
         (table.weight.grad,) = torch.autograd.grad(sum(losses), table.weight)
     for loss in losses if way == "late" else [sum(losses)] if way in ("together", "inputs") else []:
@@ -154,7 +153,7 @@ def test_a_table_may_be_converted_frozen_and_seeded():
     first = table([5])
     torch.manual_seed(0)
     assert_close(sgt.KeyedEmbedding(2)([5]), first)
-    table.double().share_memory()
+    table.double()
     table([6, 5]).sum().backward()
     assert_close(table.vectors([5]), first.detach().double())
     assert table.weight.grad.dtype is torch.float64

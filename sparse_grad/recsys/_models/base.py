@@ -19,6 +19,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 import sparse_grad as sg
+from sparse_grad import _migrations
 from sparse_grad.train._file import CheckpointFile
 
 from .._cache import Caching
@@ -164,10 +165,7 @@ class Model(Caching, ABC):
         return self._fitted_settings | {"epochs": self.epochs_}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1.0 held the network under its public name.
-        vars(self).update(
-            {"_network" if name == "network_" else name: value for name, value in state.items()}
-        )
+        vars(self).update(_migrations.recommender_attributes(state))
 
     def __init_subclass__(cls) -> None:
         if "_kind" in vars(cls):

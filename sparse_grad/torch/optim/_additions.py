@@ -66,7 +66,7 @@ class Additions:
             return False
         if not (short := short_addition(store.read(), entries.indices, entries.source, self._factor)):
             return False
-        ledger.obstacle = None
+        ledger.note_update(None)
         self._short.append(short)
         self._tables.append(table)
         return True

@@ -1,5 +1,6 @@
 """The step and the state handling that all our PyTorch optimizers share."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ from .._ledger import ledger_of
 from .._sparse import as_rows
 from ._additions import Additions
 from ._deferral import add_deferred, guard_likely_tables
-from ._keyed import add_keyed, follow, follow_all, release_rows
+from ._keyed import add_keyed, follow, follow_all, release_rows, saved_keys
 from ._overhead import LeanOptimizer
 
 Group = dict[str, Any]
@@ -32,6 +33,7 @@ _STATE_DTYPES: dict[torch.dtype, type[np.generic]] = {
     torch.complex64: np.complex64,
     torch.complex128: np.complex128,
 }
+_sweepers: "weakref.WeakSet[KernelOptimizer]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -117,10 +119,10 @@ class KernelOptimizer(LeanOptimizer):
         Everything is checked before the first write, so a step that raises an error has changed nothing.
         """
         loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
         try:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
             (self._update_uncompiled if may_be_compiling() else self._update)(self.param_groups)
         finally:
             release_rows(self)
@@ -145,6 +147,7 @@ class KernelOptimizer(LeanOptimizer):
 
     def _update(self, groups: list[Group]) -> None:
         step, outcomes, additions = Step(), [], []
+        self._swept: set[int] = set()  # the ids of parameters that a sparse gradient moved whole
         for group_number, group in enumerate(groups):
             _check_options(group)
             may_defer = group.get("deferred", False)
@@ -203,6 +206,9 @@ class KernelOptimizer(LeanOptimizer):
         values = as_rows(gradient, f"the gradient of {name}") if gradient.is_sparse else as_array(gradient)
         arrays = RowState(dict(zip(buffers, map(as_array, tensors), strict=True)))
         step.add(RowStore(as_array(table)), rule, values, arrays, lazy=self._is_lazy(group), name=name)
+        if gradient.is_sparse and rule.moves_unlisted_rows and not self._is_lazy(group):
+            self._swept.add(id(parameter))
+            _sweepers.add(self)
 
     def _operands(
         self, parameter: Tensor, gradient: Tensor, buffers: list[Tensor], name: str
@@ -221,6 +227,15 @@ class KernelOptimizer(LeanOptimizer):
             return operands
         order = operands[0].dim_order()  # as for a channels-last convolution
         return [tensor.detach().permute(order) for tensor in operands]
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `torch.optim.Optimizer.state_dict`. A keyed table's state says which keys it is for."""
+        saved = super().state_dict()
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
+            for parameter, key in zip(group["params"], saved_group["params"], strict=False):
+                if type(parameter) is KeyedWeight and saved["state"].get(key):
+                    saved["state"][key] = saved["state"][key] | saved_keys(self, parameter)
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in a state saved by this optimizer or by its namesake in `torch.optim`.
@@ -281,6 +296,11 @@ class KernelOptimizer(LeanOptimizer):
             if isinstance(value, _Sealed):
                 self.state[parameter] = value.state
         follow_all(self)
+
+
+def is_swept(parameter: Tensor) -> bool:
+    """Whether the last step of one of our optimizers passed over all of it, for a sparse gradient."""
+    return any(id(parameter) in optimizer._swept for optimizer in _sweepers)
 
 
 def _check_options(group: Group) -> None:

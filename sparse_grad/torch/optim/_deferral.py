@@ -40,6 +40,7 @@ def add_deferred(
         guard_state(buffer, ledger)
     if (state := ledger.state(buffers)) is None:
         return False
-    ledger.obstacle = ledger.exposure(table) if rule.moves_unlisted_rows else None
-    step.add(store, rule, from_entries(entries), state, lazy=False, deferred=not ledger.obstacle, name=name)
+    exposure = ledger.exposure(table) if rule.moves_unlisted_rows else None
+    step.add(store, rule, from_entries(entries), state, lazy=False, deferred=not exposure, name=name)
+    ledger.note_update(exposure)
     return True

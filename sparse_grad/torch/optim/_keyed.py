@@ -11,6 +11,8 @@ from .._guarded import guard_state
 from .._keyed_weight import KeyedWeight, TensorState
 from .._sparse import as_rows
 
+_KEYS = "keys"  # in a saved state, the fingerprint of its table
+
 
 def follow(optimizer: Any, weight: KeyedWeight) -> TensorState:
     """Have the optimizer's present state for `weight` follow its rows."""
@@ -19,8 +21,16 @@ def follow(optimizer: Any, weight: KeyedWeight) -> TensorState:
         initial = {"sum": optimizer.defaults.get("initial_accumulator_value", 0)}
         followers[weight] = TensorState(tensors, optimizer._buffers, initial)
         followers[weight].is_loaded = bool(tensors)
+        if _KEYS in tensors:
+            followers[weight].loaded_for = f"{int(tensors.pop(_KEYS)) % 2**64:016x}"
         weight._ledger.synced().reattach(followers[weight])
     return followers[weight]
+
+
+def saved_keys(optimizer: Any, weight: KeyedWeight) -> dict[str, int]:
+    """What a state dict adds to the state of `weight`. Tools expect numbers there, of int64 at most."""
+    fingerprint = weight._ledger.synced().fingerprint_for(follow(optimizer, weight))
+    return {_KEYS: int.from_bytes(bytes.fromhex(fingerprint or ""), "big", signed=True)}
 
 
 def follow_all(optimizer: Any) -> None:
@@ -38,18 +48,19 @@ def add_keyed(
     buffers: dict[str, Tensor],
     **options: Any,
 ) -> None:
-    gradient, state.unsaved = weight.grad, buffers
+    store, gradient = weight._ledger.synced(), weight.grad
+    state.in_use = buffers
     assert gradient is not None
     values = (
         as_rows(gradient, f"the gradient of {options['name']}") if gradient.is_sparse else as_array(gradient)
     )
     for buffer in buffers.values() if options["deferred"] else ():
         guard_state(buffer, weight._ledger)
-    step.add(weight._ledger.synced(), rule, values, state, **options)
+    step.add(store, rule, values, state, **options)
 
 
 def release_rows(optimizer: Any) -> None:
     """The step is over, whether or not it was applied."""
     for weight in vars(optimizer).get("_keyed_states", ()):
-        weight._ledger.awaiting_backward.clear()
+        weight._ledger.lookups.end_step()
         weight._ledger.synced().end_step(applied=False)

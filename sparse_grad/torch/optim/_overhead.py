@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .._internals import global_post_hooks, global_pre_hooks, may_be_profiling
+from .._internals import has_global_hooks, may_be_profiling
 
 
 class LeanOptimizer(Optimizer):
@@ -23,8 +23,7 @@ class LeanOptimizer(Optimizer):
                 is_watched = (
                     self._optimizer_step_pre_hooks
                     or self._optimizer_step_post_hooks
-                    or global_pre_hooks
-                    or global_post_hooks
+                    or has_global_hooks()
                     or may_be_profiling()
                 )
             except AttributeError:  # A release of PyTorch that keeps its hooks elsewhere.

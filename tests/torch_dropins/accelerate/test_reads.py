@@ -83,10 +83,15 @@ WRITES = {
 }
 
 
+def assert_reports_passes(report):
+    assert report["users.weight"] == "sparse"
+    assert "read or replaced between steps" in report["items.weight"]
+
+
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("read", READS)
 def test_reads(read):
-    assert_sparse(assert_unchanged(after_step=lambda model: READS[read](model.items.weight)))
+    assert_reports_passes(assert_unchanged(after_step=lambda model: READS[read](model.items.weight)))
 
 
 @pytest.mark.parametrize("write", WRITES)
@@ -95,7 +100,7 @@ def test_writes(write):
     def after_step(model):
         WRITES[write](model.items.weight)
 
-    assert_sparse(assert_unchanged(after_step=after_step))
+    assert_reports_passes(assert_unchanged(after_step=after_step))
 
 
 def test_training_and_metadata_leave_the_other_rows_waiting():
@@ -233,12 +238,14 @@ def test_a_late_call_keeps_state_gradients_hooks_attributes_and_graphs():
     assert_sparse(sgt.report(model))
 
 
-def test_a_new_parameter_needs_the_data_of_a_table():
-    model, optimizer = build()
-    train(model, optimizer)
-    with pytest.raises(RuntimeError, match="Creating a Parameter"):
-        nn.Parameter(model.items.weight)
-    assert_close(nn.Embedding.from_pretrained(model.items.weight.data).weight, model.items.weight)
+def test_a_new_parameter_over_a_table_stays_current():
+    def run(model, optimizer):
+        train(model, optimizer)
+        others = nn.Parameter(model.items.weight), nn.Embedding.from_pretrained(model.items.weight).weight
+        train(model, optimizer)
+        return [other.detach().clone() for other in others]
+
+    assert "holds its memory" in assert_unchanged(run)["items.weight"]
 
 
 def test_inference_mode():
@@ -252,7 +259,7 @@ def test_inference_mode():
         )
         return model(batch(9)), model.users(batch(9)) @ weight.T, copy.deepcopy(model.state_dict()), gradient
 
-    assert assert_unchanged(after_step=evaluate)["items.weight"] == "sparse"
+    assert "between steps" in assert_unchanged(after_step=evaluate)["items.weight"]
 
 
 @pytest.mark.filterwarnings("ignore")

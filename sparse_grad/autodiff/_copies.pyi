@@ -1,0 +1,6 @@
+import numpy as np
+
+class Copies:
+    def of(self, array: np.ndarray) -> np.ndarray: ...
+
+def probe_of(array: np.ndarray) -> np.ndarray: ...

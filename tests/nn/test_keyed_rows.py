@@ -1,0 +1,190 @@
+"""Only training changes a keyed table, and nothing that outlives an eviction reaches the row's next key."""
+
+import copy
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import rowtensor as rt
+import sparse_grad as sg
+from sparse_grad.nn import KeyedEmbedding, KeyedEmbeddingBag
+
+
+def gradient_of(table, keys):
+    return sg.grad(lambda: table(keys).sum(), wrt=table.weight)()
+
+
+def full_table():
+    """It has the keys 1 and 2, of which 1 is the next to go."""
+    table = KeyedEmbedding(1, max_rows=2, init=0)
+    table.admit([1]), table.admit([2])
+    return table, sg.optim.SGD(table, lr=1)
+
+
+@pytest.mark.parametrize("kind", [KeyedEmbedding, KeyedEmbeddingBag])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table, keys: table(keys),
+        lambda table, keys: sg.grad(lambda x: (x * table(keys)).sum())(1.0),
+        lambda table, keys: gradient_of(table.eval(), keys),
+        lambda table, keys: sg.fuse(lambda: table(keys).sum()).explain(),
+    ],
+    ids=["serving", "frozen", "eval", "explain"],
+)
+def test_other_lookups_change_nothing(read, kind):
+    table = kind(2, min_count=2, max_rows=2)
+    table.admit([1, 1, 2, 2, 3])
+    before = copy.deepcopy(table.state_dict())
+    read(table, [[1, 3, 4, 4]])
+    np.testing.assert_equal(table.state_dict(), before)
+
+
+KEPT = {
+    "as it is": lambda g: g,
+    "scaled": lambda g: (4 * g).astype(np.float64) / 4,
+    "coalesced": lambda g: g.coalesce(),
+    "clipped": lambda g: sg.clip_by_value(sg.clip_by_global_norm([g], 100)[0], -9, 9)[0],
+    "rebuilt": lambda g: rt.RowTensor(g.indices, g.values, g.shape),
+    "copied": copy.deepcopy,
+    "summed": lambda g: sum([g / 8] * 8),
+}
+
+
+@pytest.mark.parametrize("way", KEPT)
+@pytest.mark.parametrize("use", [lambda t: t([1, 2]), lambda t: 1 * t.weight, lambda t: t.weight[[0, 1], 0]])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_late_gradient_reaches_only_the_keys_that_are_left(is_added, use, way):
+    table, optimizer = full_table()
+    late = KEPT[way](sg.grad(lambda: use(table).sum(), wrt=table.weight)())
+    optimizer.step([None])
+    new = gradient_of(table, [3])
+    optimizer.step([new + late if is_added else late])
+    assert table.vectors([2, 3]).ravel().tolist() == [-1, -is_added]
+
+
+def test_a_pullback_that_outlives_an_eviction():
+    table, optimizer = full_table()
+    out, pullback = sg.vjp(table, [1, 2], wrt=table)
+    table.remove([1]), table.admit([3])
+    optimizer.step(pullback(np.ones_like(out)))
+    assert table.vectors([2, 3]).ravel().tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_eviction_between_two_uses_in_one_loss(is_nested):
+    table, optimizer = full_table()
+
+    def gradient():
+        return sg.grad(lambda: 10 * table.weight.sum() + (table([3]) + 1).sum() ** 2, wrt=table)()
+
+    if is_nested:
+        assert sg.value_and_grad(lambda: gradient()[0].sum(), wrt=table)()[0] == 12
+    else:
+        optimizer.step(gradient())
+        assert table.vectors([2, 3]).ravel().tolist() == [-10, -2]
+
+
+def test_a_kept_state_dict_never_gives_a_key_the_vector_of_another():
+    table, optimizer = full_table()
+    kept = table.state_dict()
+    optimizer.step([gradient_of(table, [2, 3])])
+    (loaded := KeyedEmbedding(1)).load_state_dict(kept)
+    assert loaded.keys().tolist() == [2]
+
+
+@pytest.mark.parametrize("through_file", [False, True])
+def test_optimizer_state_from_before_an_eviction_is_refused(through_file, tmp_path):
+    table, _ = full_table()
+    optimizer = sg.optim.Adam(table)
+    optimizer.step([gradient_of(table, [1, 2])])
+    sg.save(tmp_path / "file", optimizer=optimizer)
+    saved, old_table = copy.deepcopy([optimizer.state_dict(), table.state_dict()])
+    table.admit([3])
+    sg.load(tmp_path / "file", optimizer=optimizer) if through_file else optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for use in lambda: optimizer.step([gradient_of(table, [3])]), lambda: table.admit([4]):
+        with pytest.raises(ValueError, match="belonged to other keys"):
+            use()
+    table.load_state_dict(old_table)
+    assert_array_equal(optimizer.state[0]["exp_avg"], saved["0.exp_avg"])
+    optimizer.step([gradient_of(table, [4])])
+
+
+@pytest.mark.parametrize("ending", ["dropped", "dropped in a cycle", "failed forward", "failed backward"])
+def test_rows_are_released_when_no_gradient_can_come(ending):
+    table, _ = full_table()
+
+    def loss():
+        rows = table([1, 2])
+        return sg.grad_hook(rows, lambda g: 1 / 0).sum() if "backward" in ending else 1 / 0
+
+    if "failed" in ending:
+        with pytest.raises(ZeroDivisionError) as kept:  # noqa: F841 (its traceback holds the tape)
+            sg.grad(loss, wrt=table)()
+    else:
+        cycle = [gradient_of(table, [1, 2])]
+        cycle += [cycle] * ("cycle" in ending)
+        del cycle
+    table.admit([3, 4])
+    assert sorted(table.keys()) == [3, 4]
+
+
+def test_a_keyed_table_cannot_move_into_a_file(tmp_path):
+    table, _ = full_table()
+    with pytest.raises(ValueError, match="shared memory"):
+        table.weight.data = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(2, 1))
+
+
+def test_a_load_brings_the_settings_that_were_left_at_their_defaults(tmp_path):
+    def loaded(**options):
+        sg.load(tmp_path / "file", table=(table := KeyedEmbedding(2, **options)))
+        return pickle.loads(pickle.dumps(table))
+
+    saved = KeyedEmbedding(2, min_count=2, max_rows=3, max_candidates=4, init=5.0, seed=0)
+    sg.save(tmp_path / "file", table=saved)
+    resumed, changed = loaded(), loaded(min_count=1, max_rows=20)
+    for table in saved, resumed, changed:
+        for keys in np.arange(10), [0, 9], [1, 1, 2, 2], [3, 3]:
+            table.admit(keys)
+    np.testing.assert_equal(resumed.state_dict(), saved.state_dict())
+    assert (len(saved), len(changed)) == (3, 10)
+    assert_array_equal(changed.vectors([3]), saved.vectors([3]))
+
+
+def test_a_function_for_init_must_be_given_again(tmp_path):
+    sg.save(tmp_path / "file", table=KeyedEmbedding(2, init=lambda rng, shape: np.ones(shape)))
+    with pytest.raises(sg.CheckpointError, match="init was a function"):
+        sg.load(tmp_path / "file", table=KeyedEmbedding(2))
+    sg.load(tmp_path / "file", table=KeyedEmbedding(2, init=0))
+
+
+@pytest.mark.parametrize("call", [sg.save, sg.load])
+def test_the_weight_alone_is_no_part(call, tmp_path):
+    table, _ = full_table()
+    sg.save(tmp_path / "file", table={"weight": np.ones((2, 1), np.float32)})
+    with pytest.raises(TypeError, match="without its keys"):
+        call(tmp_path / "file", table=dict(table.named_parameters()))
+
+
+@pytest.mark.parametrize("way", ["accumulate", "sum", "one loss"])
+def test_adding_up_over_a_growing_table_is_linear(way):
+    def calls(pieces):
+        table, batches = KeyedEmbedding(2), [(np.arange(10 * i, 10 * i + 10),) for i in range(pieces)]
+        events = []
+        sys.setprofile(lambda *_: events.append(1))
+        try:
+            if way == "accumulate":
+                sg.TrainStep(lambda keys: table(keys).sum(), sg.optim.SGD(table)).accumulate(batches)
+            elif way == "sum":
+                sum(gradient_of(table, keys) for (keys,) in batches).coalesce()
+            else:
+                sg.grad(lambda: sum(table(keys).sum() for (keys,) in batches), wrt=table)()
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(300) < 11 * calls(30)
