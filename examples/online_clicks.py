@@ -3,11 +3,13 @@
     python examples/online_clicks.py train.csv --checkpoint clicks.safetensors
 
 The file has a header, a Label, counts I1 to I13 and hex strings C1 to C26, and any cell may be empty. Without
-a file, it makes up rows. Stop it and run it again: it goes on from the checkpoint, to the same bits.
+a file, it makes up rows. Stop it and run it again: it goes on from the checkpoint, to the same bits. Give it
+tomorrow's file, under any name, and it learns all of that.
 """
 
 import argparse
 import csv
+import hashlib
 import itertools
 import math
 from pathlib import Path
@@ -60,6 +62,21 @@ def made_up_rows(count=12_000):
         yield row | {"Label": str(int(rng.logistic() < 2 * np.sum(values[:3] % 3 - 1.0)))}
 
 
+def as_bytes(row):
+    return repr(row).encode()
+
+
+def unlearned(open_rows, progress):
+    """The rows to go on with, and a hash of those before them. Only learned rows are skipped."""
+    rows, digest = open_rows(), hashlib.sha256()
+    for row in itertools.islice(rows, progress["rows"]):
+        digest.update(as_bytes(row))
+    if digest.hexdigest() == progress["digest"]:
+        return rows, digest
+    progress["rows"] = 0
+    return open_rows(), hashlib.sha256()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", nargs="?", type=Path)
@@ -68,7 +85,7 @@ def main():
     parser.add_argument("--max-rows", type=int, default=1_000_000, help="of each table")
     options = parser.parse_args()
 
-    model, progress = ClickModel(options.max_rows), {"rows": 0}
+    model, progress = ClickModel(options.max_rows), {"rows": 0, "digest": ""}
     optimizer = sg.optim.Adagrad(
         [{"params": [model.weights, model.bias]}, {"params": model.factors, "lr": 0.01}], lr=0.05, eps=1e-3
     )
@@ -85,13 +102,12 @@ def main():
             sg.save(options.checkpoint, **parts)
 
     losses = []
-    rows = itertools.islice(
-        read_rows(options.file) if options.file else made_up_rows(), progress["rows"], None
-    )
+    rows, digest = unlearned(lambda: read_rows(options.file) if options.file else made_up_rows(), progress)
     while progress["rows"] < (options.rows or math.inf) and (batch := list(itertools.islice(rows, BATCH))):
         keys = rt.hash_keys([features(row) for row in batch])  # once for both tables
         losses.append(step(keys, np.array([row["Label"] for row in batch], np.float32)).loss)
-        progress["rows"] += len(batch)
+        digest.update(b"".join(map(as_bytes, batch)))
+        progress.update(rows=progress["rows"] + len(batch), digest=digest.hexdigest())
         if len(losses) == SAVE_EVERY:
             report()
     if losses:
