@@ -1,8 +1,9 @@
 """PyTorch models with and without `sgt.accelerate`: `python -m bench.accelerate [CASE...] [--quick]`.
 
 Each case has a process of its own, with huge pages and a malloc that keeps freed memory. Its ways take turns,
-after a few untimed steps on which their losses must agree. A figure is the mean step, and includes a final
-`state_dict()`, which pays for deferred work. The first way is the baseline.
+after a few untimed steps on which their losses must agree. No batch repeats. A figure is the mean step, and
+includes a final `state_dict()`, which pays for deferred work. The first way is the baseline; if it takes
+fewer steps, its figure is the median of its turns.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from torch.nn import functional as F
 import sparse_grad.torch as sgt
 from bench import ROOT, memory
 from bench.data import fill_table, random_ids, random_values
-from bench.workloads import BATCHES, CRITEO_ROWS, ZIPF
+from bench.workloads import CRITEO_ROWS, ZIPF
 
 _ROUNDS, _UNTIMED_STEPS = 10, 4
 
@@ -136,13 +138,14 @@ class Run:
         self.optimizer = kind(self.model.parameters(), lr=1e-3, **case.options, **flags)
         if way == "accelerate":
             sgt.accelerate(self.model, self.optimizer)
-        arrays = (self.model.batch(np.random.default_rng(number)) for number in range(BATCHES))
+        count = _UNTIMED_STEPS + case.steps[way]  # were batches to repeat, no row would have far to catch up
+        arrays = (self.model.batch(np.random.default_rng(number)) for number in range(count))
         self.batches = [tuple(map(torch.from_numpy, batch)) for batch in arrays]
         self.steps = 0
 
     def step(self) -> float:
         self.optimizer.zero_grad()
-        loss = self.model(*self.batches[self.steps % BATCHES])
+        loss = self.model(*self.batches[self.steps])
         loss.backward()
         self.optimizer.step()
         self.steps += 1
@@ -155,7 +158,7 @@ def measure(case: Case) -> dict[str, float]:
     losses = {way: [run.step() for _ in range(_UNTIMED_STEPS)] for way, run in runs.items()}
     for way in losses.keys() - {"lazy"}:
         np.testing.assert_allclose(losses[way], next(iter(losses.values())), rtol=1e-3, err_msg=way)
-    seconds = dict.fromkeys(runs, 0.0)
+    rounds: dict[str, list[float]] = {way: [] for way in runs}
     for number in range(_ROUNDS):
         for way, run in list(runs.items())[:: -1 if number % 2 else 1]:
             start = time.perf_counter()
@@ -163,8 +166,10 @@ def measure(case: Case) -> dict[str, float]:
                 run.step()
             if number == _ROUNDS - 1:
                 run.model.state_dict()
-            seconds[way] += (time.perf_counter() - start) / case.steps[way]
-    return seconds
+            rounds[way].append((time.perf_counter() - start) * _ROUNDS / case.steps[way])
+    # One stall, as for fresh pages, would double the mean of a short baseline, and flatter the others.
+    most = max(case.steps.values())
+    return {way: (mean if case.steps[way] == most else median)(each) for way, each in rounds.items()}
 
 
 def _show(name: str, quick: bool) -> None:
