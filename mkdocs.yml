@@ -11,7 +11,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
-# The hooks add the examples and the API reference.
+# The hooks add the changelog, the examples and the API reference.
 nav:
   - Home: index.md
   - Start:

@@ -7,14 +7,18 @@ from typing import Any
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 
 def on_config(config: MkDocsConfig) -> None:
+    config.nav.append("changelog.md")
     config.nav.append({"Examples": [f"examples/{example.stem}.md" for example in EXAMPLES]})
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
+    changes = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](")
+    files.append(File.generated(config, "changelog.md", content=changes))
     for example in EXAMPLES:
         page = f"# {example.name}\n\n````python\n{example.read_text(encoding='utf-8')}````\n"
         files.append(File.generated(config, f"examples/{example.stem}.md", content=page))
@@ -22,6 +26,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     markdown = re.sub(r"\]\(\.\./(examples/\w+)\.py\)", r"](\1.md)", markdown)
+    markdown = markdown.replace("](../CHANGELOG.md", "](changelog.md")
     # GitHub needs a bar escaped in a table's code spans, where Python-Markdown would show the backslash.
     return re.sub(r"(?m)^\|.*", lambda row: re.sub(r"`[^`]*`", _unescape_bars, row[0]), markdown)
 
