@@ -58,12 +58,17 @@ def is_held(owner, key, room=None, bint owns_file=False):
 
 
 def can_change(cnp.ndarray array not None):
-    """False for a read-only array, unless it is a view of a writable one that someone holds."""
-    cdef PyObject* link = cnp.PyArray_BASE(array)
+    """False for a read-only array, unless it is a view of writable memory that someone holds."""
     if cnp.PyArray_ISWRITEABLE(array):
         return True
-    while link != NULL and isinstance(<object>link, cnp.ndarray):
-        if cnp.PyArray_ISWRITEABLE(<cnp.ndarray>link) and references(link) > 1:
+    link = cnp.get_array_base(array)
+    while link is not None:
+        if isinstance(link, cnp.ndarray):
+            is_writable = cnp.PyArray_ISWRITEABLE(<cnp.ndarray>link)
+        else:
+            is_writable = type(link) is bytearray
+        if is_writable and references(<PyObject*>link) > 2:  # ours, and that of the link before it
             return True
-        link = cnp.PyArray_BASE(<cnp.ndarray>link)
+        # NumPy's stride tricks put an object of their own between a view and its array.
+        link = link.base if type(link).__name__ == "DummyArray" else base_of(link)
     return False

@@ -26,7 +26,16 @@ def peak_bytes(f):
 
 @plain_and_fused
 @pytest.mark.parametrize("shape", [(3,), (40, 8), SHAPE])
-@pytest.mark.parametrize("view", [lambda b: b, lambda b: b[::-1], lambda b: np.broadcast_to(b[:1], b.shape)])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda b: b,
+        lambda b: b[::-1],
+        lambda b: np.broadcast_to(b[:1], b.shape),
+        lambda b: np.lib.stride_tricks.sliding_window_view(b, b.shape).reshape(b.shape),
+        lambda b: np.asarray(b.data.toreadonly()),
+    ],
+)
 def test_a_refilled_constant(view, shape, wrap):
     def loss(w):
         buffer, total = np.empty(shape), 0
