@@ -1,6 +1,7 @@
 """Deferred updates: the steps that a table's rows have skipped, which each takes when it is next needed."""
 
-from typing import Protocol
+import weakref
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -79,11 +80,23 @@ class EarlyReads:
     """The rows that have caught up since the last step.
 
     A row rounds differently if it catches up in two leaps, so replicas keep the same bits only if all of them
-    bring the same rows up to date.
+    bring the same rows up to date. A read between a reduction and its step comes too late for the others to
+    follow. It is kept in `late`, until the replicas are rejoined.
     """
 
     def __init__(self) -> None:
+        self.is_reduced = False  # so all replicas are about to take the same step
+        self.late: np.ndarray | str | None = None  # rows, or what became of all of them
+        self.state: weakref.ref[Any] | None = None  # that of the last step
         self.clear()
+
+    def begin_step(self, state: State, is_newly_held: bool) -> None:
+        self.late, self.state = None, weakref.ref(state)
+        if self.is_reduced and (is_newly_held or self.is_whole):
+            self.late = "held" if is_newly_held else "read"
+        elif self.is_reduced and self.batches:
+            self.late = np.unique(np.concatenate(self.batches))
+        self.is_reduced = False
 
     def clear(self) -> None:
         self.batches: list[np.ndarray] = []
@@ -99,13 +112,13 @@ class EarlyReads:
     def other_than(self, listed: np.ndarray) -> np.ndarray:
         """Those that a gradient does not list. As a rule it lists just these, in some order."""
         read = np.concatenate([np.empty(0, np.int64), *self.batches])
-        if not len(read) or (len(read), read.sum(), read @ read) == (
-            len(listed),
-            listed.sum(),
-            listed @ listed,
-        ):
+        if not len(read) or _moments(read) == _moments(listed):
             return read[:0]
         return np.setdiff1d(read, listed)
+
+
+def _moments(rows: np.ndarray) -> tuple[Any, ...]:
+    return len(rows), rows.sum(), rows @ rows
 
 
 def _kind_of(rule: Rule) -> tuple[Formula, Method, int, int]:

@@ -50,6 +50,10 @@ class Step:
         if state.is_loaded:
             store.check_state(state)
         gradient = store.fitted(gradient)
+        if store.early_reads is not None:
+            may_defer = deferred is None and not lazy and rule.moves_unlisted_rows
+            is_newly_held = may_defer and not store.is_held_elsewhere and store.is_kept_from_deferring()
+            store.early_reads.begin_step(state, is_newly_held)
         if deferred or (deferred is None and not lazy):
             can_defer = (
                 type(gradient) is RowTensor and rule.moves_unlisted_rows and not callable(rule.formula)

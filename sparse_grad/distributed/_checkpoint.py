@@ -24,6 +24,7 @@ from sparse_grad.train._snapshot import Snapshot, Stream
 
 from ._agreement import agreement, share
 from ._group import Group
+from ._in_step import rejoin_replicas
 from ._partition import Consecutive, Partition, check_fits
 from ._world import Comm, group_of
 
@@ -47,7 +48,8 @@ def save(path: str | os.PathLike[str], *, comm: Comm = None, **parts: Any) -> No
     rank holds a whole table. `sg.load`, and `load` with any number of ranks, can read the file.
     """
     with locked(_stores_of(parts)):
-        _save(group_of(comm), path, parts)
+        rejoin_replicas(group := group_of(comm), "save")
+        _save(group, path, parts)
 
 
 def _stores_of(parts: dict[str, Any]) -> list[RowStore]:

@@ -8,13 +8,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import EarlyReads, RowStore, entries_of
+from rowtensor.lowlevel import EarlyReads, RowStore, entries_of, locked
 from sparse_grad.autodiff import Parameter
 from sparse_grad.train._format import checksum_of
 
 from ._agreement import agreement
 from ._group import Group
 from ._moves import move_rows
+from ._replicas import overwrite
 
 # For each group, the number by which its ranks know a replica, and the store's `loads` when they compared it.
 _compared: WeakKeyDictionary[Group, WeakKeyDictionary[RowStore, tuple[int, int]]] = WeakKeyDictionary()
@@ -29,14 +30,16 @@ class Replicas:
         self._group, self._params = group, params if group.size > 1 else ()
         self._known = _compared.setdefault(group, WeakKeyDictionary())
         self._stores = [param._store for param in self._params]
-        numbers, events = [], {}
+        numbers, events, late = [], {}, {}
         self._extra_rows: dict[int, np.ndarray] = {}
         for i, store in enumerate(self._stores):
             number, loads = self._known.get(store, (None, None))
             numbers.append(number if loads == store.loads else None)
             if (event := self._event(i, gradients[i])) is not None:
                 events[str(i)] = event
-        self.note = [numbers, events]
+            if numbers[i] is not None and (mark := _late_mark(store)):
+                late[str(i)] = mark
+        self.note = [numbers, events, late]
 
     def _event(self, i: int, gradient: Any) -> str | int | None:
         """What this rank has done with a table that the others must do too, if they are to round alike."""
@@ -71,6 +74,8 @@ class Replicas:
             number = _numbers_given[self._group] = _numbers_given.get(self._group, 0) + 1
             self._known[self._stores[i]] = number, self._stores[i].loads
             self._stores[i].early_reads = EarlyReads()
+            for note in notes:
+                note[2].pop(str(i), None)  # they are equal after all
 
     def _descriptions(self, positions: list[int]) -> list[list[Any]]:
         """Parameters with one name and equal values, such as zeros, differ only in when they were made."""
@@ -84,21 +89,66 @@ class Replicas:
     def catch_up_alike(self, notes: Sequence[Any], reduced: Sequence[Any]) -> None:
         """Bring the same rows up to date on all ranks, and have all defer the next step or none."""
         for i, store in enumerate(self._stores):
+            _rejoin(self._group, store, [note[2].get(str(i)) for note in notes])
             events = [note[1].get(str(i), 0) for note in notes]
             store.is_held_elsewhere = _HELD in events
             if _HELD in events or _READ_WHOLE in events or isinstance(reduced[i], np.ndarray):
                 store.settle()
             else:
                 if any(events):
-                    store.settle(self._gathered(self._extra_rows.get(i, np.empty(0, np.int64)), events))
+                    store.settle(_gathered(self._group, self._extra_rows.get(i), events))
                 if reduced[i] is not None and not store.is_settled:  # the step may yet be skipped
                     store.settle(entries_of(reduced[i].to_row_tensor()).indices)
             if store.early_reads is not None:
                 store.early_reads.clear()
+                store.early_reads.is_reduced = True
 
-    def _gathered(self, rows: np.ndarray, counts: list[int]) -> np.ndarray:
-        size = self._group.size
-        return move_rows(self._group, np.tile(rows, size), np.full(size, len(rows)), np.array(counts))
+
+def rejoin_replicas(group: Group, call: str) -> None:
+    """Do now what the next reduction would, for the replicas that a late read has parted."""
+    if group.size == 1:
+        return
+    known = {n: store for store, (n, loads) in _compared.get(group, {}).items() if loads == store.loads}
+    with agreement(group, call) as terms:
+        terms.own = {str(number): _late_mark(store) for number, store in known.items()}
+    for number in sorted(known):
+        if all(str(number) in marks for marks in terms.each):
+            _rejoin(group, known[number], [marks[str(number)] for marks in terms.each])
+
+
+def _late_mark(store: RowStore) -> str | list[Any] | None:
+    """What this rank read between the last reduction and its step. Ranks with equal marks round alike."""
+    late = None if store.early_reads is None else store.early_reads.late
+    return [len(late), checksum_of(late)] if isinstance(late, np.ndarray) else late
+
+
+def _rejoin(group: Group, store: RowStore, marks: list[Any]) -> None:
+    """Give the rows that may have rounded differently, and their state, the bits of rank 0."""
+    if (reads := store.early_reads) is None:
+        return
+    late, reads.late = reads.late, None
+    if all(mark == marks[0] for mark in marks):
+        return
+    state = None if reads.state is None else reads.state()
+    with agreement(group, "GradReducer") as terms:
+        terms.own = state is not None  # the optimizer may be gone
+    rows = None
+    if not any(isinstance(mark, str) for mark in marks):
+        own = late if isinstance(late, np.ndarray) else None
+        rows = _gathered(group, own, [mark[0] if mark else 0 for mark in marks])
+    with locked((store,)):
+        store.recall()
+        store.settle(rows)
+        for array in (store.unsettled, *(state.arrays.values() if state and all(terms.each) else ())):
+            values = array if rows is None else array[rows]
+            overwrite(group, values, 0)
+            if rows is not None:
+                array[rows] = values
+
+
+def _gathered(group: Group, rows: np.ndarray | None, counts: list[int]) -> np.ndarray:
+    rows = np.empty(0, np.int64) if rows is None else rows
+    return move_rows(group, np.tile(rows, group.size), np.full(group.size, len(rows)), np.array(counts))
 
 
 def _complaint(param: Parameter, position: int, rank: int, is_order: bool) -> str:

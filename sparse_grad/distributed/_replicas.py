@@ -33,12 +33,17 @@ def broadcast_parameters(module: Any, root: int = 0, *, comm: Comm = None) -> No
             if group.rank != root and not param.data.flags.writeable:
                 raise ValueError(f"{param!r} is read-only")
     for param in params:
-        for block in blocks(np.asarray(param.data)):
-            buffer = contiguous(block)
-            group.broadcast(buffer, root)
-            if group.rank != root and buffer is not block:
-                block[...] = buffer
+        overwrite(group, param.data, root)
         param._store.mark_loaded()
+
+
+def overwrite(group: Group, array: np.ndarray, root: int) -> None:
+    """Give `array` the values that it has on `root`."""
+    for block in blocks(np.asarray(array)):
+        buffer = contiguous(block)
+        group.broadcast(buffer, root)
+        if group.rank != root and buffer is not block:
+            block[...] = buffer
 
 
 def refuse_keyed(params: Iterable[Parameter], group: Group) -> None:

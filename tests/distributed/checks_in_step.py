@@ -63,6 +63,26 @@ def check_replicas_keep_their_bits_whatever_one_rank_reads(event):
     assert_replicated(layer.weight.data, *step.optimizer.state[0].values())
 
 
+@several_ranks
+@cases(["lookup", "whole", "held"])
+def check_replicas_are_rejoined_after_a_read_between_reduction_and_step(event, folder):
+    def trained(reader):
+        layer, reducer = sg.nn.Embedding(4096, 16, init=1.0, seed=0), dist.GradReducer()
+        optimizer = sg.optim.Adam(layer, lr=0.1)
+        for number in range(32):
+            ids = np.random.default_rng([number, RANK]).integers(300, size=8)
+            grads, kept = reducer(sg.grad(lambda ids: np.sin(layer(ids)).sum(), wrt=layer)(ids)), []
+            if reader == RANK and number % 7 == 3:  # the last step too
+                kept.append(layer(np.arange(0, 300, 2)) if event == "lookup" else layer.weight.data)
+                kept = kept if event == "held" else []
+            optimizer.step(grads)
+        dist.save(folder / "file", layer=layer, optimizer=optimizer)
+        assert_replicated(layer.weight.data, *optimizer.state[0].values())
+        return layer.weight.data
+
+    assert_allclose(trained(LAST), trained(None), atol=1e-4)
+
+
 def sharded_gradients(kind=dist.ShardedEmbedding):
     table, w = kind(12, 2, init=1.0, seed=0), sg.Parameter(np.ones(2, np.float32))
     return sg.grad(lambda: ((table([RANK, 5]) @ w) ** 2).mean(), wrt=[table, w])()
