@@ -1,15 +1,17 @@
 """Checks of hyperparameters, and the group of Parameters that shares a set of them."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
 
+Init = TypeVar("Init", bound=Callable[..., None])
 LearningRate = float | Callable[[int], float]
 
 _RANGES: dict[str, Callable[[float], bool]] = {
@@ -55,10 +57,24 @@ def check_keys(state: Any, expected: Mapping[str, Any], owner: str) -> None:
         raise ValueError(f"the state of {owner} has the unexpected keys {unexpected}")
 
 
+def noting_choices(init: Init) -> Init:
+    """Have a constructor note which arguments it was given, even at their defaults, for `resume_setting`."""
+    positional = list(inspect.signature(init).parameters)[1:]
+
+    @wraps(init)
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        self._chosen_settings = {*positional[: len(args)], *kwargs}
+
+    return cast(Init, construct)
+
+
 def resume_setting(owner: Any, name: str, default: Any, saved: Any) -> None:
-    """Give an attribute its saved value, unless the user has chosen it: it is the default, or from a load."""
+    """Give an attribute its saved value, unless the user has chosen it: as an argument, or by setting it."""
     loaded = getattr(owner, "_loaded_settings", {})
-    if getattr(owner, name) == loaded.get(name, default):
+    if name not in getattr(owner, "_chosen_settings", ()) and getattr(owner, name) == loaded.get(
+        name, default
+    ):
         setattr(owner, name, saved)
         owner._loaded_settings = loaded | {name: saved}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rowtensor.lowlevel import as_int
 from sparse_grad import _migrations
-from sparse_grad.optim._settings import as_number, check_keys, resume_setting
+from sparse_grad.optim._settings import as_number, check_keys, noting_choices, resume_setting
 
 _SETTINGS = ("ratio", "decay", "patience")
 
@@ -19,6 +19,7 @@ class SpikeGuard:
     level, so that a lasting change can't stop the training.
     """
 
+    @noting_choices
     def __init__(self, ratio: float = 10.0, *, decay: float = 0.9, patience: int = 10) -> None:
         self.ratio = as_number(ratio, "ratio", "finite and above 1")
         self.decay = as_number(decay, "decay", "in [0, 1)")

@@ -5,7 +5,7 @@ from typing import Any
 
 from rowtensor.lowlevel import as_int
 from sparse_grad import _migrations
-from sparse_grad.optim._settings import as_number, check_keys, resume_setting
+from sparse_grad.optim._settings import as_number, check_keys, noting_choices, resume_setting
 
 _LARGEST_SCALE = 2.0**127  # the largest power of two in float32
 _FACTOR, _WINDOW = 2, 2000
@@ -39,6 +39,7 @@ class DynamicLossScale:
     It is divided by `factor` on overflow, never below 1, and multiplied by it after `window` clean steps.
     """
 
+    @noting_choices
     def __init__(self, initial: float = 2**15, factor: float = _FACTOR, window: int = _WINDOW) -> None:
         self.scale = as_number(initial, "initial", "finite and at least 1")
         self.factor = as_number(factor, "factor", "finite and above 1")

@@ -18,7 +18,7 @@ from sparse_grad.autodiff._run import Run
 from sparse_grad.autodiff._transforms import _first_of_pair, _seed
 from sparse_grad.optim import Optimizer
 from sparse_grad.optim._arguments import as_gradient, widened
-from sparse_grad.optim._settings import as_flag, as_number, check_keys, resume_setting
+from sparse_grad.optim._settings import as_flag, as_number, check_keys, noting_choices, resume_setting
 
 from ._batches import MicroBatch, split, weighted
 from ._clip import norm_of, scaled
@@ -68,6 +68,7 @@ class TrainStep:
 
     _reached: int | None = None  # the `id` of an optimizer that a loss has depended on; a copy has another
 
+    @noting_choices
     def __init__(
         self,
         loss_fn: Callable[..., Any],
@@ -123,7 +124,7 @@ class TrainStep:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave, and `clip_norm` unless it has one. Checks before it writes."""
+        """Restore what `state_dict` gave, and `clip_norm` unless you chose it. Checks before it writes."""
         state = _migrations.with_settings(state, self.state_dict(), "clip_norm")
         check_keys(state, self.state_dict(), "TrainStep")
         clip_norm = _as_clip_norm(state["clip_norm"])

@@ -138,10 +138,10 @@ def test_a_schedule_must_be_given_again():
 
 
 def test_settings_at_their_defaults_take_the_saved_values(tmp_path):
-    def build(rounds=True, clip_norm=None, window=2000, ratio=10):
+    def build(rounds=True, step=(), scale=(), guard=()):
         optimizer = sg.optim.SGD(sg.Parameter(np.zeros(1)), stochastic_rounding=rounds)
-        helpers = {"loss_scale": sg.DynamicLossScale(window=window), "guard": sg.SpikeGuard(ratio)}
-        return {"step": sg.TrainStep(abs, optimizer, clip_norm=clip_norm, **helpers), "optimizer": optimizer}
+        helpers = {"loss_scale": sg.DynamicLossScale(**dict(scale)), "guard": sg.SpikeGuard(*guard)}
+        return {"step": sg.TrainStep(abs, optimizer, **dict(step), **helpers), "optimizer": optimizer}
 
     def settings(step, optimizer):
         return (
@@ -151,8 +151,8 @@ def test_settings_at_their_defaults_take_the_saved_values(tmp_path):
             step.guard.ratio,
         )
 
-    sg.save(tmp_path / "file", **build(False, 2, 3, 4))
-    plain, chosen = build(), build(clip_norm=7, ratio=8)
+    sg.save(tmp_path / "file", **build(False, {"clip_norm": 2}, {"window": 3}, [4]))
+    plain, chosen = build(), build(step={"clip_norm": None}, guard=[10])
     with pytest.raises(sg.CheckpointError):
         sg.load(tmp_path / "file", step=plain["step"], optimizer=sg.optim.Ftrl(sg.Parameter(np.zeros(1))))
     with pytest.raises(sg.CheckpointError, match="optimizer refused"):
@@ -163,7 +163,7 @@ def test_settings_at_their_defaults_take_the_saved_values(tmp_path):
         )
     assert settings(**plain) == settings(**build())
     sg.load(tmp_path / "file", **plain), sg.load(tmp_path / "file", **chosen)
-    assert (settings(**plain), settings(**chosen)) == ((False, 2, 3, 4), (False, 7, 3, 8))
+    assert (settings(**plain), settings(**chosen)) == ((False, 2, 3, 4), (False, None, 3, 10))
 
 
 @pytest.mark.parametrize("in_module", [False, True])
