@@ -33,13 +33,13 @@ class GrowingState(RowState):
         self.check_writable()
         return self.arrays
 
-    def resized(self, n_rows: int, most_rows: int) -> dict[str, np.ndarray]:
+    def resized(self, n_rows: int, most_rows: int, moves: bool = False) -> dict[str, np.ndarray]:
         """The arrays cut to `n_rows`, or with fresh rows after them. The state itself is not changed."""
         arrays = {}
         for name, array in self.current().items():
             if name not in self._rooms:
                 self._rooms[name] = Room(most_rows, self._directory)
-            arrays[name] = self._rooms[name].resized(array, n_rows)
+            arrays[name] = self._rooms[name].resized(array, n_rows, moves)
             if self.initial.get(name):
                 arrays[name][len(array) :] = self.initial[name]
         return arrays
@@ -122,10 +122,13 @@ class GrowingStore(RowStore):
             return state.arrays
         return state.resized(len(np.atleast_1d(next(iter(saved.values())))), self._most_rows)
 
-    def prepare_resize(self, n_rows: int, *, for_load: bool = False) -> Callable[[], None]:
+    def prepare_resize(
+        self, n_rows: int, *, for_load: bool = False, moves: bool = False
+    ) -> Callable[[], None]:
         """Allocate for `n_rows`, and return a function that can't fail to switch to them.
 
-        State starts afresh in new rows, and the caller fills in their values.
+        State starts afresh in new rows, and the caller fills in their values. With `moves`, the rows and
+        the state leave their present memory to whoever holds it.
         """
         states, before = list(self._states), len(self.unsettled)
         for state in () if for_load else states:
@@ -136,8 +139,8 @@ class GrowingStore(RowStore):
                     f"an optimizer has loaded state for {len(array)} rows, but its keyed table has {before}; "
                     "load the table too"
                 )
-        rows = self._room.resized(self.unsettled, n_rows)
-        arrays = [state.resized(n_rows, self._most_rows) for state in states]
+        rows = self._room.resized(self.read() if moves else self.unsettled, n_rows, moves)
+        arrays = [state.resized(n_rows, self._most_rows, moves) for state in states]
         stamps = None if self.backlog is None else self.backlog.resized_stamps(n_rows)
 
         def switch() -> None:

@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import NormalDist
 from typing import Any
@@ -19,7 +19,7 @@ from . import _kernels
 from ._checks import as_int, as_values
 from ._disk import mapping_of
 from ._dtypes import cast, has_kernel, native
-from ._growing_store import GrowingState, GrowingStore
+from ._growing_store import GrowingStore
 from ._kernels import locked, uninterrupted
 from ._keys import as_keys, owners_of
 from ._lookup import planned_lookup
@@ -45,6 +45,7 @@ class _DefaultDeviation(float):
 
 MIN_COUNT = _DefaultCount(1)
 MAX_CANDIDATES = _DefaultCount(1_000_000)
+MAX_ROWS = _DefaultCount(2**31)
 KEYED_INIT = _DefaultDeviation(0.01)
 
 
@@ -57,14 +58,14 @@ def new_roster(min_count: int, max_rows: int | None, max_candidates: int, init: 
             raise ValueError(f"init must be a finite standard deviation, not negative, got {init!r}")
     policy = Policy(
         _as_size(min_count, "min_count"),
-        None if max_rows is None else _as_size(max_rows, "max_rows"),
+        None if max_rows is None or max_rows is MAX_ROWS else _as_size(max_rows, "max_rows"),
         _as_size(max_candidates, "max_candidates"),
         init if callable(init) else float(init),
     )
     if not (seed is None or isinstance(seed, np.random.Generator)):
         seed = as_int(seed, "seed", minimum=0)
     arguments = zip(Policy._fields, (min_count, max_rows, max_candidates, init), strict=True)
-    unset = tuple(name for name, x in arguments if isinstance(x, _DefaultCount | _DefaultDeviation | None))
+    unset = tuple(name for name, x in arguments if isinstance(x, _DefaultCount | _DefaultDeviation))
     return Roster(policy, int(np.random.default_rng(seed).bit_generator.random_raw()) >> 1, unset)
 
 
@@ -112,11 +113,10 @@ class KeyedStore(GrowingStore):
             self._saved_ages = []
         super()._switch_to(rows)
 
-    def restart(self, rows: np.ndarray, spared: Container[GrowingState] = ()) -> None:
-        super().restart(rows, spared)
-        for saved in self._saved_ages:
-            if (ages := saved()) is not None:
-                ages[rows[rows < len(ages)]] = UNUSED  # the old key is not to get the new key's vector
+    def _is_shown(self, apart_from: np.ndarray | None = None) -> bool:
+        """Whether a kept state dict shows these very rows beside their keys. If so, none may change hands."""
+        shown = [ages for saved in self._saved_ages if (ages := saved()) is not None and len(ages)]
+        return any(apart_from is None or not np.may_share_memory(ages, apart_from) for ages in shown)
 
     def fingerprint(self) -> str | None:
         """Tells which key has which row."""
@@ -163,7 +163,8 @@ class KeyedStore(GrowingStore):
         self, keys: np.ndarray, rows: np.ndarray, occurrences: np.ndarray | None
     ) -> Callable[[], None]:
         admission, before = self.roster.prepare_admission(keys, rows, occurrences), len(self.unsettled)
-        write, grow = self._prepare_start(admission.keys), self.prepare_resize(admission.n_rows)
+        write = self._prepare_start(admission.keys)
+        grow = self.prepare_resize(admission.n_rows, moves=admission.reuses_rows and self._is_shown())
         if admission.reuses_rows:
             self.recall()
             self.tenancy.reserve(before)
@@ -224,7 +225,7 @@ class KeyedStore(GrowingStore):
         return self.roster.entries(self._ranks)
 
     def saved_entries(self) -> dict[str, np.ndarray]:
-        """Copies of them, to go with the present rows. One that changes hands later is marked free."""
+        """Copies of them, to go with the present rows. The table moves before one of those changes hands."""
         with locked((self,)):
             entries = {name: array.copy() for name, array in self.entries().items()}
             alive = [saved for saved in self._saved_ages if saved() is not None]
@@ -272,8 +273,13 @@ class KeyedStore(GrowingStore):
             entries[name] = entries[name][waiting if name.startswith("waiting") else rows]
         return rows, entries
 
-    def prepare_load(self, saved: Mapping[str, Any], shape: tuple[int, ...]) -> Callable[[], None]:
-        """Return a function that takes over a saved roster, after which the caller fills rows of `shape`."""
+    def prepare_load(
+        self, saved: Mapping[str, Any], shape: tuple[int, ...], own_ages: np.ndarray | None = None
+    ) -> Callable[[], None]:
+        """Return a function that takes over a saved roster, after which the caller fills rows of `shape`.
+
+        `own_ages` are from a state dict that the caller took just for this load, so the table needn't move.
+        """
         entries = checked_entries(saved)
         roster = self.roster.restored(entries, self.roster.policy_for(entries, self._ranks))
         before, after = self.roster.admitted, roster.admitted
@@ -291,7 +297,9 @@ class KeyedStore(GrowingStore):
         spared = [state for state in loaded if state not in following]
         self.read()
         self.tenancy.reserve(len(changed))
-        resize = self.prepare_resize(shape[0], for_load=True)
+        resize = self.prepare_resize(
+            shape[0], for_load=True, moves=self._is_shown(own_ages) and bool(changed.any())
+        )
 
         def load() -> None:
             with uninterrupted:

@@ -29,12 +29,12 @@ class Room:
         self._most_rows, self._directory = most_rows, directory
         self.space = np.empty(0)
 
-    def resized(self, array: np.ndarray, rows: int) -> np.ndarray:
-        """`array` cut to `rows`, or with zeros after it. `array` itself stays as it is."""
+    def resized(self, array: np.ndarray, rows: int, moves: bool = False) -> np.ndarray:
+        """`array` cut to `rows`, or with zeros after it; elsewhere if it `moves`. It stays as it is."""
         space = self.space
-        if rows == len(array) and array.flags.carray:
+        if not moves and rows == len(array) and array.flags.carray:
             return array
-        if len(array) <= rows <= len(space) and _start(array) == _start(space):
+        if not moves and len(array) <= rows <= len(space) and _start(array) == _start(space):
             return space[:rows]
         space = self._allocate(rows, array.shape[1:], array.dtype)
         space[: min(rows, len(array))] = array[:rows]

@@ -31,6 +31,7 @@ from ._key_index import distinct
 from ._keyed_store import (
     KEYED_INIT,
     MAX_CANDIDATES,
+    MAX_ROWS,
     MIN_COUNT,
     NO_ROW,
     STORE_TYPES,
@@ -59,6 +60,7 @@ from ._warnings import WARNED_BYTES, DensifyWarning, warn_of_dense_cost
 __all__ = [
     "KEYED_INIT",
     "MAX_CANDIDATES",
+    "MAX_ROWS",
     "MIN_COUNT",
     "MOST_ROWS",
     "NO_ROW",

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from rowtensor.lowlevel import (
     KEYED_INIT,
     MAX_CANDIDATES,
+    MAX_ROWS,
     MIN_COUNT,
     Layout,
     Shard,
@@ -54,7 +55,7 @@ class ShardedKeyedEmbedding(KeyedLayer):
         dim: int,
         *,
         min_count: int = MIN_COUNT,
-        max_rows: int | None = None,
+        max_rows: int | None = MAX_ROWS,
         init: Init = KEYED_INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,

@@ -91,10 +91,9 @@ class Module:
         with locked([param._store for param in params]):
             present = Module.state_dict(self)
             state = _migrations.module_state(state, present, self._names_in_records())
-            missing, unexpected = (
-                [n for n in present if n not in state],
-                [n for n in state if n not in present],
-            )
+            missing = [name for name in present if name not in state]
+            unexpected = [name for name in state if name not in present]
+            del present  # or a keyed table would move, to leave it its rows
             if missing or unexpected:
                 raise ValueError(f"state does not fit the module: missing {missing}, unexpected {unexpected}")
             own = _Extents([param.data for param in params])

@@ -29,6 +29,10 @@ from ._row_gradient import RowGradient
 from ._sparse import sparse_tensor, summed_tensor
 
 _NOT_DIFFERENTIATED = _WITHOUT_VALUES | {"__set__", "_is_view", "detach", "data_ptr", "untyped_storage"}
+_PAIRING_ROWS = {
+    *("add", "iadd", "sub", "isub", "subtract", "mul", "imul", "multiply", "div", "divide", "truediv"),
+    *("lerp", "addcmul", "addcdiv", "copy", "maximum", "minimum", "dist", "mse_loss", "l1_loss"),
+}
 _MOMENT = "_rows_so_far"  # of a gradient that is no longer the weight's, or not yet
 
 
@@ -54,7 +58,7 @@ class KeyedWeight(Guarded, nn.Parameter):
             args = args[0], args[0]._ledger.replacing_gradient(args[1])
         elif name not in _NOT_DIFFERENTIATED:
             weights = [x for x in guarded_in((*args, *(kwargs or {}).values())) if type(x) is KeyedWeight]
-            if len(weights) > 1 and not name.startswith("_foreach"):
+            if len(weights) > 1 and name.strip("_") in _PAIRING_ROWS:
                 refuse_other_keys(weights)
             if torch.is_grad_enabled():
                 args, kwargs = (

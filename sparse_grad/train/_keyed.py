@@ -34,7 +34,8 @@ class KeyedLoad:
             file.read(tensors[name], saved[entry])
         try:
             self._rows, share = self.store.share_of(saved)
-            self.resize = self.store.prepare_load(share, (len(self._rows), self.store.shape[1]))
+            ages = next(snapshot.arrays[name] for name, entry in self.entries.items() if entry == "last_used")
+            self.resize = self.store.prepare_load(share, (len(self._rows), self.store.shape[1]), ages)
         except ValueError as error:
             raise CheckpointError(
                 f"the keyed table of {next(iter(self.entries))} is refused: {error}"

@@ -88,12 +88,42 @@ def test_an_eviction_between_two_uses_in_one_loss(is_nested):
         assert table.vectors([2, 3]).ravel().tolist() == [-10, -2]
 
 
-def test_a_kept_state_dict_never_gives_a_key_the_vector_of_another():
+@pytest.mark.parametrize("change", ["train", "load_state_dict", "load"])
+@pytest.mark.parametrize("deferred", [None, True])
+def test_kept_state_dicts_keep_their_keys_rows(change, deferred, tmp_path):
+    (table, _), (other, _) = full_table(), full_table()
+    optimizer = sg.optim.Adam(table, lr=1, deferred=deferred)
+    optimizer.step([gradient_of(table, [1, 2, 2])])
+    kept = table.state_dict(), optimizer.state_dict()
+    expected = copy.deepcopy(kept)
+    other.admit([3, 4])
+    sg.save(tmp_path / "file", table=other)
+    if change == "train":
+        optimizer.step([gradient_of(table, [3, 3, 3, 4])])
+    elif change == "load":
+        sg.load(tmp_path / "file", table=table)
+    else:
+        table.load_state_dict(other.state_dict())
+    assert sorted(table.keys()) == [3, 4]
+    np.testing.assert_equal(kept, expected)
+    table.load_state_dict(kept[0]), optimizer.load_state_dict(kept[1])
+    np.testing.assert_equal((table.state_dict(), optimizer.state_dict()), expected)
+
+
+def test_a_table_stays_where_it_is_unless_a_state_dict_is_kept(tmp_path):
     table, optimizer = full_table()
-    kept = table.state_dict()
-    optimizer.step([gradient_of(table, [2, 3])])
-    (loaded := KeyedEmbedding(1)).load_state_dict(kept)
-    assert loaded.keys().tolist() == [2]
+    address, saved = table.weight.data.ctypes.data, copy.deepcopy(table.state_dict())
+    sg.save(tmp_path / "file", table=table)
+    for load in (lambda: table.load_state_dict(saved), lambda: sg.load(tmp_path / "file", table=table)):
+        optimizer.step([gradient_of(table, [3, 4])])
+        load()
+        assert (table.weight.data.ctypes.data, table.keys().tolist()) == (address, [1, 2])
+
+
+def test_a_limit_can_be_lifted_on_resuming():
+    (lifted := KeyedEmbedding(1, max_rows=None)).load_state_dict(full_table()[0].state_dict())
+    lifted.admit([3, 4])
+    assert len(lifted) == 4
 
 
 @pytest.mark.parametrize("through_file", [False, True])

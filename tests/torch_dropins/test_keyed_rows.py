@@ -126,12 +126,22 @@ def test_rows_are_released_however_a_step_ends(ending):
     assert values(table, [3, 4]) == [-1, -1]
 
 
-def test_a_kept_state_dict_never_gives_a_key_the_vector_of_another():
-    table, _ = full_table()
-    kept = table.state_dict()
-    table.admit([3])
-    (loaded := sgt.KeyedEmbedding(1)).load_state_dict(kept)
-    assert loaded.keys().tolist() == [2]
+@pytest.mark.parametrize("deferred", [False, True])
+def test_kept_state_dicts_keep_their_keys_rows(deferred):
+    table, optimizer = full_table(sgt.optim.Adam, deferred=deferred)
+
+    def train(keys):
+        table(keys).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    train([1, 2])
+    kept = table.state_dict(), optimizer.state_dict()["state"][0]["exp_avg"]
+    expected = copy.deepcopy(kept)
+    train([3, 3, 4])
+    assert_close(kept, expected)
+    assert optimizer.state[table.weight]["exp_avg"].flatten().tolist() == pytest.approx([0.2, 0.1])
+    (loaded := sgt.KeyedEmbedding(1)).load_state_dict(kept[0])
+    assert values(loaded, [1, 2]) == pytest.approx([-1, -1])
     assert "max_rows=2" in repr(loaded)
 
 
@@ -207,3 +217,10 @@ def test_a_running_average_by_row_ends_when_the_keys_differ():
     table.admit([3])
     with pytest.raises(ValueError, match="different keys"):
         average.weight.lerp_(table.weight, 0.5)
+
+
+def test_one_table_may_score_another():
+    (users, _), (items, _) = full_table(), full_table()
+    items.admit([3])
+    assert torch.nn.functional.linear(users.weight, items.weight).shape == (2, 2)
+    assert torch.cat([users.weight, items.weight]).shape == (4, 1)

@@ -19,7 +19,7 @@ from .._ledger import ledger_of
 from .._sparse import as_rows
 from ._additions import Additions
 from ._deferral import add_deferred, guard_likely_tables
-from ._keyed import add_keyed, follow, follow_all, release_rows, saved_keys
+from ._keyed import add_keyed, follow, follow_all, release_rows, saved_state
 from ._overhead import LeanOptimizer
 
 Group = dict[str, Any]
@@ -234,7 +234,7 @@ class KernelOptimizer(LeanOptimizer):
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
             for parameter, key in zip(group["params"], saved_group["params"], strict=False):
                 if type(parameter) is KeyedWeight and saved["state"].get(key):
-                    saved["state"][key] = saved["state"][key] | saved_keys(self, parameter)
+                    saved["state"][key] = saved_state(self, parameter, saved["state"][key])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -27,10 +27,12 @@ def follow(optimizer: Any, weight: KeyedWeight) -> TensorState:
     return followers[weight]
 
 
-def saved_keys(optimizer: Any, weight: KeyedWeight) -> dict[str, int]:
-    """What a state dict adds to the state of `weight`. Tools expect numbers there, of int64 at most."""
+def saved_state(optimizer: Any, weight: KeyedWeight, state: dict[str, Any]) -> dict[str, Any]:
+    """The `state` of `weight` for a state dict, in tensors that stay behind when the table moves."""
     fingerprint = weight._ledger.synced().fingerprint_for(follow(optimizer, weight))
-    return {_KEYS: int.from_bytes(bytes.fromhex(fingerprint or ""), "big", signed=True)}
+    aliases = {name: value.detach() if isinstance(value, Tensor) else value for name, value in state.items()}
+    # Tools expect numbers there, of int64 at most.
+    return aliases | {_KEYS: int.from_bytes(bytes.fromhex(fingerprint or ""), "big", signed=True)}
 
 
 def follow_all(optimizer: Any) -> None:
