@@ -71,7 +71,7 @@ class Entries:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.n_rows,) + self.source.shape[1:]  # noqa: RUF005 (this is quicker)
+        return (self.n_rows,) + self.row_shape  # noqa: RUF005 (this is quicker)
 
     @property
     def nbytes(self) -> int:
