@@ -34,6 +34,10 @@ VIEWS = {
     "columns 2**32 bytes apart": lambda buffer: np.ndarray((3, 3), "f4", buffer, strides=(4, 2**32)),
 }
 
+without_sanitizer = pytest.mark.skipif(
+    "asan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitizer needs the address space"
+)
+
 
 @pytest.fixture
 def huge_buffer(tmp_path):
@@ -123,9 +127,7 @@ def step_under_rising_memory_limits():
     return failures
 
 
-@pytest.mark.skipif(
-    "asan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitizer needs the address space"
-)
+@without_sanitizer
 def test_a_failed_allocation_changes_nothing():
     code = "from tests.rowtensor.test_memory import step_under_rising_memory_limits as run; print(run())"
     assert int(run_python(code)) > 2
@@ -147,6 +149,7 @@ def test_absurd_sizes_are_refused(call):
         call()
 
 
+@without_sanitizer
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
 def test_a_growing_table_reserves_no_addresses_under_a_limit(limit):
     code = f"""
