@@ -62,7 +62,16 @@ class Loan:
     """Rows that are to be read later, as they are now. Those who wait for them are told before a change."""
 
     def __init__(self) -> None:
-        self.borrowers: list[Callable[[], None]] = []
+        self._borrowers: list[weakref.WeakMethod[Callable[[], Any]]] = []
+
+    def add_borrower(self, read_now: Callable[[], Any]) -> None:
+        """Have this method called before a change. Its object is not kept alive for that."""
+        self._borrowers.append(weakref.WeakMethod(read_now))
+
+    def end(self) -> None:
+        for borrower in self._borrowers:
+            if (read_now := borrower()) is not None:
+                read_now()
 
 
 class RowStore:
@@ -144,8 +153,7 @@ class RowStore:
         if self.loan is not None:
             with locked((self,)):
                 if (loan := self._open_loan()) is not None:
-                    for read_now in loan.borrowers:
-                        read_now()
+                    loan.end()
                 self.loan = None
 
     @property

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -95,8 +94,7 @@ class _Table:
             if self._loan is None:
                 self._copy()
             else:
-                copy = weakref.WeakMethod(self._copy)
-                self._loan.borrowers.append(lambda: (method := copy()) and method())
+                self._loan.add_borrower(self._copy)
 
     def _copy(self) -> None:
         self.array, self._loan = np.array(self.array) if self.array.flags.writeable else self.array, None

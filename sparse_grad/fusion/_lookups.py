@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,7 @@ def looked_up(fuser: Any, store: RowStore, plan: LookupPlan) -> Lazy:
         loan = store.lend()
         require(loan, "an array of yours shares the table's memory, or it is in a file")
         rows = _rows(fuser, store.unsettled, plan, loan)
-        loan.borrowers.append(partial(_read_now, weakref.ref(rows)))  # type: ignore[union-attr]
+        loan.add_borrower(rows._plain)  # type: ignore[union-attr]
     return reshaped(rows, plan.out_shape)
 
 
@@ -38,11 +36,6 @@ def _rows(fuser: Any, table: np.ndarray, plan: LookupPlan, loan: Any) -> Lazy:
     memory.value, memory.loan = table, loan
     operands = holding(fuser, rows), memory
     return node(Opcode.ROWS, operands, (*rows.shape, width), table.dtype, table.strides[0])
-
-
-def _read_now(reference: weakref.ref[Lazy]) -> None:
-    if (rows := reference()) is not None:
-        rows._plain()
 
 
 def table_gradient(plan: LookupPlan, g: Lazy) -> RowTensor:
