@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowtensor.lowlevel import RowStore, locked
+from rowtensor.lowlevel import locked
 from sparse_grad.train._file import CheckpointFile
 from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Header, checksum_of, name_of, parent_of
 from sparse_grad.train._parts import listed_stores
@@ -47,13 +47,9 @@ def save(path: str | os.PathLike[str], *, comm: Comm = None, **parts: Any) -> No
     Sharded Parameters and their optimizer state are written in global row order, a block at a time, so no
     rank holds a whole table. `sg.load`, and `load` with any number of ranks, can read the file.
     """
-    with locked(_stores_of(parts)):
+    with locked(listed_stores(parts)):
         rejoin_replicas(group := group_of(comm), "save")
         _save(group, path, parts)
-
-
-def _stores_of(parts: dict[str, Any]) -> list[RowStore]:
-    return [store for part in parts.values() for store in listed_stores(part)]
 
 
 def _save(group: Group, path: str | os.PathLike[str], parts: dict[str, Any]) -> None:

@@ -46,14 +46,17 @@ def set_state(part: Any, state: Mapping[str, Any]) -> None:
         part.load_state_dict(state)
 
 
-def listed_stores(part: Any) -> list[RowStore]:
-    """The stores of the Parameters that a Module, an optimizer or a TrainStep lists."""
+def listed_stores(parts: Mapping[str, Any]) -> set[RowStore]:
+    """The stores of the Parameters that the Modules, optimizers and TrainSteps among `parts` list."""
+    listed = (param for part in parts.values() for param in _listed_parameters(part))
+    return {param._store for param in listed if isinstance(param, Parameter)}
+
+
+def _listed_parameters(part: Any) -> Any:
     if callable(getattr(part, "parameters", None)):
-        params = part.parameters()
-    else:
-        optimizer = getattr(part, "optimizer", part)
-        params = optimizer.params if isinstance(optimizer, Optimizer) else ()
-    return [param._store for param in params if isinstance(param, Parameter)]
+        return part.parameters()
+    optimizer = getattr(part, "optimizer", part)
+    return optimizer.params if isinstance(optimizer, Optimizer) else ()
 
 
 def _fill(target: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -57,7 +57,9 @@ class Restore:
                 kept = _migrations.complete_header(header, snapshot) if header.intact is None else set()
                 self._states, self._header_is_damaged = header.values, header.intact is False
                 tensors = {name: t for name, t in header.tensors.items() if t.path[0] in snapshot.parts}
-                unsaved = self._keep_present(_migrations.missing_policies(tensors, snapshot.arrays)) | kept
+                policies = _migrations.missing_policies(tensors, snapshot.arrays)
+                self._take_from(snapshot, policies)
+                unsaved = {*policies, *kept}
                 wanted = [name for name in snapshot.arrays if name not in unsaved]
                 self._check_keys(wanted, tensors)
                 self._keyed = keyed_loads(snapshot)
@@ -102,11 +104,11 @@ class Restore:
                 if load.has_state:
                     load.store.accept_states()
 
-    def _keep_present(self, names: list[str]) -> set[str]:
+    def _take_from(self, snapshot: Snapshot, names: Iterable[str]) -> None:
+        """Put these arrays of `snapshot` into the states that the parts are to get."""
         for name in names:
-            path = self._snapshot.tensors[name].path
-            parent_of(self._states, path)[path[-1]] = self._snapshot.leaves[name]
-        return set(names)
+            path = snapshot.tensors[name].path
+            parent_of(self._states, path)[path[-1]] = snapshot.leaves[name]
 
     def _read_keyed(self) -> None:
         """Until now the states have held the keyed tables' present arrays, which loading passes over."""
@@ -115,9 +117,7 @@ class Restore:
         resized = Snapshot(self._snapshot.parts)
         for load in self._keyed:
             load.read(self._file, resized)
-            for name in (*load.entries, *load.by_row):
-                path = resized.tensors[name].path
-                parent_of(self._states, path)[path[-1]] = resized.leaves[name]
+            self._take_from(resized, (*load.entries, *load.by_row))
 
     def _rehearse(self, consent: AbstractContextManager[Any]) -> None:
         """Hand the parts all but their large arrays, while that can still be undone."""

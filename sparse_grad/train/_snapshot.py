@@ -51,7 +51,7 @@ class Snapshot:
         self.tensors: dict[str, Tensor] = {}
         self.layouts: dict[str, Layout] = {}  # of the arrays that come from a table
         self.tables: dict[str, RowStore] = {}  # of the arrays that are a table's own rows
-        self.stores = {*read, *(store for part in parts.values() for store in listed_stores(part))}
+        self.stores = {*read, *listed_stores(parts)}
         self.values = self._split(self.states, ())
         self._find_tables()
         self._check_keys_come_along()
@@ -144,7 +144,7 @@ class Snapshot:
 
 def with_snapshot(parts: Mapping[str, Any], use: Callable[[Snapshot], T]) -> T:
     """Call `use` on a snapshot, while other threads wait with their steps on its tables."""
-    stores = {store for part in parts.values() for store in listed_stores(part)}
+    stores = listed_stores(parts)
     has_tried = False
     while True:
         with locked(stores):
