@@ -6,7 +6,7 @@ layers.
 """
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -52,7 +52,7 @@ def recommender_attributes(state: State) -> State:
 
 
 def with_settings(saved: Any, present: Mapping[str, Any], *names: str) -> Any:
-    """The state dict of an optimizer, a TrainStep, a loss scale or a guard, which lacked `names`."""
+    """The state dict of a TrainStep, a loss scale or a guard, which lacked `names`."""
     return {name: present[name] for name in names} | dict(saved) if isinstance(saved, Mapping) else saved
 
 
@@ -76,10 +76,10 @@ def is_generator_without_seeds(saved_shape: tuple[int, ...], present: np.ndarray
 # So its states lack those, and its optimizers number the others without them.
 
 
-def module_state(saved: Mapping[str, Any], present: State, in_records: set[str]) -> State:
+def module_state(saved: Mapping[str, Any], present: State, in_records: Callable[[], set[str]]) -> State:
     state = dict(saved) | {name: present[name] for name in missing_policies(saved, present)}
     missing = [name for name in present if name not in state]
-    if missing and set(missing) == in_records & present.keys() and state.keys() <= present.keys():
+    if missing and set(missing) == in_records() & present.keys() and state.keys() <= present.keys():
         message = f"state is from release 0.1, so {missing} keep their values"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return present | state

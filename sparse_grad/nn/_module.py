@@ -90,7 +90,7 @@ class Module:
         params = [member for member in members.values() if isinstance(member, Parameter)]
         with locked([param._store for param in params]):
             present = Module.state_dict(self)
-            state = _migrations.module_state(state, present, self._names_in_records())
+            state = _migrations.module_state(state, present, self._names_in_records)
             missing = [name for name in present if name not in state]
             unexpected = [name for name in state if name not in present]
             del present  # or a keyed table would move, to leave it its rows

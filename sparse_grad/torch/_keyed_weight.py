@@ -57,14 +57,13 @@ class KeyedWeight(Guarded, nn.Parameter):
         if name == "__set__" and func.__self__.__name__ == "grad":
             args = args[0], args[0]._ledger.replacing_gradient(args[1])
         elif name not in _NOT_DIFFERENTIATED:
-            weights = [x for x in guarded_in((*args, *(kwargs or {}).values())) if type(x) is KeyedWeight]
-            if len(weights) > 1 and name.strip("_") in _PAIRING_ROWS:
-                refuse_other_keys(weights)
+            kwargs = kwargs or {}
+            if name.strip("_") in _PAIRING_ROWS:
+                weights = [x for x in guarded_in((*args, *kwargs.values())) if type(x) is KeyedWeight]
+                if len(weights) > 1:
+                    refuse_other_keys(weights)
             if torch.is_grad_enabled():
-                args, kwargs = (
-                    _as_wholes(args),
-                    {key: _as_wholes(value) for key, value in (kwargs or {}).items()},
-                )
+                args, kwargs = _as_wholes(args), {key: _as_wholes(value) for key, value in kwargs.items()}
         return super().__torch_function__(func, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

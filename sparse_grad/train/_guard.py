@@ -48,7 +48,7 @@ class SpikeGuard:
         return {"level": self.level, "spikes_in_a_row": self._spikes_in_a_row, **settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave. Of the settings, those at their defaults take the saved values."""
+        """Restore what `state_dict` gave. A setting that you chose stays."""
         state = _migrations.with_settings(state, self.state_dict(), *_SETTINGS)
         check_keys(state, self.state_dict(), "SpikeGuard")
         saved, default = SpikeGuard(**{name: state[name] for name in _SETTINGS}), SpikeGuard()

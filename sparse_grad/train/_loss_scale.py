@@ -63,7 +63,7 @@ class DynamicLossScale:
         return {"scale": self.scale, "clean_steps": self._clean_steps, **settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave. Of the settings, those at their defaults take the saved values."""
+        """Restore what `state_dict` gave. A setting that you chose stays."""
         state = _migrations.with_settings(state, self.state_dict(), "factor", "window")
         check_keys(state, self.state_dict(), "DynamicLossScale")
         saved = DynamicLossScale(factor=state["factor"], window=state["window"])
