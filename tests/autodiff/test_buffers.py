@@ -1,7 +1,6 @@
 """What the caller does to an array later changes no gradient, with `sg.fuse` or without."""
 
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,19 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rowtensor as rt
 import sparse_grad as sg
+from tests.rowtensor.samples import allocating_less_than
 
 SHAPE = (8192, 64)  # large enough to be fused
 IDS = np.arange(SHAPE[0]) % 100
 plain_and_fused = pytest.mark.parametrize("wrap", [lambda f: f, sg.fuse], ids=["plain", "fused"])
-
-
-def peak_bytes(f):
-    tracemalloc.start()
-    try:
-        f()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @plain_and_fused
@@ -115,7 +106,8 @@ def test_a_custom_lookup_copies_its_table_only_if_that_is_written_to():
 
     squares, table = sg.custom_op(lambda t, ids: t[ids] ** 2, bprop), sg.Parameter(np.ones((100_000, 8)))
     gradient = sg.grad(lambda: squares(table, [1]).sum() + squares(table, [2]).sum(), wrt=table)
-    assert peak_bytes(gradient) < table.nbytes / 10
+    with allocating_less_than(table.nbytes / 10):
+        gradient()
 
     def overwriting():
         total = squares(table, [1]).sum()
@@ -139,7 +131,8 @@ def test_a_custom_lookup_copies_its_table_only_if_that_is_written_to():
 def test_a_table_that_is_only_looked_up_is_never_copied(use, wrap):
     table = np.ones((100_000, 8))
     gradient = sg.grad(wrap(lambda t, w: (use(t, w) ** 2).sum()), wrt=[0, 1])
-    assert peak_bytes(lambda: gradient(table, np.ones((1, 2)))) < table.nbytes / 10
+    with allocating_less_than(table.nbytes / 10):
+        gradient(table, np.ones((1, 2)))
 
 
 @pytest.mark.parametrize(("is_writable", "copies"), [(True, 1), (False, 0)])
@@ -152,7 +145,8 @@ def test_a_matrix_that_many_ops_keep_is_copied_once_and_a_read_only_one_never(is
             x = matrix @ x
         return x.sum()
 
-    assert peak_bytes(lambda: sg.grad(loss)(np.ones(500))) < (copies + 0.5) * matrix.nbytes
+    with allocating_less_than((copies + 0.5) * matrix.nbytes):
+        sg.grad(loss)(np.ones(500))
 
 
 WRITES = {

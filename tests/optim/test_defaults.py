@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -12,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparse_grad as sg
 from rowtensor import RowTensor
+from tests.rowtensor.samples import run_python
 
 SHAPE = (4096, 16)
 NAMESAKES = {
@@ -196,5 +195,5 @@ import numpy as np, sparse_grad as sg
 table = sg.Parameter(np.load({str(path)!r}, "r+"))
 sg.TrainStep(lambda: table[[0]].sum(), sg.optim.SGD(table, 0.5, weight_decay=1, deferred=True))()
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python(code)
     assert_array_equal(np.load(path)[-1], 0.5)

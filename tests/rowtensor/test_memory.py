@@ -3,7 +3,6 @@
 import mmap
 import os
 import resource
-import subprocess
 import sys
 from pathlib import Path
 
@@ -159,4 +158,4 @@ index = rt.KeyIndex()
 index.add(np.arange(1_000_000))
 np.empty(8 * 2**30, np.uint8)
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python(code)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import warnings
@@ -15,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparse_grad as sg
 from rowtensor.lowlevel import locked
+from tests.rowtensor.samples import run_python
 
 
 @contextmanager
@@ -208,4 +208,4 @@ with tempfile.TemporaryDirectory() as folder:
     found = os.stat(path)
     assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == {expected}, found
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python(code)
