@@ -11,7 +11,7 @@ cdef enum:
     OPERANDS = 4  # the result first
 
 
-# rowtensor/_blocks.py writes these two as rows of int64.
+# rowtensor/_programs/blocks.py writes these two as rows of int64.
 cdef struct Place:
     int64_t array   # its number; -1 for the thread's scratch memory
     int64_t offset

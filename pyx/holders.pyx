@@ -41,15 +41,15 @@ cdef bint chain_is_held(PyObject* start, PyObject* shared, bint owns_file) excep
         del base
 
 
-def is_held(owner, key, room=None, bint owns_file=False):
+def is_held(owner, key, spare=None, bint owns_file=False):
     """Whether more than `owner` can reach the array that is its attribute `key`, or its item if it is a dict.
 
-    The owner may also keep a `room`, of whose space the array is a part. A file counts as held, since
+    The owner may also keep `spare` rows, of whose space the array is a part. A file counts as held, since
     anyone may open it, unless the owner says that it `owns_file`.
     """
     array = owner[key] if isinstance(owner, dict) else getattr(owner, key)
     cdef PyObject* start = <PyObject*>array
-    space = None if room is None else room.space
+    space = None if spare is None else spare.space
     if isinstance(base_of(space), cnp.ndarray):
         space = base_of(space)  # NumPy gives a view of the space that base, and not the space
     cdef PyObject* shared = <PyObject*>space

@@ -12,8 +12,18 @@ from typing import Any
 # Where an earlier release had something that its pickles name, and where that is now. A row is for a whole
 # module that is gone, or for one "module:name", which takes precedence.
 MOVED: dict[str, str] = {
+    "rowtensor._bag": "rowtensor",
     "rowtensor._coo_tensor": "rowtensor",
+    "rowtensor._growing_store": "rowtensor._keyed.growing_store",
+    "rowtensor._keyed_store": "rowtensor._keyed.store",
+    "rowtensor._lookup": "rowtensor",
+    "rowtensor._roster": "rowtensor._keyed.allocator",
+    "rowtensor._roster:Roster": "rowtensor._keyed.allocator:RowAllocator",
     "rowtensor._row_tensor": "rowtensor",
+    "rowtensor._segments": "rowtensor",
+    "rowtensor._sparse:to_dense": "rowtensor:to_dense",
+    "rowtensor._store": "rowtensor._table.store",
+    "rowtensor._threads": "rowtensor",
     "sparse_grad.recsys._bpr": "sparse_grad.recsys._models.bpr",
     "sparse_grad.recsys._dlrm": "sparse_grad.recsys._models.dlrm",
     "sparse_grad.recsys._features": "sparse_grad.recsys._columns.features",

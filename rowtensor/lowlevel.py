@@ -5,17 +5,14 @@ not for users: it is outside the promise that programs keep working, and any rel
 """
 
 from . import _rules as rules
-from ._backlog import EarlyReads
-from ._bag import check_bag, planned_bag
-from ._blocks import SCRATCH, BlockProgram, Place
-from ._checks import as_array, as_ids, as_int, as_values, checked_ids
-from ._disk import Directory
-from ._dtypes import accumulator, bfloat16, cast, finfo, is_floating, is_half, is_inexact
-from ._elementwise import common_dtype
-from ._entries import Entries
-from ._extras import require
-from ._factors import BestItems, RowLists, Sketch, best_of_draws, solve_rows
-from ._growing_store import GrowingState
+from ._base.checks import as_array, as_ids, as_int, as_values, checked_ids
+from ._base.disk import Directory
+from ._base.dtypes import accumulator, bfloat16, cast, finfo, is_floating, is_half, is_inexact
+from ._base.extras import require
+from ._base.memory import empty, zeros
+from ._base.spare_rows import MOST_ROWS
+from ._base.threads import join_openmp_team, share_cores
+from ._base.warnings import WARNED_BYTES, DensifyWarning, warn_of_dense_cost
 from ._kernels import (
     Addition,
     Opcode,
@@ -27,8 +24,10 @@ from ._kernels import (
     short_addition,
     uninterrupted,
 )
-from ._key_index import distinct
-from ._keyed_store import (
+from ._keyed.growing_store import GrowingState
+from ._keyed.key_index import distinct
+from ._keyed.keys import as_keys, owners_of
+from ._keyed.store import (
     KEYED_INIT,
     MAX_CANDIDATES,
     MAX_ROWS,
@@ -36,26 +35,36 @@ from ._keyed_store import (
     NO_ROW,
     STORE_TYPES,
     KeyedStore,
-    new_roster,
+    new_allocator,
     no_rows,
 )
-from ._keys import as_keys, owners_of
-from ._layers import add_bias, column_sums, where_positive, worth_a_pass
-from ._lookup import LookupPlan, plan_lookup, planned_lookup
-from ._lookup import resolve as resolve_ids
-from ._measure import Measure, measure
-from ._memory import empty, zeros
+from ._lookups.bag import check_bag, planned_bag
+from ._lookups.lookup import LookupPlan, plan_lookup, planned_lookup
+from ._lookups.lookup import resolve as resolve_ids
+from ._lookups.segments import SegmentPlan, planned_segments
 from ._moved import publish
-from ._room import MOST_ROWS
+from ._programs.blocks import SCRATCH, BlockProgram, Place
+from ._programs.factors import BestItems, RowLists, Sketch, best_of_draws, solve_rows
+from ._programs.layers import add_bias, column_sums, where_positive, worth_a_pass
 from ._rules import Rule, arguments_of, rule_for
-from ._segments import SegmentPlan, planned_segments
-from ._step import Step
-from ._store import PLAIN, Layout, RowState, RowStore, Shard, as_store, logging_reads, unreplicated_stores
-from ._stored_array import StoredArray, stored_rows, stored_state
-from ._tenancy import Claim, RowsSoFar, latest
-from ._tensors import entries_of, from_entries
-from ._threads import join_openmp_team, share_cores
-from ._warnings import WARNED_BYTES, DensifyWarning, warn_of_dense_cost
+from ._sparse.elementwise import common_dtype
+from ._sparse.entries import Entries
+from ._sparse.measure import Measure, measure
+from ._sparse.tenancy import Claim, RowsSoFar, latest
+from ._sparse.tensors import entries_of, from_entries
+from ._table.backlog import EarlyReads
+from ._table.step import Step
+from ._table.store import (
+    PLAIN,
+    Layout,
+    RowState,
+    RowStore,
+    Shard,
+    as_store,
+    logging_reads,
+    unreplicated_stores,
+)
+from ._table.stored_array import StoredArray, stored_rows, stored_state
 
 __all__ = [
     "KEYED_INIT",
@@ -126,7 +135,7 @@ __all__ = [
     "locked",
     "logging_reads",
     "measure",
-    "new_roster",
+    "new_allocator",
     "no_rows",
     "owners_of",
     "plan_lookup",

@@ -70,11 +70,11 @@ class ShardedKeyedEmbedding(KeyedLayer):
         }
         with agreement(group, type(self).__name__) as terms:
             super().__init__(dim, init=init, dtype=dtype, seed=seed, **policy)
-            roster = self._table.roster
-            terms.same["(dim, min_count)"] = [self.weight.shape[1], roster.policy.min_count]
+            allocator = self._table.allocator
+            terms.same["(dim, min_count)"] = [self.weight.shape[1], allocator.policy.min_count]
             terms.same["dtype"] = self.weight.dtype.name
-            terms.own = [next(serial_numbers), roster.seed]
-        self._serial_number, roster.seed = terms.each[0]
+            terms.own = [next(serial_numbers), allocator.seed]
+        self._serial_number, allocator.seed = terms.each[0]
         self.weight._store.layout = Layout(placement="sharded", shard=Shard(None, group.rank, group.size))
         self.comm = comm
 
@@ -87,7 +87,7 @@ class ShardedKeyedEmbedding(KeyedLayer):
                 requests.keys, occurrences=requests.occurrences, consent=agreement(group, name)
             )
         else:
-            rows = self._table.roster.admitted.find(requests.keys)
+            rows = self._table.allocator.admitted.find(requests.keys)
         fetched = exchange_rows(group, name, self.weight, rows, requests.answered, requests.asked)
         return embedding_lookup(fetched, requests.slots)
 

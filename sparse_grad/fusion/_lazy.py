@@ -18,7 +18,7 @@ from rowtensor.lowlevel import Opcode, empty
 from sparse_grad.autodiff._array_like import DIRECT_OPERANDS, ArrayOperand
 from sparse_grad.autodiff._operand import Unevaluated, plain
 
-from ._program import VIEWS, Shape, Step, program_for
+from ._program import VIEWS, ListedOp, Shape, program_for
 
 # The tape would compute the arguments of these.
 _NO_GRADIENT = frozenset(
@@ -119,10 +119,10 @@ def evaluate(root: Lazy) -> None:
             root._hold(viewed(root.operands[0].value, root.op, root.shape, root.settings))
             return
         nodes: list[Lazy] = []
-        steps: list[Step] = []
-        _list_steps(root, nodes, steps, {})
-        stored = _worth_storing(nodes, steps)
-        program, spares = program_for(tuple(steps), stored)
+        ops: list[ListedOp] = []
+        _list_ops(root, nodes, ops, {})
+        stored = _worth_storing(nodes, ops)
+        program, spares = program_for(tuple(ops), stored)
         outputs = [empty(nodes[i].shape, nodes[i].dtype) for i in stored + spares]
         # The interpreter checks no bounds.
         assert all(len(x) == root.shape[0] for x in outputs)
@@ -137,21 +137,19 @@ def evaluate(root: Lazy) -> None:
                 nodes[i]._hold(output)
 
 
-def _list_steps(node: Lazy, nodes: list[Lazy], steps: list[Step], numbers: dict[Lazy, int]) -> int:
+def _list_ops(node: Lazy, nodes: list[Lazy], ops: list[ListedOp], numbers: dict[Lazy, int]) -> int:
     if node.value is None:
-        operands = [
-            numbers[x] if x in numbers else _list_steps(x, nodes, steps, numbers) for x in node.operands
-        ]
-        steps.append((node.op, node.shape[1:], node.dtype, node.settings, tuple(operands)))
+        operands = [numbers[x] if x in numbers else _list_ops(x, nodes, ops, numbers) for x in node.operands]
+        ops.append((node.op, node.shape[1:], node.dtype, node.settings, tuple(operands)))
     else:
         strides = node.value.strides if node.shape[0] > 1 else (0, *node.value.strides[1:])
-        steps.append(("array", node.shape[1:], node.dtype, strides, ()))
+        ops.append(("array", node.shape[1:], node.dtype, strides, ()))
     number = numbers[node] = len(nodes)
     nodes.append(node)
     return number
 
 
-def _worth_storing(nodes: list[Lazy], steps: list[Step]) -> tuple[int, ...]:
+def _worth_storing(nodes: list[Lazy], ops: list[ListedOp]) -> tuple[int, ...]:
     """Choose the values to write to memory: the last, and those of the others that someone still holds.
 
     Of these, one is left out if it is quicker computed again, or if it is wide and may never be asked for.
@@ -159,8 +157,8 @@ def _worth_storing(nodes: list[Lazy], steps: list[Step]) -> tuple[int, ...]:
     # The list and the call hold one reference each. The plain tape would keep the others' arrays alive too.
     holders = [sys.getrefcount(nodes[i]) - 2 for i in range(len(nodes))]
     for i in reversed(range(len(nodes))):
-        is_held_view = holders[i] > 0 and steps[i][0] in VIEWS
-        for operand in steps[i][4]:
+        is_held_view = holders[i] > 0 and ops[i][0] in VIEWS
+        for operand in ops[i][4]:
             holders[operand] -= not is_held_view
     widest, least = max([node.size for node in nodes]), nodes[-1].fuser.least
     costs, stored = [0] * len(nodes), []
@@ -168,7 +166,7 @@ def _worth_storing(nodes: list[Lazy], steps: list[Step]) -> tuple[int, ...]:
         if node.value is not None:
             continue
         cost = node.operands[-1].size if node.op in _FOLDS else _COSTS.get(node.op, 1) * node.size
-        for operand in steps[i][4]:
+        for operand in ops[i][4]:
             cost += costs[operand]
         if holders[i] > 0 and node.op not in VIEWS:
             is_small = node.size < least or _WORTH_STORING * node.size <= widest

@@ -17,9 +17,9 @@ from rowtensor.lowlevel import SCRATCH, BlockProgram, Opcode, Place
 
 Shape = tuple[int, ...]
 Region = tuple[tuple[int, int, int], ...]  # for each axis: start, step, length
-# The op, the result's shape and dtype, the op's settings, and the numbers of earlier steps that it reads.
+# The op, the result's shape and dtype, the op's settings, and the numbers of earlier ops that it reads.
 # The settings of an "array" are its strides.
-Step = tuple[Any, Shape, np.dtype[Any], Any, tuple[int, ...]]
+ListedOp = tuple[Any, Shape, np.dtype[Any], Any, tuple[int, ...]]
 
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 
@@ -54,52 +54,52 @@ def _packed_strides(shape: Shape, itemsize: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def program_for(steps: tuple[Step, ...], stored: tuple[int, ...]) -> tuple[BlockProgram, tuple[int, ...]]:
+def program_for(ops: tuple[ListedOp, ...], stored: tuple[int, ...]) -> tuple[BlockProgram, tuple[int, ...]]:
     """Return a program, and the looked-up rows that it writes for the sake of a gradient.
 
-    Its arrays are those of the "array" steps, then one for each `stored` step, then one for each of those.
+    Its arrays are those of the "array" ops, then one for each `stored` op, then one for each of those.
     """
-    spares = tuple(sorted(_factors_of_gradients(steps).difference(stored)))
-    return _Compiler(steps, stored + spares).program, spares
+    spares = tuple(sorted(_factors_of_gradients(ops).difference(stored)))
+    return _Compiler(ops, stored + spares).program, spares
 
 
-def _factors_of_gradients(steps: tuple[Step, ...]) -> set[int]:
+def _factors_of_gradients(ops: tuple[ListedOp, ...]) -> set[int]:
     """Find the looked-up rows that, with a number for each, are the whole gradient of other such rows.
 
     That is so where the others are used only in a dot product with them. It saves a backward pass.
     """
     origins: list[int] = []
-    for i, (op, *_, operands) in enumerate(steps):
+    for i, (op, *_, operands) in enumerate(ops):
         origins.append(origins[operands[0]] if op == "reshape" else i)
-    uses = Counter(origins[i] for op, *_, operands in steps if op != "reshape" for i in operands)
-    pairs = [[origins[i] for i in operands] for op, *_, operands in steps if op == Opcode.DOT]
+    uses = Counter(origins[i] for op, *_, operands in ops if op != "reshape" for i in operands)
+    pairs = [[origins[i] for i in operands] for op, *_, operands in ops if op == Opcode.DOT]
     return {
         factor
         for pair in pairs
         for factor, other in (pair, pair[::-1])
-        if steps[factor][0] == steps[other][0] == Opcode.ROWS
+        if ops[factor][0] == ops[other][0] == Opcode.ROWS
         and uses[other] == 1
-        and math.prod(steps[factor][1]) <= math.prod(steps[other][1])
+        and math.prod(ops[factor][1]) <= math.prod(ops[other][1])
     }
 
 
 class _Compiler:
-    def __init__(self, steps: tuple[Step, ...], stored: tuple[int, ...]) -> None:
-        inputs = [i for i, step in enumerate(steps) if step[0] == "array"]
-        array_of = {step: number for number, step in enumerate([*inputs, *stored])}
-        last_use = list(range(len(steps)))
-        for i in reversed(range(len(steps))):
-            for operand in steps[i][4]:
-                last_use[operand] = max(last_use[operand], last_use[i] if steps[i][0] in VIEWS else i)
+    def __init__(self, ops: tuple[ListedOp, ...], stored: tuple[int, ...]) -> None:
+        inputs = [i for i, (op, *_) in enumerate(ops) if op == "array"]
+        array_of = {i: number for number, i in enumerate([*inputs, *stored])}
+        last_use = list(range(len(ops)))
+        for i in reversed(range(len(ops))):
+            for operand in ops[i][4]:
+                last_use[operand] = max(last_use[operand], last_use[i] if ops[i][0] in VIEWS else i)
         widths = [
             math.prod(shape) * dtype.itemsize
-            for op, shape, dtype, settings, _ in steps
+            for op, shape, dtype, settings, _ in ops
             if op != "array" or settings[0]
         ]
         self.program = BlockProgram(max(widths))
-        self.buffers: list[list[int]] = []  # bytes for each example, offset, and the last step that needs it
+        self.buffers: list[list[int]] = []  # bytes for each example, offset, and the last op that needs it
         values: list[_Value] = []
-        for self.now, (op, shape, dtype, settings, numbers) in enumerate(steps):
+        for self.now, (op, shape, dtype, settings, numbers) in enumerate(ops):
             operands, until = [values[number] for number in numbers], last_use[self.now]
             if op == "array":
                 value = _Value(array_of[self.now], 0, settings, shape, dtype.itemsize)

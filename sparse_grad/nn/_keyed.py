@@ -18,7 +18,7 @@ from rowtensor.lowlevel import (
     as_keys,
     check_bag,
     locked,
-    new_roster,
+    new_allocator,
     no_rows,
 )
 from sparse_grad.autodiff import Parameter
@@ -47,11 +47,11 @@ class KeyedLayer(Module):
         max_candidates: int = MAX_CANDIDATES,
     ) -> None:
         self.weight = Parameter(no_rows(dim, dtype))
-        roster = new_roster(min_count, max_rows, max_candidates, init, seed)
-        self.weight._store = KeyedStore(self.weight.data, roster)
+        allocator = new_allocator(min_count, max_rows, max_candidates, init, seed)
+        self.weight._store = KeyedStore(self.weight.data, allocator)
 
     def __len__(self) -> int:
-        return len(self._table.roster)
+        return len(self._table.allocator)
 
     def keys(self) -> np.ndarray:
         """Return the keys that have a row, as int64, in the order of their rows."""

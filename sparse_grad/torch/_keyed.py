@@ -21,7 +21,7 @@ from rowtensor.lowlevel import (
     as_keys,
     check_bag,
     entries_of,
-    new_roster,
+    new_allocator,
     no_rows,
     planned_bag,
     planned_lookup,
@@ -64,11 +64,11 @@ class KeyedLayer(nn.Module):
             raise TypeError(f"dtype must be one of {', '.join(map(str, KERNEL_DTYPES))}, got {dtype!r}")
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        roster = new_roster(min_count, max_rows, max_candidates, init, seed)
-        self.weight = KeyedWeight(TensorStore(no_rows(dim, KERNEL_DTYPES[dtype]), roster))
+        allocator = new_allocator(min_count, max_rows, max_candidates, init, seed)
+        self.weight = KeyedWeight(TensorStore(no_rows(dim, KERNEL_DTYPES[dtype]), allocator))
 
     def __len__(self) -> int:
-        return len(self._store().roster)
+        return len(self._store().allocator)
 
     def __bool__(self) -> bool:
         return True  # libraries test a module for None this way

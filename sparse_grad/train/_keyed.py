@@ -16,7 +16,7 @@ class KeyedLoad:
 
     def __init__(self, store: KeyedStore) -> None:
         self.store = store
-        self.entries: dict[str, str] = {}  # of the roster, with what each is called there
+        self.entries: dict[str, str] = {}  # of the allocator, with what each is called there
         self.by_row: list[str] = []  # the rows, and state for them
 
     @property
@@ -24,7 +24,7 @@ class KeyedLoad:
         return len(self.by_row) > 1
 
     def prepare(self, file: CheckpointFile, tensors: Mapping[str, Tensor], snapshot: Snapshot) -> None:
-        """Read the roster, check all against it, and allocate."""
+        """Read the allocator, check all against it, and allocate."""
         saved = {}
         for name, entry in self.entries.items():
             if name not in tensors:  # an earlier release did not save it

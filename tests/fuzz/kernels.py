@@ -16,12 +16,12 @@ import numpy as np
 
 import rowtensor as rt
 from rowtensor import _rules
-from rowtensor._bag import planned_bag
 from rowtensor._kernels import apply_updates
-from rowtensor._lookup import planned_lookup
-from rowtensor._measure import measure
-from rowtensor._segments import planned_segments
-from rowtensor._updates import prepare_update
+from rowtensor._lookups.bag import planned_bag
+from rowtensor._lookups.lookup import planned_lookup
+from rowtensor._lookups.segments import planned_segments
+from rowtensor._sparse.measure import measure
+from rowtensor._table.updates import prepare_update
 from rowtensor.lowlevel import BestItems, RowLists, best_of_draws, short_addition, solve_rows
 from tests.rowtensor import formulas, oracles
 from tests.rowtensor.rules import new_state

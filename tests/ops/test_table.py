@@ -8,7 +8,7 @@ import pytest
 
 import sparse_grad as sg
 from rowtensor import to_dense
-from rowtensor._dtypes import bfloat16
+from rowtensor._base.dtypes import bfloat16
 from sparse_grad.autodiff._authoring import registered
 from sparse_grad.autodiff._tree import leaves, map_tree
 from tests.ops import table, table_ops

@@ -3,9 +3,9 @@
 import numpy as np
 
 from rowtensor import _rules
-from rowtensor._dtypes import accumulator
+from rowtensor._base.dtypes import accumulator
 from rowtensor._kernels import apply_updates
-from rowtensor._updates import prepare_update
+from rowtensor._table.updates import prepare_update
 
 _STEP = {"lr": 0.25, "step": 2}
 _ADAGRAD = {**_STEP, "lr_decay": 0.1, "eps": 1e-3, "weight_decay": 0.1}

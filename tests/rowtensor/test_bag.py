@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._bag import planned_bag
+from rowtensor._lookups.bag import planned_bag
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import (
     FLOATS,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rowtensor._dtypes import bfloat16, cast
+from rowtensor._base.dtypes import bfloat16, cast
 
 pytestmark = [
     pytest.mark.parametrize("dtype", [np.dtype(np.float16), bfloat16], ids=str),

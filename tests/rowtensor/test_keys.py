@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor import _key_index
-from rowtensor._room import Room
+from rowtensor._base.spare_rows import SpareRows
+from rowtensor._keyed import key_index
 
 
 def keys_of(given):
@@ -117,7 +117,7 @@ def test_patterned_keys_lie_near_their_first_slot(stride):
 def test_an_add_without_memory_adds_nothing(monkeypatch):
     index = rt.KeyIndex()
     index.add(np.arange(5))
-    monkeypatch.setattr(_key_index, "_slots_for", lambda _: 2**60)
+    monkeypatch.setattr(key_index, "_slots_for", lambda _: 2**60)
     with pytest.raises(MemoryError):
         index.add([5, 6, 7])
     assert index.keys().tolist() == [0, 1, 2, 3, 4]
@@ -139,7 +139,7 @@ def test_threads_may_share_an_index():
 
 
 def test_a_large_array_grows_where_it_is():
-    room, array, copied = Room(), np.ones((1, 64), np.float32), 0
+    room, array, copied = SpareRows(), np.ones((1, 64), np.float32), 0
     for rows in range(1000, 400_000, 1000):
         longer = room.resized(array, rows)
         copied += 0 if np.may_share_memory(longer, array) else array.nbytes

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._groups import group_by_row
-from rowtensor._segments import planned_segments
+from rowtensor._lookups.segments import planned_segments
+from rowtensor._sparse.groups import group_by_row
 from tests.rowtensor.samples import threads
 
 ORDERS = {

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._lookup import planned_lookup
+from rowtensor._lookups.lookup import planned_lookup
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import DTYPES, FLOATS, ID_DTYPES, LAYOUTS, assert_same, values
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._bag import planned_bag
-from rowtensor._measure import measure
+from rowtensor._lookups.bag import planned_bag
+from rowtensor._sparse.measure import measure
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import DTYPES, FLOATS, LAYOUTS, values
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._bag import planned_bag
 from rowtensor._kernels import apply_updates
-from rowtensor._measure import measure
-from rowtensor._updates import prepare_update
+from rowtensor._lookups.bag import planned_bag
+from rowtensor._sparse.measure import measure
+from rowtensor._table.updates import prepare_update
 from tests.rowtensor.rules import RULES, new_state, updated
 from tests.rowtensor.samples import assert_same, run_python
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._segments import planned_segments
+from rowtensor._lookups.segments import planned_segments
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import FLOATS, HALVES, ID_DTYPES, LAYOUTS, assert_close, assert_same, values
 

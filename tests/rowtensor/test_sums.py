@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._entries import Entries
+from rowtensor._sparse.entries import Entries
 from tests.rowtensor.samples import DTYPES
 
 HUGE = 2**40

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
+from rowtensor._base.threads import _cgroup_quotas
 from rowtensor._kernels.cpu import built_sets
-from rowtensor._threads import _cgroup_quotas
 from tests.rowtensor import workload
 from tests.rowtensor.samples import assert_same, run_python, threads, values
 

@@ -5,9 +5,9 @@ import pytest
 
 import rowtensor as rt
 from rowtensor import _rules
-from rowtensor._bag import planned_bag
 from rowtensor._kernels import apply_updates
-from rowtensor._updates import prepare_update
+from rowtensor._lookups.bag import planned_bag
+from rowtensor._table.updates import prepare_update
 from tests.rowtensor import oracles
 from tests.rowtensor.rules import RULES, new_state, updated
 from tests.rowtensor.samples import (

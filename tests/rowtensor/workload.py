@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 
 import rowtensor as rt
-from rowtensor._bag import planned_bag
-from rowtensor._lookup import planned_lookup
-from rowtensor._measure import measure
-from rowtensor._segments import planned_segments
+from rowtensor._lookups.bag import planned_bag
+from rowtensor._lookups.lookup import planned_lookup
+from rowtensor._lookups.segments import planned_segments
+from rowtensor._sparse.measure import measure
 from tests.rowtensor.rules import RULES, updated
 from tests.rowtensor.samples import BFLOAT16, offsets_for
 

@@ -44,7 +44,7 @@ def rank_as(role: str, name: str) -> int | None:
     return 3 if name in synonyms else None
 
 
-def is_usual(name: str) -> bool:
+def is_known_name(name: str) -> bool:
     """Whether `name` is a usual one for any role."""
     return any(rank_as(role, name) is not None for role in _SYNONYMS)
 

@@ -15,7 +15,7 @@ from clevercsv.detect_pattern import pattern_score
 from clevercsv.dialect import SimpleDialect
 
 from .._columns.cells import MISSING
-from .._columns.names import is_usual
+from .._columns.names import is_known_name
 from .._notices import listed, notify, option, shown
 from .limits import COLUMNS, check_columns
 from .quoting import tidy_quotes
@@ -71,8 +71,8 @@ class _Row(NamedTuple):
         return any(_NUMBER.fullmatch(cell) for cell in self.cells)
 
     @property
-    def has_usual_names(self) -> bool:
-        return sum(map(is_usual, self.cells)) >= 2
+    def has_known_names(self) -> bool:
+        return sum(map(is_known_name, self.cells)) >= 2
 
 
 def find_layout(text: Text, separator: str | None, header: bool | None, quoted: bool) -> Layout:
@@ -160,7 +160,7 @@ def _separator(lines: list[str]) -> str:
 
 
 def _is_header(line: str, mark: str) -> bool:
-    return sum(map(is_usual, line[:1000].split(mark))) >= 2
+    return sum(map(is_known_name, line[:1000].split(mark))) >= 2
 
 
 def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> _Row | None:
@@ -170,7 +170,7 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
         return None
     candidates = []
     for row in full[:20]:
-        if row.has_usual_names and not _recurs(row, full, is_usual):
+        if row.has_known_names and not _recurs(row, full, is_known_name):
             return row
         if row is full[0] and _opens_with_numbered_title(full):
             continue
@@ -181,10 +181,12 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
 
     first = full[0]
     is_counting = first.filled == [str(number) for number in range(len(first.filled))]
-    best = max(candidates, key=lambda row: (any(map(is_usual, row.cells)), len(row.filled)), default=None)
+    best = max(
+        candidates, key=lambda row: (any(map(is_known_name, row.cells)), len(row.filled)), default=None
+    )
     if must_exist:
         return best if best and not is_counting and any(row.has_number for row in full) else first
-    if best and (any(map(is_usual, best.cells)) or _tops_numbers(best, full)):
+    if best and (any(map(is_known_name, best.cells)) or _tops_numbers(best, full)):
         return best
     if is_counting and not first.cells[0]:
         return first  # pandas, with an index and no column names
@@ -199,7 +201,7 @@ def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> 
 def _opens_with_numbered_title(full: list[_Row]) -> bool:
     """Whether the first row is a title such as "Ratings, March 3, 2024", right above usual names."""
     is_phrase = any(" " in cell for cell in full[0].cells)
-    return is_phrase and full[0].has_number and len(full) > 1 and full[1].has_usual_names
+    return is_phrase and full[0].has_number and len(full) > 1 and full[1].has_known_names
 
 
 def _check_above_header(full: list[_Row], header: _Row, source: str) -> None:

@@ -47,7 +47,7 @@ from .base import (
     relative_weights,
     target_column,
 )
-from .strangers import Strangers
+from .category_dropout import CategoryDropout
 from .training import Run, Task, train_epochs
 from .tuning import UsualFloat, UsualInt, is_usual
 from .vectors import squared_norm
@@ -191,8 +191,8 @@ class ClickModel(Model):
         listed_rows = np.concatenate([inputs.ids.ravel(), *(bag.indices for bag in inputs.bags)])
         counts: np.ndarray = np.bincount(listed_rows, minlength=self._encoder.n_rows)
         del listed_rows
-        strangers = Strangers(self._encoder.rare_rows(), counts, len(labels), self.seed)
-        counts = counts + strangers.counts
+        dropout = CategoryDropout(self._encoder.rare_rows(), counts, len(labels), self.seed)
+        counts = counts + dropout.counts
         # Each of a value's n rows carries 1/n of its prior, so a step only touches the rows of its batch.
         shares = 1 / np.maximum(counts, 1).astype(np.float32)
         net = self.network_
@@ -207,7 +207,7 @@ class ClickModel(Model):
 
         def batch(rows: np.ndarray, _: np.random.Generator) -> tuple[Any, ...]:
             ids, ranks, bags = inputs.part(rows)
-            return strangers(ids, rows), ranks, bags, labels[rows], row_weights[rows]
+            return dropout(ids, rows), ranks, bags, labels[rows], row_weights[rows]
 
         def loss(
             ids: np.ndarray, ranks: np.ndarray, bags: Any, labels: np.ndarray, weight: np.ndarray

@@ -1,0 +1,1 @@
+"""What every other folder needs: checks of arguments, dtypes, memory and threads."""

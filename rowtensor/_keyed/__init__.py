@@ -1,0 +1,1 @@
+"""Tables that grow, and whose rows are found by key."""

@@ -1,0 +1,1 @@
+"""Lookups, bags and segment reductions, each with a plan for its gradient."""

@@ -1,0 +1,1 @@
+"""Whole computations on the kernels' threads: fused arithmetic, dense layers and least squares."""

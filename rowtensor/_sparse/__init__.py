@@ -1,0 +1,1 @@
+"""The sparse values, RowTensor and COOTensor, and their arithmetic."""
