@@ -34,7 +34,7 @@ cdef class History:
         self.steps, self.leaps = <Step*>self.step_memory.data, <Leap*>self.leap_memory.data
 
     def record(
-        self, tuple settings, double decay, drift, cnp.ndarray stamps not None, cnp.ndarray rows not None
+        self, settings, double decay, drift, cnp.ndarray stamps not None, cnp.ndarray rows not None
     ):
         """Add a step, as a Rule gives it, and stamp the `rows` that took it. Only leaps read `drift`."""
         if self.now == self.capacity:

@@ -5,7 +5,6 @@ from libc.stdint cimport uint64_t
 from ml_dtypes import bfloat16
 
 from rowtensor._kernels.formats cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, computed_format
-from rowtensor._kernels.formulas cimport ROW_WISE_ADAGRAD
 from rowtensor._kernels.rows cimport format_of
 
 cnp.import_array()
@@ -49,7 +48,7 @@ def check_update(rule, cnp.ndarray table not None, gradient, state, name):
         raise TypeError(f"the gradient of {name} must be of a real float type, got {dtype}")
     if len(state) != len(names):
         raise ValueError(f"the update of {name} needs the state {names}, got {len(state)} arrays")
-    if rule.formula == <int>ROW_WISE_ADAGRAD:
+    if names and rule.formula == "row_wise_adagrad":
         shape = shape[:1]
     for i in range(len(names)):
         array = <cnp.ndarray?>state[i]

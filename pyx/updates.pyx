@@ -169,7 +169,7 @@ cdef class Update:
     cdef tuple operands
 
     def __cinit__(
-        self, Formula formula, tuple settings, bint maximizes, double decay, cnp.ndarray table not None,
+        self, Formula formula, settings, bint maximizes, double decay, cnp.ndarray table not None,
         tuple state, Groups groups, cnp.ndarray source not None, double scale, bint sweeps, rounding_key,
     ):
         cdef UpdateJob* job = &self.job

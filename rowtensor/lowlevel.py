@@ -5,7 +5,7 @@ not for users: it is outside the promise that programs keep working, and any rel
 """
 
 from . import _rules as rules
-from ._base.checks import as_array, as_ids, as_int, as_values, checked_ids
+from ._base.checks import arguments_of, as_array, as_ids, as_int, as_values, checked_ids
 from ._base.disk import Directory
 from ._base.dtypes import accumulator, bfloat16, cast, finfo, is_floating, is_half, is_inexact
 from ._base.extras import require
@@ -46,7 +46,7 @@ from ._moved import publish
 from ._programs.blocks import SCRATCH, BlockProgram, Place
 from ._programs.factors import BestItems, RowLists, Sketch, best_of_draws, solve_rows
 from ._programs.layers import add_bias, column_sums, where_positive, worth_a_pass
-from ._rules import Rule, arguments_of, rule_for
+from ._rules import Rule
 from ._sparse.elementwise import common_dtype
 from ._sparse.entries import Entries
 from ._sparse.measure import Measure, measure
@@ -145,7 +145,6 @@ __all__ = [
     "publish",
     "require",
     "resolve_ids",
-    "rule_for",
     "rules",
     "share_cores",
     "short_addition",

@@ -1,6 +1,7 @@
 """Checks of arguments. Each error names the argument and the value."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -120,3 +121,8 @@ def checked_ids(ids: Any, rows: int, name: str = "ids") -> np.ndarray:
     if indices is None:
         raise out_of_range(array, first_refused(resolved), name, f"{rows} rows")
     return indices.reshape(array.shape)
+
+
+def arguments_of(scope: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from its `locals()`, so that its signature alone has to list them."""
+    return {name: value for name, value in scope.items() if name not in ("self", "__class__")}

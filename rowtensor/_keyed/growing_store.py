@@ -76,9 +76,9 @@ class GrowingStore(RowStore):
     def _outlasts_store(self) -> bool:
         return False  # an array that was taken from it is cut off whenever it moves
 
-    def attach(self, rule: Rule, directory: Directory = None) -> RowState:
-        fixed = super().attach(rule, directory)
-        state = GrowingState(fixed.arrays, dict.fromkeys(rule.state[:1], rule.initial), directory)
+    def attach(self, rule: Rule, initial: dict[str, float], directory: Directory = None) -> RowState:
+        fixed = super().attach(rule, initial, directory)
+        state = GrowingState(fixed.arrays, initial, directory)
         state.is_zero = fixed.is_zero
         self.reattach(state)
         return state

@@ -10,6 +10,7 @@ from .._base.memory import zeros
 from .._base.spare_rows import SpareRows
 from .._kernels import Formula, History, Method, catch_up
 from .._rules import Drift, Rule
+from .updates import FORMULAS
 
 # A full history is settled in one pass over the table. Its length keeps that pass at this many elements a
 # step, within bounds that a stamp of 16 bits can count.
@@ -36,7 +37,7 @@ class Backlog:
         self._rounding_key: int | None = None
         steps = min(max(table.size // _SWEPT_ELEMENTS, _LEAST_STEPS), _MOST_STEPS)
         self._history = History(
-            *self._kind, _MOST_REPLAYED_STEPS if rule.catch_up is Method.REPLAY else steps, table
+            *self._kind, _MOST_REPLAYED_STEPS if rule.catch_up == "replay" else steps, table
         )
         self.stamps = zeros(len(table), np.uint16)
         self._spare = SpareRows()
@@ -123,7 +124,6 @@ def _moments(rows: np.ndarray) -> tuple[Any, ...]:
 
 def _kind_of(rule: Rule) -> tuple[Formula, Method, int, int]:
     """What all the steps of one history have in common."""
-    assert isinstance(rule.formula, Formula)
     if isinstance(rule.catch_up, Drift):
-        return rule.formula, Method.LEAP, rule.catch_up.momentum, rule.catch_up.divisor
-    return rule.formula, rule.catch_up, 0, -1
+        return FORMULAS[rule.formula], Method.LEAP, rule.catch_up.momentum, rule.catch_up.divisor
+    return FORMULAS[rule.formula], Method[rule.catch_up.upper()], 0, -1

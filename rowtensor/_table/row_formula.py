@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._base.dtypes import accumulator
-from .._kernels import Formula, Update, check_update
+from .._kernels import Update, check_update
 from .._rules import Rule
 from .._sparse.tensors import RowTensor
 from .updates import prepare_update
 
-_ASSIGN = Rule(Formula.ASSIGN, (), (), 0, False, False)
+_ASSIGN = Rule("assign", (), (), 0, False, False)
 
 
 def prepare_row_formula(

@@ -226,8 +226,11 @@ class RowStore:
     def __setstate__(self, state: dict[str, Any]) -> None:
         RowStore.__init__(self, state["unsettled"], state["layout"])
 
-    def attach(self, rule: Rule, directory: Directory = None) -> RowState:
-        """Allocate the state that `rule` keeps for these rows, in memory or in files in `directory`."""
+    def attach(self, rule: Rule, initial: dict[str, float], directory: Directory = None) -> RowState:
+        """Allocate the state that `rule` keeps for these rows, in memory or in files in `directory`.
+
+        `initial` has the value at which an array starts, if that is not zero.
+        """
         table = as_pairs(self.unsettled)
         shape, dtype = table.shape[:1] if rule.row_wise else table.shape, accumulator(table.dtype)
         on_disk = directory is not None and table.size > 0
@@ -235,10 +238,10 @@ class RowStore:
             name: zeros_on_disk(shape, dtype, directory) if on_disk else zeros(shape, dtype)
             for name in rule.state
         }
-        if rule.initial:
-            arrays[rule.state[0]].fill(rule.initial)
+        for name, value in initial.items():
+            arrays[name].fill(value)
         state = RowState(arrays, os.getpid() if on_disk and arrays else None)
-        state.is_zero = not rule.initial
+        state.is_zero = not initial
         self.reattach(state)
         return state
 

@@ -6,10 +6,13 @@ import numpy as np
 
 from .._base.dtypes import COMPUTED_IN, cast
 from .._base.memory import packed
-from .._kernels import Update, check_update, rounding_key
+from .._kernels import Formula, Update, check_update, rounding_key
 from .._rules import Rule
 from .._sparse.entries import Entries
 from .._sparse.tensors import RowTensor
+
+FORMULAS: dict[object, Formula] = {name.lower(): code for name, code in Formula.__members__.items()}
+FORMULAS |= {"sgd_momentum": Formula.MOMENTUM, "sgd_nesterov": Formula.NESTEROV}
 
 
 def prepare_update(
@@ -42,7 +45,7 @@ def prepare_update(
         table, source, *state = _as_long_rows(rule, [table, source, *state])
     sweeps = not lazy and rule.moves_unlisted_rows
     return Update(
-        rule.formula,  # type: ignore[arg-type]
+        FORMULAS[rule.formula],
         rule.settings,
         rule.maximize,
         rule.decay,

@@ -16,7 +16,7 @@ class SGD(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.sgd)
+    _algorithm = rules.SGD
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Adagrad(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.adagrad)
+    _algorithm = rules.ADAGRAD
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class RowWiseAdagrad(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.row_wise_adagrad)
+    _algorithm = rules.ROW_WISE_ADAGRAD
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Adam(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.adam)
+    _algorithm = rules.ADAM
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class AdamW(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.adamw)
+    _algorithm = rules.ADAMW
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class RMSprop(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.rmsprop)
+    _algorithm = rules.RMSPROP
 
     def __init__(
         self,
@@ -202,7 +202,7 @@ class Adadelta(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.adadelta)
+    _algorithm = rules.ADADELTA
 
     def __init__(
         self,
@@ -234,7 +234,7 @@ class Ftrl(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.ftrl)
+    _algorithm = rules.FTRL
 
     def __init__(
         self,
@@ -269,7 +269,7 @@ class ProximalAdagrad(Optimizer):
     See `Optimizer` for the arguments that all optimizers share.
     """
 
-    _algorithm = staticmethod(rules.proximal_adagrad)
+    _algorithm = rules.PROXIMAL_ADAGRAD
 
     def __init__(
         self,

@@ -94,7 +94,7 @@ class Optimizer(ABC):  # noqa: B024
         self._group_of: list[ParamGroup] = []
         self._names: list[str] = []
         defaults |= {name: value for name, value in SHARED.items() if name not in defaults}
-        defaults = checked_settings(defaults, only_shared=self._algorithm is None)
+        defaults = checked_settings(defaults, self._algorithm)
         groups = parse_groups(params)
         self.param_groups = tuple(self._add_group(*group, defaults, state_dir) for group in groups)
         self._parameter_steps = [0] * len(self.params)
@@ -301,8 +301,8 @@ class Optimizer(ABC):  # noqa: B024
         return f"{type(self).__name__}({len(self.params)} Parameters, lr={self.lr!r}, steps={self.steps})"
 
     def _rule(self, settings: dict[str, Any], step: int) -> Rule:
-        if (algorithm := type(self)._algorithm) is not None:
-            return algorithm(step=step, **settings)
+        if self._algorithm is not None:
+            return self._algorithm.rule(settings, step)
         formula = partial(self.update_rows, settings=dict(settings), step=step)
         return Rule(formula, (), self.state_names, settings["weight_decay"], settings["maximize"], True)
 
@@ -311,7 +311,7 @@ class Optimizer(ABC):  # noqa: B024
         """The state that these hyperparameters need. Pickles of release 0.1 name this method."""
         if cls._algorithm is None:
             return cls.state_names
-        return cls._algorithm(step=1, **_with_numeric_rate(settings)).state
+        return cls._algorithm.rule(_with_numeric_rate(settings), 1).state
 
     @classmethod
     def _kind(cls) -> str:
@@ -327,8 +327,9 @@ class Optimizer(ABC):  # noqa: B024
     ) -> ParamGroup:
         group = ParamGroup(members, defaults, options, type(self))
         rule = self._rule(_with_numeric_rate(group._settings), 1)
+        initial = {} if self._algorithm is None else self._algorithm.initial(group)
         for param in members:
-            self._states.append(param._store.attach(rule, state_dir))
+            self._states.append(param._store.attach(rule, initial, state_dir))
             self._names.append(describe(param, len(self.params)))
             self._group_of.append(group)
             self.params.append(param)

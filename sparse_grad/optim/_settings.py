@@ -3,11 +3,12 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from rowtensor.lowlevel import rules
 from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
 
@@ -79,39 +80,29 @@ def resume_setting(owner: Any, name: str, default: Any, saved: Any) -> None:
         owner._loaded_settings = loaded | {name: saved}
 
 
-def _as_rate(value: Any, name: str) -> LearningRate:
-    return value if callable(value) else as_number(value, name)
-
-
-def _as_betas(value: Any, name: str) -> tuple[float, ...]:
-    if np.shape(value) != (2,):
-        raise ValueError(f"{name} must be a pair of numbers, got {value!r}")
-    return tuple(as_number(beta, f"{name}[{i}]", "in [0, 1)") for i, beta in enumerate(value))
-
-
-# Any other hyperparameter is a finite number, at least 0.
-_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "lr": _as_rate,
-    "betas": _as_betas,
-    "deferred": lambda value, name: None if value is None else as_flag(value, name),
-    "lr_power": partial(as_number, within="finite and at most 0"),
-    **dict.fromkeys(("alpha", "dampening", "rho"), partial(as_number, within="in [0, 1]")),
-    **dict.fromkeys(
-        ("amsgrad", "centered", "decoupled_weight_decay", "lazy", "maximize", "nesterov"), as_flag
-    ),
-}
-
-
 # What every optimizer takes, a user's own too, with the defaults.
 SHARED = {"lr": 1e-3, "weight_decay": 0.0, "maximize": False, "lazy": True, "deferred": None}
 
 
-def checked_settings(settings: Mapping[str, Any], *, only_shared: bool) -> dict[str, Any]:
+def checked_settings(settings: Mapping[str, Any], algorithm: rules.Algorithm | None) -> dict[str, Any]:
     """A checked copy. The meaning of a user's own hyperparameters is not known, so those pass as they are."""
-    return {
-        name: value if only_shared and name not in SHARED else _CHECKS.get(name, as_number)(value, name)
-        for name, value in settings.items()
-    }
+    ranges: dict[str, rules.Range] = {**(algorithm or rules.Algorithm).ranges, "lazy": bool, "deferred": bool}
+    checked = dict(settings)
+    for name, value in settings.items():
+        is_exempt = (name == "lr" and callable(value)) or (name == "deferred" and value is None)
+        if name in ranges and not is_exempt:
+            checked[name] = _within(ranges[name], value, name)
+    return checked
+
+
+def _within(allowed: rules.Range, value: Any, name: str) -> Any:
+    if isinstance(allowed, str):
+        return as_number(value, name, allowed)
+    if not isinstance(allowed, tuple):
+        return as_flag(value, name)
+    if np.shape(value) != (2,):
+        raise ValueError(f"{name} must be a pair of numbers, got {value!r}")
+    return tuple(as_number(number, f"{name}[{i}]", allowed[i]) for i, number in enumerate(value))
 
 
 class ParamGroup(MutableMapping[str, Any]):
@@ -130,13 +121,10 @@ class ParamGroup(MutableMapping[str, Any]):
         for name in changes:
             if name not in settings:
                 raise ValueError(f"unknown hyperparameter {name!r}; there are {', '.join(settings)}")
-        is_users = self._kind._algorithm is None
-        settings = checked_settings({**settings, **changes}, only_shared=is_users)
-        if not is_users and settings.get("nesterov") and (settings["dampening"] or not settings["momentum"]):
-            raise ValueError(
-                "nesterov needs a momentum above 0 and no dampening, "
-                f"got momentum={settings['momentum']} and dampening={settings['dampening']}"
-            )
+        algorithm = self._kind._algorithm
+        settings = checked_settings({**settings, **changes}, algorithm)
+        if algorithm is not None:
+            algorithm.check(settings)
         return settings
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -235,7 +235,7 @@ def update_case(draw):
     shape = (3, draw.one_of([1024, 1025, 2049])) if is_wide else (draw.count(), *draw.row_shape())
     name = draw.one_of(list(formulas.CHOICES))
     settings = {key: draw.one_of(options) for key, options in formulas.CHOICES[name].items()}
-    rule = getattr(_rules, name)(**settings)
+    rule = getattr(_rules, name.upper()).rule(settings, settings.get("step", 1))
     weights = values(draw.rng, shape, draw.one_of(FLOATS))
     start = [weights, *new_state(rule, weights)]
     indices, entries, valid = _entries(draw, shape, draw.one_of(FLOATS))

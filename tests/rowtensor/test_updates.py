@@ -119,7 +119,7 @@ def test_a_new_axis_is_no_broadcast():
 
 
 def test_adagrad_squares_the_sum_of_duplicates():
-    rule = _rules.adagrad(lr=0.1, step=1, lr_decay=0.0, eps=0.0, weight_decay=0.0)
+    rule = _rules.ADAGRAD.rule({"lr": 0.1, "eps": 0.0}, 1)
     table, sums = np.zeros(2), np.zeros(2)
     apply_updates([prepare_update(rule, table, rt.RowTensor([1, 1], [1.0, 2.0], (2,)), [sums])])
     assert sums.tolist() == [0, 9]
@@ -194,5 +194,5 @@ def test_bad_arguments_are_refused_by_name(change, error):
 
 def test_maximizing_leaves_an_infinite_weight_infinite():
     table = np.array([np.inf, 1.0])
-    apply_updates([prepare_update(_rules.sgd(lr=0.5, step=1, maximize=True), table, np.ones(2), [])])
+    apply_updates([prepare_update(_rules.SGD.rule({"lr": 0.5, "maximize": True}, 1), table, np.ones(2), [])])
     assert table.tolist() == [np.inf, 1.5]

@@ -25,7 +25,7 @@ class SGD(KernelOptimizer):
     With `lazy=True`, decay and momentum act only on the rows that a sparse gradient lists.
     """
 
-    _namesake, _algorithm = torch.optim.SGD, staticmethod(rules.sgd)
+    _namesake, _algorithm = torch.optim.SGD, rules.SGD
     _buffers = ("momentum_buffer",)
 
     def __init__(
@@ -70,7 +70,7 @@ class Adagrad(KernelOptimizer):
     With `lazy=True`, decay acts only on the rows that a sparse gradient lists.
     """
 
-    _namesake, _algorithm = torch.optim.Adagrad, staticmethod(rules.adagrad)
+    _namesake, _algorithm = torch.optim.Adagrad, rules.ADAGRAD
     _buffers = ("sum",)
 
     def __init__(
@@ -118,7 +118,7 @@ class RowWiseAdagrad(Adagrad):
     It takes the arguments of `Adagrad`. The rows of a 1-D parameter are its elements.
     """
 
-    _algorithm = staticmethod(rules.row_wise_adagrad)
+    _algorithm = rules.ROW_WISE_ADAGRAD
     _row_wise = True
 
     def _can_update(self, parameter: Tensor) -> bool:
@@ -137,7 +137,7 @@ class Adam(KernelOptimizer):
     `lazy=True` only the rows that a sparse gradient lists do, and a step costs by the batch.
     """
 
-    _namesake, _algorithm = torch.optim.Adam, staticmethod(rules.adam)
+    _namesake, _algorithm = torch.optim.Adam, rules.ADAM
     _buffers = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
     def __init__(
@@ -197,7 +197,7 @@ class SparseAdam(KernelOptimizer):
     It takes dense gradients too, as if they listed every row, so one optimizer can serve a whole model.
     """
 
-    _namesake, _algorithm = torch.optim.SparseAdam, staticmethod(rules.sparse_adam)
+    _namesake, _algorithm = torch.optim.SparseAdam, rules.SPARSE_ADAM
     _buffers = ("exp_avg", "exp_avg_sq")
 
     def __init__(
@@ -240,7 +240,7 @@ class RMSprop(KernelOptimizer):
     With `lazy=True`, the averages decay and momentum acts only on the rows that a sparse gradient lists.
     """
 
-    _namesake, _algorithm = torch.optim.RMSprop, staticmethod(rules.rmsprop)
+    _namesake, _algorithm = torch.optim.RMSprop, rules.RMSPROP
     _buffers = ("square_avg", "momentum_buffer", "grad_avg")
 
     def __init__(

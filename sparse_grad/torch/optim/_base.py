@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from rowtensor.lowlevel import RowState, RowStore, Rule, Step, rule_for, rules, uninterrupted, zeros
+from rowtensor.lowlevel import RowState, RowStore, Rule, Step, rules, uninterrupted, zeros
 
 from .._arrays import as_array, check_cpu
 from .._internals import may_be_compiling, uncompiled
@@ -168,7 +168,7 @@ class KernelOptimizer(LeanOptimizer):
                 state = self.state.get(parameter, {})
                 count = self._steps_taken(state) + 1
                 if (rule := rule_of_count.get(count)) is None:
-                    rule = rule_of_count[count] = rule_for(type(self)._algorithm, group, count)
+                    rule = rule_of_count[count] = self._algorithm.rule(group, count)
                 buffers = {
                     key: self._new_buffer(parameter) if state.get(key) is None else state[key]
                     for key in rule.state
