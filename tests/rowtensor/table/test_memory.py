@@ -128,7 +128,7 @@ def step_under_rising_memory_limits():
 
 @without_sanitizer
 def test_a_failed_allocation_changes_nothing():
-    code = "from tests.rowtensor.test_memory import step_under_rising_memory_limits as run; print(run())"
+    code = "from tests.rowtensor.table.test_memory import step_under_rising_memory_limits as f; print(f())"
     assert int(run_python(code)) > 2
 
 
