@@ -145,7 +145,7 @@ cdef cnp.ndarray new_rows(cnp.npy_intp count, cnp.ndarray like, cnp.dtype dtype)
     return allocate(like.ndim, shape, dtype, False)
 
 
-def new_array(tuple shape, cnp.dtype dtype, bint zeroed):
+def new_array(shape, cnp.dtype dtype, bint zeroed):
     cdef cnp.npy_intp sizes[64]
     if len(shape) > 64 or (shape and min(shape) < 0):
         raise ValueError(f"shape must have at most 64 sizes, none negative, got {shape}")

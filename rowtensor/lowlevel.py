@@ -38,6 +38,7 @@ from ._keyed.store import (
     new_allocator,
     no_rows,
 )
+from ._keyed.tenancy import Claim
 from ._lookups.bag import check_bag, planned_bag
 from ._lookups.lookup import LookupPlan, plan_lookup, planned_lookup
 from ._lookups.lookup import resolve as resolve_ids
@@ -50,7 +51,8 @@ from ._rules import Rule
 from ._sparse.elementwise import common_dtype
 from ._sparse.entries import Entries
 from ._sparse.measure import Measure, measure
-from ._sparse.tenancy import Claim, RowsSoFar, latest
+from ._sparse.moments import Moment
+from ._sparse.running_sum import RunningSum
 from ._sparse.tensors import entries_of, from_entries
 from ._table.backlog import EarlyReads
 from ._table.step import Step
@@ -90,13 +92,14 @@ __all__ = [
     "Layout",
     "LookupPlan",
     "Measure",
+    "Moment",
     "Opcode",
     "Place",
     "RowLists",
     "RowState",
     "RowStore",
-    "RowsSoFar",
     "Rule",
+    "RunningSum",
     "SegmentPlan",
     "Shard",
     "Sketch",
@@ -131,7 +134,6 @@ __all__ = [
     "is_held",
     "is_inexact",
     "join_openmp_team",
-    "latest",
     "locked",
     "logging_reads",
     "measure",

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.spare_rows import MOST_ROWS
-from .._sparse.tenancy import Claim
 from .key_index import NO_ROWS, KeyIndex, distinct, present
 from .recent_keys import UNUSED, Candidates, RecentKeys
+from .tenancy import Claim
 
 # One clock orders the lookups and counts the updates: a lookup adds 1, and an update rounds up to this.
 _UPDATE = 2**28

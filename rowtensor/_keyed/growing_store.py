@@ -13,9 +13,10 @@ from .._base.disk import Directory, mapping_of
 from .._base.spare_rows import SpareRows
 from .._kernels import is_held
 from .._rules import Rule
-from .._sparse.tenancy import Claim, RowsSoFar, Tenancy
+from .._sparse.moments import Moment
 from .._sparse.tensors import RowTensor
 from .._table.store import PLAIN, Layout, RowState, RowStore
+from .tenancy import Claim, Tenancy
 
 
 class GrowingState(RowState):
@@ -66,9 +67,12 @@ class GrowingStore(RowStore):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rows, dim = self.unsettled.shape
-        claim = None if self.claim is None else self.claim()
-        return RowsSoFar(rows, self.tenancy, self.tenancy.changes, claim), dim
+        return self.moment().shape(self.unsettled.shape[1:])
+
+    def moment(self, *, claimed: bool = True) -> Moment:
+        """The table as it is now. If `claimed`, that keeps the claim of the latest lookup alive."""
+        claim = self.claim() if claimed and self.claim is not None else None
+        return Moment(len(self.unsettled), self.tenancy, self.tenancy.changes, claim)
 
     def is_held(self) -> bool:
         return is_held(self, "unsettled", self._spare)
@@ -85,12 +89,12 @@ class GrowingStore(RowStore):
 
     def fitted(self, gradient: np.ndarray | RowTensor) -> np.ndarray | RowTensor:
         """An earlier gradient gets zeros for the rows that are new, or that have changed hands."""
-        rows, dim = self.shape
-        if gradient.shape[1:] != (dim,):
+        rows, dim = self.unsettled.shape
+        if (shape := gradient.shape)[1:] != (dim,):
             return gradient
-        then = gradient.shape[0]
-        if type(then) is RowsSoFar and then.tenancy is self.tenancy:
-            return RowTensor._wrap(gradient._entries.as_of(rows))  # type: ignore[union-attr]
+        then, moment = shape[0], Moment.of(shape)
+        if moment and moment.tenancy is self.tenancy:
+            return RowTensor._wrap(gradient._entries.as_of(self.moment()))  # type: ignore[union-attr]
         if then >= rows:
             return gradient
         if isinstance(gradient, RowTensor):

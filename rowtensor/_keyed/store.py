@@ -23,13 +23,13 @@ from .._base.memory import empty, zeros
 from .._base.spare_rows import MOST_ROWS
 from .._kernels import locked, uninterrupted
 from .._lookups.lookup import planned_lookup
-from .._sparse.tenancy import Claim
 from .._table.store import PLAIN, Layout, RowStore
 from .._table.stored_array import stored_view
 from .allocator import ENTRIES, WHOLE_ENTRIES, Policy, RowAllocator, checked_entries
 from .growing_store import GrowingStore
 from .keys import as_keys, owners_of
 from .recent_keys import UNUSED
+from .tenancy import Claim
 
 NO_ROW = -1
 _ALONE = nullcontext()
@@ -183,7 +183,8 @@ class KeyedStore(GrowingStore):
 
     def _prepare_start(self, keys: np.ndarray) -> Callable[[np.ndarray, np.ndarray], None]:
         """Return a function that writes the starting values of `keys` to some rows of a table."""
-        init, seed, dim, dtype = self.allocator.policy.init, self.allocator.seed, self.shape[1], self.dtype
+        init, seed = self.allocator.policy.init, self.allocator.seed
+        dim, dtype = self.unsettled.shape[1], self.dtype
         if not callable(init):
             choices = _normal_quantiles(init, dtype)
             return lambda table, rows: _kernels.draw_rows(table, rows, keys, seed, choices)

@@ -74,7 +74,7 @@ def planned_bag(
     if positions is not None:
         starts = np.searchsorted(positions, starts)
         factors = None if factors is None else gather(factors, positions)
-    plan = BagPlan(mode, store.shape, ids.shape, indices, positions, starts, factors)
+    plan = BagPlan(mode, table.shape, ids.shape, indices, positions, starts, factors)
     if bags is not None and positions is None:
         plan.bags = bags
     with store.reading(indices):

@@ -98,7 +98,7 @@ def plan_lookup(
     With `wrap`, negative ids count from the end. With `fields`, the table is several tables stacked,
     starting at those rows, and the last axis of `ids` has one id for each.
     """
-    shape, ids = store.shape, as_ids(ids)
+    shape, ids = store.unsettled.shape, as_ids(ids)
     if fields is not None and ids.shape[-1:] != (len(fields) - 1,):
         raise ValueError(
             f"ids must have one column for each of the {len(fields) - 1} fields, got shape {ids.shape}"

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from .._base.checks import as_int
 from .base import SparseTensor
 from .elementwise import common_dtype, is_sparse, map_values, no_sparse_form
+from .moments import with_date
 
 
 def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -43,7 +44,8 @@ def concatenate(tensors: Sequence[SparseTensor], axis: int = 0) -> SparseTensor:
     parts = [tensor.astype(dtype) for tensor in tensors]
     if len(set(map(type, parts))) > 1:
         parts = [part.to_row_tensor() for part in parts]
-    return parts[0]._concatenate(parts, axis, (*before, length, *after))
+    unchanged = [None if i == axis else i for i in range(first.ndim)]
+    return parts[0]._concatenate(parts, axis, with_date((*before, length, *after), first.shape, unchanged))
 
 
 def nan_to_num(x: np.ndarray, copy: Any = True, *args: Any, **kwargs: Any) -> np.ndarray:

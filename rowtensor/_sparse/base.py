@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from .._base.checks import as_int, as_values
 from .._base.dtypes import accumulator, cast, is_floating, is_half
 from .entries import Entries
+from .moments import DatedShape
 from .sums import add
-from .tenancy import RowsSoFar
 
 Sparse = TypeVar("Sparse", bound="SparseTensor")
 
@@ -29,6 +29,7 @@ class SparseTensor(ABC):
 
     _entries: Entries
     _lists_rows: ClassVar[bool]
+    _sum_priority: ClassVar[int]
 
     def __new__(cls, indices: Any = None, values: Any = None, *args: Any, **kwargs: Any) -> Any:
         # A stand-in for an array, such as a traced value, makes a sparse value that keeps what it carries.
@@ -144,6 +145,11 @@ class SparseTensor(ABC):
         """The sum with a tensor of this kind, shape and dtype. Neither is empty."""
         return self._like(add(self._entries, other._entries))
 
+    @classmethod
+    @abstractmethod
+    def _sum_of(cls, terms: list[Any]) -> SparseTensor:
+        """The total of a RunningSum, whose terms have one dtype and no higher `_sum_priority` than ours."""
+
     @abstractmethod
     def _coordinates(self) -> tuple[np.ndarray, ...]:
         """One index array for each of the leading axes that an entry names."""
@@ -189,8 +195,10 @@ def to_dense(x: Any) -> np.ndarray:
 
 def as_shape(shape: Any, name: str) -> tuple[int, ...]:
     """Return `shape` as a tuple of lengths that each fit in int64."""
+    if type(shape) is DatedShape:
+        return shape
     given = shape if np.iterable(shape) else (shape,)
-    lengths = tuple(n if type(n) is RowsSoFar else as_int(n, name, minimum=0) for n in given)
+    lengths = tuple(as_int(n, name, minimum=0) for n in given)
     if any(n > MAX_LENGTH for n in lengths):
         raise ValueError(f"each length in {name} must be below 2**63, got {lengths}")
     return lengths

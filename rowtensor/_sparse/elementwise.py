@@ -12,7 +12,7 @@ from .._base.checks import as_values
 from .._base.dtypes import accumulator, bfloat16, cast, has_kernel, is_floating, is_half
 from .base import SparseTensor
 from .entries import Entries
-from .tenancy import RowsSoFar, latest
+from .moments import Moment
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
@@ -92,13 +92,16 @@ def map_values(function: Callable, operands: Sequence[Any], name: str) -> Any:
 
 
 def _common_kind(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
-    counts = [a._entries.n_rows, b._entries.n_rows]
-    if RowsSoFar in map(type, counts) and a.shape[1:] == b.shape[1:] and a._lists_rows and b._lists_rows:
-        n_rows = latest(counts)
-        a, b = (x._like(x._entries.as_of(n_rows)) for x in (a, b))
-    if a.shape != b.shape:
+    """The operands as tensors of one type and shape. Gradients of a keyed table meet at the later moment."""
+    shapes = a.shape, b.shape
+    if a._lists_rows != b._lists_rows and shapes[0] == shapes[1]:
+        a, b = a.to_row_tensor(), b.to_row_tensor()
+    is_keyed = (a._entries.moment or b._entries.moment) and a._lists_rows and b._lists_rows
+    if is_keyed and shapes[0][1:] == shapes[1][1:] and (moment := Moment.of_sum(shapes)):
+        return a._like(a._entries.as_of(moment)), b._like(b._entries.as_of(moment))
+    if shapes[0] != shapes[1]:
         raise ValueError(f"sparse operands must have the same shape, got {a.shape} and {b.shape}")
-    return (a, b) if a._lists_rows == b._lists_rows else (a.to_row_tensor(), b.to_row_tensor())
+    return a, b
 
 
 def _align(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, list[np.ndarray], np.ndarray]:
@@ -115,7 +118,8 @@ def _align(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, list[np.ndar
         values[places] = part.values()
         listings[places] += 1
         arrays.append(values)
-    return a._like(Entries(indices, sums[0].n_rows, arrays[0], is_coalesced=True)), arrays, listings == 2
+    union = Entries(indices, sums[0].n_rows, arrays[0], is_coalesced=True, moment=sums[0].moment)
+    return a._like(union), arrays, listings == 2
 
 
 def _check_broadcast(dense: np.ndarray, shape: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ from .._base.dtypes import accumulator, cast, is_floating, share_kernel
 from .._base.memory import empty, packed, zeros
 from .._kernels import Formula
 from .groups import group_by_row, sum_groups
-from .tenancy import RowsSoFar, latest
+from .moments import Moment
 
 # A factor is applied in float32; outside this range it could overflow or vanish where the product would not.
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-100, 2.0**100
@@ -24,6 +24,7 @@ class Entries:
 
     Nothing is checked here. The index arrays must be in range and ours alone, and never change afterwards;
     `source` may be borrowed. Its type may differ from `dtype` if both have the same accumulator.
+    The gradient of a keyed table has the `moment` at which its rows were looked up.
     """
 
     __slots__ = (
@@ -31,6 +32,7 @@ class Entries:
         "dtype",
         "indices",
         "is_coalesced",
+        "moment",
         "n_rows",
         "scale",
         "source",
@@ -49,9 +51,10 @@ class Entries:
         scale: float = 1.0,
         dtype: DTypeLike | None = None,
         is_coalesced: bool = False,
+        moment: Moment | None = None,
     ) -> None:
         self.indices = np.ascontiguousarray(indices, np.int64)
-        self.n_rows = n_rows
+        self.n_rows, self.moment = n_rows, moment
         self.source = source if source.dtype.isnative else packed(source)
         self.source_rows = None if source_rows is None else np.ascontiguousarray(source_rows, np.int64)
         self.weights = None if weights is None else np.ascontiguousarray(weights, np.float64)
@@ -71,6 +74,8 @@ class Entries:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.moment is not None:
+            return self.moment.shape(self.row_shape)
         return (self.n_rows,) + self.row_shape  # noqa: RUF005 (this is quicker)
 
     @property
@@ -128,13 +133,14 @@ class Entries:
 
     def with_row_values(self, values: np.ndarray) -> Entries:
         """Coalesced entries that have `values` at `rows()`."""
-        return Entries(self.rows(), self.n_rows, values, is_coalesced=True)
+        return Entries(self.rows(), self.n_rows, values, is_coalesced=True, moment=self.moment)
 
     def _version(self, source: np.ndarray, scale: float, dtype: np.dtype) -> Entries:
         other = object.__new__(Entries)
         other.indices, other.n_rows, other.is_coalesced = self.indices, self.n_rows, self.is_coalesced
         other.source_rows, other.weights, other._groups = self.source_rows, self.weights, self._groups
         other.source, other.scale, other.dtype = source, scale, dtype
+        other.moment = self.moment
         return other
 
     def with_scale(self, scale: float) -> Entries:
@@ -178,28 +184,36 @@ class Entries:
         """The same values, still factored, at other int64 indices that are contiguous and ours."""
         other = self._version(self.source, self.scale, self.dtype)
         other.indices, other.n_rows, other.is_coalesced, other._groups = indices, n_rows, is_coalesced, [None]
+        other.moment = None
         return other
 
     def lengthened(self, n_rows: int) -> Entries:
-        """The same entries in a table that has grown to `n_rows`."""
+        """The same entries, with no moment, in a table that has grown to `n_rows`."""
         other = self._version(self.source, self.scale, self.dtype)
-        other.n_rows = n_rows
+        other.n_rows, other.moment = n_rows, None
         return other
 
-    def as_of(self, n_rows: int) -> Entries:
-        """These entries in their keyed table at the moment of `n_rows`, less the rows that changed hands."""
-        lost = self.n_rows.lost(self.indices) if type(self.n_rows) is RowsSoFar else None
+    def dated(self, moment: Moment) -> Entries:
+        """The same entries, as rows of a keyed table at `moment`."""
+        other = self._version(self.source, self.scale, self.dtype)
+        other.n_rows, other.moment = moment.n_rows, moment
+        return other
+
+    def as_of(self, moment: Moment) -> Entries:
+        """These entries at a later `moment` of their keyed table, less the rows that have changed hands."""
+        lost = None if self.moment is None else self.moment.lost(self.indices)
         if lost is None:
-            return self.lengthened(n_rows)
+            return self.dated(moment)
         kept = np.flatnonzero(~lost)
         return Entries(
             self.indices[kept],
-            n_rows,
+            moment.n_rows,
             self.source,
             kept if self.source_rows is None else self.source_rows[kept],
             weights=None if self.weights is None else self.weights[kept],
             scale=self.scale,
             dtype=self.dtype,
+            moment=moment,
         )
 
     def copy(self) -> Entries:
@@ -229,10 +243,13 @@ class Entries:
 
     @staticmethod
     def concatenate(parts: Sequence[Entries]) -> Entries:
-        """The sum of entries of one shape and dtype, still in factored form. It may be one of them."""
-        if len(parts) > 1 and RowsSoFar in map(type, counts := [part.n_rows for part in parts]):
-            n_rows = latest(counts)
-            parts = [part.as_of(n_rows) for part in parts]
+        """The sum of entries of one dtype, still in factored form. It may be one of them.
+
+        They have one shape, or belong to one keyed table.
+        """
+        is_keyed = len(parts) > 1 and any(part.moment for part in parts)
+        if is_keyed and (moment := Moment.of_sum([part.shape for part in parts])):
+            parts = [part.as_of(moment) for part in parts]
         parts = [part for part in parts if part.count] or parts[:1]
         first = parts[0]
         if len(parts) == 1:
@@ -240,7 +257,7 @@ class Entries:
         sizes = [len(part.source) for part in parts]
         source_types = {part.source.dtype for part in parts}
         source_type = source_types.pop() if len(source_types) == 1 else accumulator(first.dtype)
-        source = empty((sum(sizes), *first.shape[1:]), source_type)
+        source = empty((sum(sizes), *first.row_shape), source_type)
         np.concatenate([cast(part.source, source_type) for part in parts], out=source)
 
         source_rows = weights = None
@@ -261,4 +278,5 @@ class Entries:
             weights=weights,
             scale=scale,
             dtype=first.dtype,
+            moment=first.moment,
         )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .entries import Entries
+from .moments import Moment
 
 # Terms within this ratio of sizes are joined at once. A total then grows geometrically, so the copies of it
 # add up to a few times its final size.
@@ -34,6 +35,7 @@ class LazySum(Entries):
 
     def __init__(self, a: Entries, b: Entries) -> None:
         self.n_rows, self.dtype, self.is_coalesced, self._groups = a.n_rows, a.dtype, False, [None]
+        self.moment = a.moment
         self.scale = a.scale if a.scale == b.scale else 1.0
         self._count, self._nbytes, self._row_shape = a.count + b.count, a.nbytes + b.nbytes, a.row_shape
         self._tree: Any = tuple((_tree_of(term), term.scale / self.scale) for term in (a, b))
@@ -56,17 +58,17 @@ class LazySum(Entries):
     def with_scale(self, scale: float) -> Entries:
         return self._waiting_twin(scale) or super().with_scale(scale)
 
-    def as_of(self, n_rows: int) -> Entries:
+    def as_of(self, moment: Moment) -> Entries:
         if (twin := self._waiting_twin(self.scale)) is None:
-            return super().as_of(n_rows)
-        twin.n_rows = n_rows  # each term keeps its own moment until they are joined
+            return super().as_of(moment)
+        twin.n_rows, twin.moment = moment.n_rows, moment  # each term keeps its own until they are joined
         return twin
 
     def _waiting_twin(self, scale: float) -> LazySum | None:
         """The same terms under another scale, unless they have been joined."""
         twin = object.__new__(type(self))
         twin._tree, twin.scale, twin._groups = self._tree, scale, [None]
-        for name in ("_count", "_nbytes", "_row_shape", "dtype", "is_coalesced", "n_rows"):
+        for name in ("_count", "_nbytes", "_row_shape", "dtype", "is_coalesced", "moment", "n_rows"):
             setattr(twin, name, getattr(self, name))
         return None if twin._tree is None else twin
 
@@ -80,6 +82,10 @@ class LazySum(Entries):
     def _fill(self, joined: Entries) -> None:
         self.indices, self.source_rows, self.weights = joined.indices, joined.source_rows, joined.weights
         self.source = joined.source
+        if joined.scale != 1:  # the terms that had other factors have lost all their rows
+            self.weights = joined.scale * (
+                np.ones(joined.count) if joined.weights is None else joined.weights
+            )
 
 
 class RankedSum(LazySum):
@@ -104,8 +110,11 @@ def is_waiting(entries: Entries) -> bool:
 
 def _tree_of(term: Entries) -> Any:
     """The tree of `term`, without its scale."""
-    tree = term._tree if isinstance(term, LazySum) else None
-    return tree or term.copy().moved(term.indices, term.n_rows)  # `moved` leaves the grouping behind
+    tree: Any = term._tree if isinstance(term, LazySum) else None
+    if tree is None:
+        tree = term.copy()
+        tree.is_coalesced, tree._groups = False, [None]  # the sum has no use for the grouping
+    return tree
 
 
 def _leaves(tree: Any) -> list[Entries]:

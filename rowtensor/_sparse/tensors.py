@@ -19,6 +19,7 @@ from .coordinates import checked_coordinates, keys_of, ravel, resolve_shape, unr
 from .elementwise import common_dtype
 from .entries import Entries
 from .groups import per_row, sum_groups
+from .moments import Moment, with_date
 from .operators import SparseOperand
 from .sums import RankedSum, is_waiting
 
@@ -34,7 +35,7 @@ class RowTensor(SparseOperand):
     """
 
     __slots__ = ()
-    _lists_rows = True
+    _lists_rows, _sum_priority = True, 1
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: Any) -> None:
         shape = as_shape(dense_shape, "dense_shape")
@@ -44,7 +45,9 @@ class RowTensor(SparseOperand):
         if rows.ndim != 1:
             raise ValueError(f"indices must be one-dimensional, got shape {rows.shape}")
         source = borrowed_values(values, (len(rows), *shape[1:]))
-        self._entries = Entries(rows, shape[0], source, is_coalesced=is_increasing(rows))
+        self._entries = Entries(
+            rows, shape[0], source, is_coalesced=is_increasing(rows), moment=Moment.of(shape)
+        )
 
     @classmethod
     def _wrap(cls, entries: Entries) -> RowTensor:
@@ -97,6 +100,10 @@ class RowTensor(SparseOperand):
     def _like(self, entries: Entries) -> RowTensor:
         return self._wrap(entries)
 
+    @classmethod
+    def _sum_of(cls, terms: list[Any]) -> RowTensor:
+        return cls._wrap(Entries.concatenate([term.to_row_tensor()._entries for term in terms]))
+
     def _coordinates(self) -> tuple[np.ndarray, ...]:
         return (self._entries.indices,)
 
@@ -112,7 +119,7 @@ class RowTensor(SparseOperand):
             values = np.zeros((len(rows), *shape[1:]), parts[0].dtype)
             for part, block in zip(sums, np.split(values, starts[1:-1], axis), strict=True):
                 block[np.searchsorted(rows, part.indices)] = part.values()
-        return cls._wrap(Entries(rows, shape[0], values, is_coalesced=True))
+        return cls._wrap(Entries(rows, shape[0], values, is_coalesced=True, moment=Moment.of(shape)))
 
 
 class COOTensor(SparseOperand):
@@ -129,7 +136,7 @@ class COOTensor(SparseOperand):
     # Each element has an int64 key that sorts as its coordinates do, so the row kernels serve here too.
     # The key is its flat position, or, where that may not fit, its rank in `_distinct`.
     __slots__ = ("_indices", "_ranked", "_shape")
-    _lists_rows = False
+    _lists_rows, _sum_priority = False, 0
 
     _ranked: np.ndarray | None
     _indices: np.ndarray | None
@@ -217,7 +224,8 @@ class COOTensor(SparseOperand):
         rows = first[starts_row]
         values = np.zeros((len(rows), *self._shape[1:]), self.dtype)
         values[(np.cumsum(starts_row) - 1, *others)] = summed.values
-        return RowTensor._wrap(Entries(rows, self._shape[0], values, is_coalesced=True))
+        moment = Moment.of(self._shape)
+        return RowTensor._wrap(Entries(rows, self._shape[0], values, is_coalesced=True, moment=moment))
 
     def transpose(self, *axes: Any) -> COOTensor:
         """Permute the axes, as `ndarray.transpose` does. By default they are reversed."""
@@ -225,7 +233,8 @@ class COOTensor(SparseOperand):
         order = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim, "axes")
         if len(order) != self.ndim:
             raise ValueError(f"axes must name each of the {self.ndim} axes once, got {given}")
-        return self._moved(self.indices[:, list(order)], tuple(self._shape[axis] for axis in order))
+        shape = tuple(self._shape[axis] for axis in order)
+        return self._moved(self.indices[:, list(order)], with_date(shape, self._shape, order))
 
     def reshape(self, *shape: Any) -> COOTensor:
         """Give the elements, in C order, a new shape. One length may be -1."""
@@ -246,9 +255,11 @@ class COOTensor(SparseOperand):
         if keepdims:
             indices = terms.indices * np.array([i not in axes for i in range(self.ndim)], np.int64)
             shape = tuple(1 if i in axes else n for i, n in enumerate(self._shape))
+            shape = with_date(shape, self._shape, [None if i in axes else i for i in range(self.ndim)])
         else:
             kept = [i for i in range(self.ndim) if i not in axes]
-            indices, shape = terms.indices[:, kept], tuple(self._shape[i] for i in kept)
+            indices = terms.indices[:, kept]
+            shape = with_date(tuple(self._shape[i] for i in kept), self._shape, kept)
         moved = terms._moved(indices, shape)
         total = (moved.copy() if moved.is_coalesced else moved).coalesce()
         return total if shape else total.to_dense()[()]
@@ -279,6 +290,11 @@ class COOTensor(SparseOperand):
             x._entries if is_waiting(x._entries) else x._entries.moved(x.indices, 0) for x in (self, other)
         )
         return self._like(RankedSum(a, b))
+
+    @classmethod
+    def _sum_of(cls, terms: list[Any]) -> COOTensor:
+        indices = np.concatenate([term.indices for term in terms])
+        return cls._build(indices, np.concatenate([term.values for term in terms]), terms[0].shape)
 
     def _common_keys(self, other: COOTensor) -> tuple[SparseTensor, SparseTensor]:
         if self._distinct is other._distinct:

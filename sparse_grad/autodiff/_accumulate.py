@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor import COOTensor, RowTensor
+from rowtensor import RowTensor
 from rowtensor.lowlevel import (
     WARNED_BYTES,
-    Entries,
+    RunningSum,
     accumulator,
     entries_of,
-    from_entries,
     warn_of_dense_cost,
 )
 
@@ -22,7 +21,7 @@ from ._fusing import fused
 from ._operand import Operand, resolve
 from ._tape import Node
 from ._trace import Traced
-from ._traced_sparse import SPARSE_TYPES, TracedSparse, add_traced_sparse, make_sparse
+from ._traced_sparse import SPARSE_TYPES, make_sparse
 
 # A gradient counts as sparse if indexing reached less than this share of it. Values inside a model are sliced
 # as a matter of course, so theirs must be far smaller than that of a table.
@@ -56,14 +55,28 @@ def cast_gradient(gradient: Any, dtype: np.dtype[Any]) -> Any:
     return gradient if gradient.dtype == dtype else gradient.astype(dtype)
 
 
-class Sum:
+class Accumulator:
+    """What the backward loop asks of a sum of gradients."""
+
+    __slots__ = ()
+
+    def add(self, gradient: Any, node: Node, op: str) -> None:
+        """Add what the rule of `op` returned for the value at `node`."""
+        raise NotImplementedError
+
+    def total(self, is_input: bool = False) -> Any:
+        raise NotImplementedError
+
+
+class Sum(Accumulator):
     """The gradients that have reached one value so far.
 
     Dense ones are added as they come, in place only into a buffer allocated here, and in float32 for half
-    precision. Sparse ones wait, to be concatenated once.
+    precision. Sparse ones go to a RunningSum, which gets `coalesce_from`.
     """
 
     __slots__ = (
+        "coalesce_from",
         "dense",
         "dtype",
         "op",
@@ -76,19 +89,19 @@ class Sum:
         "wide",
     )
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, coalesce_from: float = math.inf) -> None:
         _, self.shape, self.dtype = node
         self.wide = accumulator(self.dtype)
         self.dense: Any = None
         self.owns_dense = False
         self.traced: Any = None  # or lazy
         self.pieces: list[Scatter] = []
-        self.sparse: list[Any] = []
+        self.sparse: RunningSum | None = None
+        self.coalesce_from = coalesce_from
         self.reached = 0  # how many elements the dense terms have
         self.op = ""  # the last to contribute
 
-    def add(self, gradient: Any, op: str) -> None:
-        """Add what the rule of `op` returned."""
+    def add(self, gradient: Any, node: Node, op: str) -> None:
         self.op = op
         if type(gradient) is Scatter:
             self.reached += gradient.values.size
@@ -102,8 +115,10 @@ class Sum:
                 self._add_dense(dense, op)
             else:
                 gradient.add_into(self._buffer())
-        elif type(gradient) in SPARSE_TYPES and gradient.shape == self.shape:
-            self.sparse.append(gradient)
+        elif type(gradient) in SPARSE_TYPES and gradient.shape == node[1]:
+            if self.sparse is None:
+                self.sparse = RunningSum(self.coalesce_from)
+            self.sparse.add(gradient)
         else:
             self.reached += math.prod(self.shape)
             self._add_dense(gradient, op)
@@ -139,8 +154,8 @@ class Sum:
 
     def total(self, is_input: bool = False) -> Any:
         """Return the sum, which is sparse if every term was."""
-        if self.sparse:
-            sparse = _add_sparse(self.sparse)
+        if self.sparse is not None:
+            sparse = self.sparse.total()
             if self.dense is None and self.traced is None and not self.pieces:
                 return cast_gradient(sparse, self.dtype)
             _warn_if_large(
@@ -165,19 +180,3 @@ class Sum:
         if self.dense is not None:
             self._add_traced(self.dense)
         return cast(self.traced, self.dtype)
-
-
-def _add_sparse(parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    dtypes = {part.dtype for part in parts}
-    if len(dtypes) > 1:
-        common = np.result_type(*map(accumulator, dtypes))
-        parts = [cast_gradient(part, common) for part in parts]
-    if any(isinstance(part, TracedSparse) for part in parts):
-        return add_traced_sparse(parts)
-    if all(isinstance(part, COOTensor) for part in parts):
-        indices = np.concatenate([part.indices for part in parts])
-        return COOTensor(indices, np.concatenate([part.values for part in parts]), parts[0].shape)
-    rows = [part if isinstance(part, RowTensor) else part.to_row_tensor() for part in parts]
-    return from_entries(Entries.concatenate([entries_of(part) for part in rows]))

@@ -3,10 +3,8 @@
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import RowsSoFar
 
-from ._accumulate import Sum, densify
-from ._growing import GrowingSum
+from ._accumulate import Accumulator, Sum, densify
 from ._operand import Unevaluated
 from ._trace import Traced
 
@@ -51,11 +49,6 @@ cpdef send(dict pending, target, gradient, op):
         return
     key, shape, dtype = target
     total = pending.get(key)
-    if shape and type(shape[0]) is RowsSoFar:
-        if total is None:
-            total = pending[key] = GrowingSum()
-        total.add(gradient, target, op)
-        return
     is_usable = type(gradient) in USABLE_AS_IS or isinstance(gradient, Unevaluated)
     if is_usable and gradient.dtype is dtype and gradient.shape == shape:
         if total is None:
@@ -65,18 +58,18 @@ cpdef send(dict pending, target, gradient, op):
         if are_plain and dtype.char in "fd" and gradient.size <= ADD_AFRESH_UP_TO:
             pending[key] = total + gradient
             return
-    if type(total) is not Sum:
+    if not isinstance(total, Accumulator):
         first = total
         total = pending[key] = Sum(target)
         if first is not None:
-            total.add(first, op)
-    total.add(gradient, op)
+            total.add(first, target, op)
+    total.add(gradient, target, op)
 
 
 cdef receive(dict pending, node, bint is_input=False):
     """Remove and return the gradient of `node`, or None if none has reached it."""
     gradient = node and pending.pop(node[0], None)
-    if type(gradient) is Sum or type(gradient) is GrowingSum:
+    if isinstance(gradient, Accumulator):
         gradient = gradient.total(is_input)
     return gradient._plain() if isinstance(gradient, Unevaluated) else gradient
 

@@ -13,6 +13,7 @@ from rowtensor.lowlevel import as_values, is_inexact
 
 from ._backward import backward, send
 from ._fusing import fusing
+from ._keyed_sum import KeyedSum
 from ._operand import Operand, resolve
 from ._parameter import Gradients, Parameter
 from ._results import buffers_of, finished
@@ -43,7 +44,18 @@ class Run:
     or None where the leaf does not depend on the targets.
     """
 
-    __slots__ = ("claims", "fuser", "inputs", "layout", "only_parameters", "outputs", "read", "tape", "value")
+    __slots__ = (
+        "claims",
+        "fuser",
+        "inputs",
+        "keyed",
+        "layout",
+        "only_parameters",
+        "outputs",
+        "read",
+        "tape",
+        "value",
+    )
 
     def __init__(
         self,
@@ -55,7 +67,7 @@ class Run:
     ) -> None:
         trace = Trace()
         self.tape: Tape = trace.tape  # type: ignore[assignment]
-        self.read, self.claims = trace.parameters, trace.claims
+        self.read, self.claims, self.keyed = trace.parameters, trace.claims, trace.keyed
         self.inputs: list[tuple[Any, Node | None]] = []
         self.layout: list[Any] = []  # for each target, its containers
         self.only_parameters = True
@@ -126,6 +138,8 @@ class Run:
     def pull_back(self, douts: Sequence[Any], keep_tape: bool) -> list[Any]:
         """Return the gradient of each input, or None if none reached it, given those of the first outputs."""
         pending: Pending = {}
+        for key in self.keyed:
+            pending[key] = KeyedSum()
         for i, dout in enumerate(douts):
             if node := self.outputs[i]:
                 send(pending, node, dout, "the result")

@@ -13,5 +13,5 @@ Node = tuple[int, tuple[int, ...], np.dtype[Any]]
 # The four lie side by side in one flat list, since the garbage collector would visit a tuple for each entry
 # again and again as the tape grows.
 Tape = list[Any]
-# The gradients on their way back, by node key: a Sum, or a single gradient of the right shape and dtype.
+# The gradients on their way back, by node key: an Accumulator, or one gradient of the right shape and dtype.
 Pending = dict[int, Any]

@@ -16,6 +16,7 @@ class Trace:
     tape: Tape | None  # None once the function has returned
     # Every Parameter that has been read, with its traced value, or None if it is a constant here.
     parameters: dict[Any, Traced | None]
+    keyed: list[int]
     claims: list[Claim]  # on the rows of keyed tables, to be given up if the differentiation fails
     def end(self) -> None: ...
     def follow(self, value: Any, is_exposed: bool = True) -> Any: ...

@@ -41,11 +41,12 @@ cdef class Trace:
     cdef long long level  # a trace that starts later is further in
     cdef dict shapes      # nodes share them, to spare the garbage collector
     cdef public object outer, fuser, tape, parameters, claims
+    cdef readonly list keyed  # the nodes' keys of the keyed tables that it follows
     cdef object copies
 
     def __cinit__(self):
         self.level, self.outer = new_key(), innermost.get()
-        self.tape, self.parameters, self.shapes, self.claims = [], {}, {}, []
+        self.tape, self.parameters, self.shapes, self.claims, self.keyed = [], {}, {}, [], []
 
     def end(self):
         """Stop recording. It may be called again."""
@@ -61,9 +62,11 @@ cdef class Trace:
         shape, dtype = array.shape, dtype if dtype.isnative else dtype.newbyteorder("=")
         cdef Followed traced = Traced()
         traced._value, traced._trace, traced._is_exposed = value, self, is_exposed
-        table = unwrapped(value)
-        shape = table.shape if type(table) is KeyedStore else self.shapes.setdefault(shape, shape)
-        traced._node = (new_key(), shape, dtype)
+        if type(table := unwrapped(value)) is KeyedStore:
+            traced._node = (new_key(), table.shape, dtype)
+            self.keyed.append(traced._node[0])
+        else:
+            traced._node = (new_key(), self.shapes.setdefault(shape, shape), dtype)
         return traced
 
     cpdef kept(self, value):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rowtensor import COOTensor, RowTensor
+from rowtensor.lowlevel import Moment
 
 from ._dense import Scatter, assemble, cast, select
 from ._operand import is_traced, plain, resolve
@@ -36,6 +37,7 @@ class TracedSparse(NDArrayOperatorsMixin):
     """A RowTensor (`indices` has one axis) or a COOTensor (two) whose `values` are being differentiated."""
 
     __slots__ = ("indices", "is_coalesced", "shape", "values")
+    _sum_priority = 2
 
     def __init__(
         self, indices: np.ndarray, values: Any, shape: tuple[int, ...], is_coalesced: bool = False
@@ -99,6 +101,23 @@ class TracedSparse(NDArrayOperatorsMixin):
     def _with_values(self, values: Any) -> TracedSparse:
         return TracedSparse(self.indices, values, self.shape, self.is_coalesced)
 
+    @classmethod
+    def _sum_of(cls, terms: list[Any]) -> Any:
+        """Return the sum of sparse values, some of them traced. They have one shape, or one keyed table."""
+        parts, shape = list(map(lift, terms)), terms[0].shape
+        if any(part.indices.ndim == 1 for part in parts):
+            parts = [part.to_row_tensor() for part in parts]
+            if moment := Moment.of_sum([part.shape for part in parts]):
+                parts, shape = [part._without_lost_rows() for part in parts], moment.shape(shape[1:])
+        indices = np.concatenate([part.indices for part in parts])
+        return make_sparse(indices, np.concatenate([part.values for part in parts]), shape)
+
+    def _without_lost_rows(self) -> TracedSparse:
+        if (moment := Moment.of(self.shape)) is None or (lost := moment.lost(self.indices)) is None:
+            return self
+        kept = np.flatnonzero(~lost)
+        return TracedSparse(self.indices[kept], select(self.values, kept, False), self.shape)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__":
             raise _needs_dense(f"{name_of(ufunc)}.{method}")
@@ -153,15 +172,6 @@ def values_at(x: Any, listed: Any) -> Any:
     return select(sums, (wanted_labels, *within_row))
 
 
-def add_traced_sparse(parts: list[Any]) -> Any:
-    """Return the sum of sparse values of one shape, some of them traced."""
-    lifted = [lift(part) for part in parts]
-    if any(part.indices.ndim == 1 for part in lifted):
-        lifted = [part.to_row_tensor() for part in lifted]
-    indices = np.concatenate([part.indices for part in lifted])
-    return make_sparse(indices, np.concatenate([part.values for part in lifted]), lifted[0].shape)
-
-
 def sparse_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Apply `ufunc` to sparse and dense operands, of which at least one is traced."""
     if kwargs:
@@ -176,7 +186,7 @@ def sparse_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], kwargs: dict[str, Any
     a, b = inputs[:2]
     if ufunc is np.matmul:
         return call(operator.matmul, inputs, {})
-    if is_sparse(a) and is_sparse(b) and a.shape != b.shape:
+    if is_sparse(a) and is_sparse(b) and a.shape != b.shape and not _adds_as_it_grows(ufunc, a, b):
         raise ValueError(f"sparse operands must have one shape, got {a.shape} and {b.shape}")
     if ufunc is np.add or ufunc is np.subtract:
         return _add(ufunc, a, b)
@@ -195,9 +205,15 @@ def sparse_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], kwargs: dict[str, Any
     raise _needs_dense(name_of(ufunc))
 
 
+def _adds_as_it_grows(ufunc: np.ufunc, a: Any, b: Any) -> bool:
+    """Tell whether this is a sum or a difference of rows of a keyed table, which may have grown."""
+    are_rows = a.indices.ndim == b.indices.ndim == 1 and a.shape[1:] == b.shape[1:]
+    return ufunc in (np.add, np.subtract) and are_rows and Moment.of_sum([a.shape, b.shape]) is not None
+
+
 def _add(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     if is_sparse(a) and is_sparse(b):
-        return add_traced_sparse([a, b if ufunc is np.add else -b])
+        return TracedSparse._sum_of([a, b if ufunc is np.add else -b])
     sparse, dense = (a, b) if is_sparse(a) else (b, a)
     if np.ndim(plain(dense)) or not sparse.ndim:
         return ufunc(*(x.to_dense() if x is sparse else x for x in (a, b)))

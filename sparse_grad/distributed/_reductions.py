@@ -56,7 +56,7 @@ def _allreduce(group: Group, name: str, x: Any, op: str, algorithm: str | None =
         call.same["root"] = as_rank(root, "root", group)
         call.same["algorithm"] = "" if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
         value = _reducible(call, x, op)
-        if group.size > 1 and is_sparse(value) and isinstance(value.shape[0], lowlevel.RowsSoFar):
+        if group.size > 1 and is_sparse(value) and lowlevel.Moment.of(value.shape):
             raise ValueError(
                 "x is the gradient of a keyed table, whose rows belong to different keys on each rank; "
                 "use dist.ShardedKeyedEmbedding and a GradReducer"

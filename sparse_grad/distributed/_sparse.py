@@ -33,7 +33,8 @@ def allreduce_entries(
         indices, values = yield from _by_owner(group, local, counts, reduction)
     else:
         indices, values = yield from _by_table(group, local, reduction)
-    return Entries(indices, local.shape[0], lowlevel.cast(values, reduction.dtype), is_coalesced=True)
+    values = lowlevel.cast(values, reduction.dtype)
+    return Entries(indices, local.n_rows, values, is_coalesced=True, moment=local.moment)
 
 
 def _part_dtype(reduction: Reduction) -> np.dtype:

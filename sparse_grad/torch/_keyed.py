@@ -228,21 +228,21 @@ class _Read(torch.autograd.Function):
         plan: Any,
         admitted: Admitted | None,
     ) -> Tensor:
-        ctx.saved = collector, ledger, plan, ledger.synced().version, admitted
+        ctx.saved = collector, ledger, plan, ledger.synced().version, ledger.synced().moment(), admitted
         return as_tensor(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        collector, ledger, plan, version, admitted = ctx.saved
+        collector, ledger, plan, version, moment, admitted = ctx.saved
         if admitted is not None:
             ledger.lookups.note_gradient(admitted)
         source, gradients = as_array(_strided(dout)), list[Tensor | None]([None] * 6)
         if ctx.needs_input_grad[0]:
-            gradients[0] = collected(entries_of(plan.gradient(source)).as_of(len(collector)), collector)
+            gradients[0] = collected(entries_of(plan.gradient(source)).dated(moment).as_of(moment), collector)
         if ctx.needs_input_grad[1]:
             store = ledger.synced()
-            if store.version != version or plan.table_shape[0].lost(plan.indices) is not None:
+            if store.version != version or moment.lost(plan.indices) is not None:
                 raise RuntimeError(
                     "the gradient of per_sample_weights needs the table as it was before a step"
                 )

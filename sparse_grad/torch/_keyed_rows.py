@@ -41,7 +41,7 @@ class TrainingLookups:
         if not torch.is_grad_enabled() and (checkpoint := _recorded_function()) is None:
             return None
         rows, claim = store.admit(keys)
-        admitted = Admitted(rows, store.shape[0], claim)
+        admitted = Admitted(rows, store.moment(), claim)
         if checkpoint is not None:
             vars(checkpoint).setdefault("_keyed_lookups", []).append(admitted)
         if checkpoint is not None or self._by_keys or rows.min(initial=0) < 0:

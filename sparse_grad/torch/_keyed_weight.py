@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rowtensor.lowlevel import MOST_ROWS, Entries, GrowingState, KeyedStore, RowsSoFar
+from rowtensor.lowlevel import MOST_ROWS, Entries, GrowingState, KeyedStore, Moment
 
 from ._accumulation import take_over_accumulation
 from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_array, as_tensor, check_cpu
@@ -202,14 +202,14 @@ class KeyedLedger(Ledger):
             if (
                 new is not None
                 and getattr(moment, "tenancy", None) is store.tenancy
-                and moment <= len(weight)
+                and moment.n_rows <= len(weight)
             ):
                 _refit(new, len(weight), moment.lost)
         return new
 
     def date(self, gradient: Tensor) -> Tensor:
         store = self._keyed
-        vars(gradient)[_MOMENT] = RowsSoFar(len(gradient), store.tenancy, store.tenancy.changes, None)
+        vars(gradient)[_MOMENT] = Moment(len(gradient), store.tenancy, store.tenancy.changes, None)
         return gradient
 
     def release_if_dropped(self, weight: KeyedWeight) -> None:
@@ -241,7 +241,7 @@ class _Whole(torch.autograd.Function):
     """All the present rows, for any use of the table but a lookup."""
 
     @staticmethod
-    def forward(ctx: Any, collector: Tensor, rows: Tensor, moment: int) -> Tensor:
+    def forward(ctx: Any, collector: Tensor, rows: Tensor, moment: Moment) -> Tensor:
         ctx.collector, ctx.moment = collector, moment
         return rows.view_as(rows)
 
@@ -249,7 +249,7 @@ class _Whole(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
         values = as_array(dout.to_dense())
-        entries = Entries(np.arange(len(values)), ctx.moment, values).as_of(MOST_ROWS)
+        entries = Entries(np.arange(len(values)), len(values), values, moment=ctx.moment).as_of(ctx.moment)
         return collected(entries, ctx.collector), None, None
 
 
@@ -257,7 +257,7 @@ def _as_wholes(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_as_wholes, value))
     if isinstance(value, KeyedWeight) and (collector := value._ledger.collector(value)) is not None:
-        return _Whole.apply(collector, value.detach(), value._ledger.synced().shape[0])
+        return _Whole.apply(collector, value.detach(), value._ledger.synced().moment())
     return value
 
 

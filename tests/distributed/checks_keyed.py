@@ -101,10 +101,21 @@ def check_a_plain_keyed_table_cannot_be_replicated():
         dist.broadcast_parameters(parts["table"])
 
 
+def check_a_keyed_gradient_that_one_rank_reduces_alone_keeps_its_keys():
+    from mpi4py import MPI
+
+    table = sg.nn.KeyedEmbedding(1, max_rows=2, init=0)
+    grads = sg.grad(lambda: table([1, 2]).sum(), wrt=table)()
+    late = dist.allreduce(grads[0], comm=MPI.COMM_SELF) + dist.GradReducer(comm=MPI.COMM_SELF)(grads)[0]
+    table.remove([1]), table.admit([3])
+    sg.optim.SGD(table, lr=1).step([late])
+    assert_array_equal(table.vectors([2, 3]), [[-2], [0]])
+
+
 @several_ranks
 def check_the_gradient_of_a_keyed_table_cannot_be_reduced():
     table = sg.nn.KeyedEmbedding(2)
     gradient = sg.grad(lambda: table(KEYS[[RANK]]).sum(), wrt=table.weight)()
-    for value in (gradient, 0.5 * gradient, gradient.coalesce()):
+    for value in (gradient, 0.5 * gradient, gradient.coalesce(), gradient.to_coo()):
         with pytest.raises(ValueError, match="gradient of a keyed table"):
             dist.allreduce(value)

@@ -51,19 +51,112 @@ KEPT = {
     "rebuilt": lambda g: rt.RowTensor(g.indices, g.values, g.shape),
     "copied": copy.deepcopy,
     "summed": lambda g: sum([g / 8] * 8),
+    "divided": lambda g: 3 * g / 3,
+    "narrowed": lambda g: g.astype(np.float16),
+    "complex and back": lambda g: sg.dout_cast(g * (1 + 2j), g),
+    "negated": lambda g: 0 - -g,
+    "mapped": lambda g: np.sqrt(np.maximum(g, -g)),
+    "multiplied": lambda g: g * g * np.ones(1),
+    "filtered": lambda g: rt.RowTensor(g.indices[::-1], g.values[::-1], copy.copy(g.dense_shape)),
+    "as elements": lambda g: g.to_coo().coalesce().to_row_tensor(),
+    "rebuilt as elements": lambda g: rt.COOTensor(
+        (c := g.to_coo()).indices, c.values, c.shape
+    ).to_row_tensor(),
+    "transposed twice": lambda g: g.to_coo().T.T.to_row_tensor(),
+    "added to elements": lambda g: g.to_coo() / 2 + g / 2,
+    "joined and reduced": lambda g: (
+        np.concatenate([g, 0 * g], 1).to_coo().sum(1, keepdims=True).to_row_tensor()
+    ),
+    "traced": lambda g: sg.vjp(lambda v: 2 * rt.RowTensor(g.indices, v, g.shape), g.values / 2)[0],
+    "a tangent": lambda g: sg.jvp(lambda v: rt.RowTensor(g.indices, v, g.shape), *[[g.values]] * 2)[1],
+}
+
+
+own_lookup = sg.custom_op(
+    lambda table, rows: table[rows],
+    lambda table, rows, out, dout: (rt.RowTensor(rows, dout, table.shape), None),
+)
+USES = {
+    "lookup": lambda t: t([1, 2]),
+    "two lookups": lambda t: t([1]) + t([2]),
+    "whole": lambda t: 1 * t.weight,
+    "whole and lookup": lambda t: (t.weight + t([1, 2])) / 2,
+    "elements": lambda t: t.weight[[0, 1], 0],
+    "bag": lambda t: sg.ops.embedding_bag(t.weight, [[0, 1]]),
+    "product": lambda t: sg.ops.sparse_matmul(rt.COOTensor.from_dense(np.eye(2)), t.weight),
+    "custom op": lambda t: own_lookup(t.weight, np.arange(2)),
+    "hook": lambda t: sg.grad_hook(t.weight, lambda g: None)[[0, 1]],
 }
 
 
 @pytest.mark.parametrize("way", KEPT)
-@pytest.mark.parametrize("use", [lambda t: t([1, 2]), lambda t: 1 * t.weight, lambda t: t.weight[[0, 1], 0]])
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("is_added", [False, True])
 def test_a_late_gradient_reaches_only_the_keys_that_are_left(is_added, use, way):
     table, optimizer = full_table()
-    late = KEPT[way](sg.grad(lambda: use(table).sum(), wrt=table.weight)())
+    late = KEPT[way](sg.grad(lambda: USES[use](table).sum(), wrt=table.weight)())
     optimizer.step([None])
     new = gradient_of(table, [3])
     optimizer.step([new + late if is_added else late])
     assert table.vectors([2, 3]).ravel().tolist() == [-1, -is_added]
+
+
+def test_a_gradient_made_by_hand_is_of_the_table_whose_shape_it_got():
+    table, optimizer = full_table()
+    late = rt.RowTensor([0, 1], np.ones((2, 1)), table.weight.shape)
+    table.admit([3])
+    optimizer.step([late])
+    assert table.vectors([2, 3]).ravel().tolist() == [-1, 0]
+
+
+def test_shapes_hold_plain_ints_and_pickles_have_no_keys():
+    table, optimizer = full_table()
+    gradient = gradient_of(table, [1, 2])
+    assert {*map(type, gradient.shape + table.weight.shape)} == {int}
+    assert type(pickle.loads(pickle.dumps(gradient.shape))) is tuple
+    pickled = pickle.loads(pickle.dumps(gradient))
+    optimizer.step([None]), table.admit([3])
+    optimizer.step([pickled])
+    assert table.vectors([2, 3]).ravel().tolist() == [-1, -1]
+
+
+def test_a_late_fused_gradient_reaches_only_the_keys_that_are_left():
+    keys, table = np.arange(4096), KeyedEmbedding(64, max_rows=4096, init=0)
+    optimizer = sg.optim.SGD(table, lr=1)
+    late = sg.grad(sg.fuse(lambda: (table(keys) * np.ones((4096, 1), np.float32)).sum()), wrt=table)()
+    optimizer.step([None]), table.admit(keys[1:]), table.admit([-5])
+    optimizer.step(late)
+    assert table.vectors([1, 4095, -5]).mean(1).tolist() == [-1, -1, 0]
+
+
+def test_a_waiting_sum_keeps_its_factor_when_a_term_loses_all_its_rows():
+    table, optimizer = full_table()
+    total = 2 * gradient_of(table, [1] * 100) + 3 * gradient_of(table, [2])
+    optimizer.step([None]), table.admit([3])
+    optimizer.step([total])
+    assert table.vectors([2, 3]).ravel().tolist() == [-3, 0]
+
+
+def test_traced_gradients_add_up_though_the_table_grows_and_evicts():
+    table = KeyedEmbedding(1, max_rows=3, init=0)
+
+    def total(x):
+        early = sg.grad(lambda: (x * table([1, 2])).sum(), wrt=table.weight)()
+        table.admit([3]), table.remove([1])
+        return (early + sg.grad(lambda: (10 * x * table([4])).sum(), wrt=table.weight)()).sum()
+
+    assert sg.value_and_grad(total)(1.0) == (11, 11)
+
+
+@pytest.mark.parametrize("way", KEPT)
+def test_whatever_is_made_of_a_gradient_keeps_its_rows_until_it_is_dropped(way):
+    table, _ = full_table()
+    kept = KEPT[way](gradient_of(table, [1, 2]))
+    with pytest.raises(ValueError, match="max_rows"):
+        table.admit([3])
+    del kept
+    table.admit([3, 4])
+    assert sorted(table.keys()) == [3, 4]
 
 
 def test_a_pullback_that_outlives_an_eviction():
