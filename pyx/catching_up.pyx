@@ -7,7 +7,8 @@ from libc.string cimport memcpy, memset
 from rowtensor._kernels.conversion cimport read_rows, write_rows
 from rowtensor._kernels.formats cimport FLOAT32, FLOAT64, computed_format
 from rowtensor._kernels.formulas cimport (
-    AMSGRAD, DECAY, MAX_SETTINGS, MAX_STATES, ROW_WISE_ADAGRAD, Block, Formula, apply_formula,
+    AMSGRAD, DECAY, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MAX_SETTINGS, MAX_STATES, ROW_WISE_ADAGRAD, Block, Formula,
+    apply_formula,
 )
 from rowtensor._kernels.history cimport LAST_STEP, LEAP, History, Leap, Linear, Step, composed, solve
 from rowtensor._kernels.memory cimport BYTE, Scratch, buffer_of, indices_of, new_vector, reserve
@@ -168,10 +169,12 @@ cdef inline void leap_row(
     cdef int i, count = 1 if is_at_rest else job.array_count
     cdef int64_t width = job.arrays[0].width
     cdef char* rows[MAX_ARRAYS]
+    cdef double beta2
     for i in range(count):
         rows[i] = read_rows(&job.arrays[i], stale.row, 1, buffer_of(&job.scratch, slot, i))
     if job.formula == AMSGRAD and count > 1:  # v only falls from here, so one step decides its maximum
-        keep_maximum(rows[3], rows[2], width, job.steps[stale.stamp].linear.state[1], lane)
+        beta2 = job.steps[stale.stamp].linear.state[EXP_AVG_SQ]
+        keep_maximum(rows[1 + MAX_EXP_AVG_SQ], rows[1 + EXP_AVG_SQ], width, beta2, lane)
     # Without a momentum, the state has no part in the weights: not even as 0 times an infinite square.
     if count == 1 or not (linear.push or linear.pull or job.leaps[stale.stamp].count):
         if job.is_scattered:

@@ -1,7 +1,7 @@
 """The optimizers.
 
-Each is a formula on one vector of a row: weights `w`, gradient `g`, its `state` arrays and the settings `c`
-that rowtensor/_rules.py has worked out for this step.
+Each is a formula on one vector of a row: weights `w`, gradient `g`, its `state` arrays and this step's
+settings `c`. rowtensor/_rules.py has their equations, with the same names.
 """
 from libc.math cimport sqrt
 from libc.stdint cimport int64_t
@@ -18,86 +18,81 @@ cdef inline void assign(vector* w, vector g, vector* _state, const vector* _c) n
 
 
 cdef inline void sgd(vector* w, vector g, vector* _state, const vector* c) noexcept nogil:
-    w[0] = w[0] - c[0] * g
+    w[0] = w[0] - c[LR] * g
 
 
-cdef inline void momentum(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    lr, mu, undamped = c[0], c[1], c[2]
-    state[0] = mu * state[0] + undamped * g
-    w[0] = w[0] - lr * state[0]
+cdef inline void sgd_momentum(vector* w, vector g, vector* momentum_buffer, const vector* c) noexcept nogil:
+    momentum_buffer[0] = c[MOMENTUM] * momentum_buffer[0] + c[UNDAMPED] * g
+    w[0] = w[0] - c[LR] * momentum_buffer[0]
 
 
-cdef inline void nesterov(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    lr, mu, undamped = c[0], c[1], c[2]
-    state[0] = mu * state[0] + undamped * g
-    w[0] = w[0] - lr * (g + mu * state[0])
+cdef inline void sgd_nesterov(vector* w, vector g, vector* momentum_buffer, const vector* c) noexcept nogil:
+    momentum_buffer[0] = c[MOMENTUM] * momentum_buffer[0] + c[UNDAMPED] * g
+    w[0] = w[0] - c[LR] * (g + c[MOMENTUM] * momentum_buffer[0])
 
 
 cdef inline void adagrad(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    lr, eps = c[0], c[1]
-    state[0] = state[0] + g * g
-    w[0] = w[0] - lr * (g / (root(state[0]) + eps))
+    state[SUM] = state[SUM] + g * g
+    w[0] = w[0] - c[LR] * (g / (root(state[SUM]) + c[EPS]))
 
 
-cdef inline void adam_moments(vector g, vector* state, const vector* c) noexcept nogil:
-    rate1, beta2, rate2 = c[3], c[4], c[5]
-    state[0] = state[0] + rate1 * (g - state[0])
-    state[1] = beta2 * state[1] + rate2 * g * g
+cdef inline void any_adam(vector* w, vector g, vector* state, const vector* c, bint by_peak) noexcept nogil:
+    state[EXP_AVG] = state[EXP_AVG] + c[RATE1] * (g - state[EXP_AVG])
+    state[EXP_AVG_SQ] = c[BETA2] * state[EXP_AVG_SQ] + c[RATE2] * g * g
+    cdef vector square = state[EXP_AVG_SQ]
+    if by_peak:
+        square = if_less(square, state[MAX_EXP_AVG_SQ], state[MAX_EXP_AVG_SQ], square)
+        state[MAX_EXP_AVG_SQ] = square
+    w[0] = c[KEPT] * w[0] - c[LR] * (state[EXP_AVG] / (root(square) + c[EPS]))
 
 
 cdef inline void adam(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    step_size, eps, kept = c[0], c[1], c[2]
-    adam_moments(g, state, c)
-    w[0] = kept * w[0] - step_size * (state[0] / (root(state[1]) + eps))
+    any_adam(w, g, state, c, by_peak=False)
 
 
 cdef inline void amsgrad(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    step_size, eps, kept = c[0], c[1], c[2]
-    adam_moments(g, state, c)
-    state[2] = if_less(state[1], state[2], state[2], state[1])
-    w[0] = kept * w[0] - step_size * (state[0] / (root(state[2]) + eps))
+    any_adam(w, g, state, c, by_peak=True)
 
 
 cdef inline void any_rmsprop(
-    vector* w, vector g, vector* squares, vector* velocity, vector* mean, const vector* c
+    vector* w, vector g, vector* state, const vector* c, bint centered, bint has_momentum
 ) noexcept nogil:
-    lr, eps, alpha, rate, mu = c[0], c[1], c[2], c[3], c[4]
-    squares[0] = alpha * squares[0] + rate * g * g
-    cdef vector variance = squares[0]
-    if mean:
-        mean[0] = mean[0] + rate * (g - mean[0])
-        variance = variance - mean[0] * mean[0]
-    cdef vector change = g / (root(variance) + eps)
-    if velocity:
-        change = mu * velocity[0] + change
-        velocity[0] = change
-    w[0] = w[0] - lr * change
+    cdef vector* grad_avg = state + (GRAD_AVG if has_momentum else GRAD_AVG - 1)
+    state[SQUARE_AVG] = c[ALPHA] * state[SQUARE_AVG] + c[RATE] * g * g
+    cdef vector variance = state[SQUARE_AVG]
+    if centered:
+        grad_avg[0] = grad_avg[0] + c[RATE] * (g - grad_avg[0])
+        variance = variance - grad_avg[0] * grad_avg[0]
+    cdef vector change = g / (root(variance) + c[EPS])
+    if has_momentum:
+        change = c[MOMENTUM] * state[MOMENTUM_BUFFER] + change
+        state[MOMENTUM_BUFFER] = change
+    w[0] = w[0] - c[LR] * change
 
 
 cdef inline void rmsprop(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    any_rmsprop(w, g, state, <vector*>NULL, <vector*>NULL, c)
+    any_rmsprop(w, g, state, c, centered=False, has_momentum=False)
 
 
 cdef inline void rmsprop_momentum(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    any_rmsprop(w, g, state, state + 1, <vector*>NULL, c)
+    any_rmsprop(w, g, state, c, centered=False, has_momentum=True)
 
 
 cdef inline void centered_rmsprop(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    any_rmsprop(w, g, state, <vector*>NULL, state + 1, c)
+    any_rmsprop(w, g, state, c, centered=True, has_momentum=False)
 
 
 cdef inline void centered_rmsprop_momentum(
     vector* w, vector g, vector* state, const vector* c
 ) noexcept nogil:
-    any_rmsprop(w, g, state, state + 1, state + 2, c)
+    any_rmsprop(w, g, state, c, centered=True, has_momentum=True)
 
 
 cdef inline void adadelta(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    lr, eps, rho, rate = c[0], c[1], c[2], c[3]
-    state[0] = rho * state[0] + rate * g * g
-    cdef vector change = root(state[1] + eps) / root(state[0] + eps) * g
-    state[1] = rho * state[1] + rate * change * change
-    w[0] = w[0] - lr * change
+    state[SQUARE_AVG] = c[RHO] * state[SQUARE_AVG] + c[RATE] * g * g
+    cdef vector change = root(state[ACC_DELTA] + c[EPS]) / root(state[SQUARE_AVG] + c[EPS]) * g
+    state[ACC_DELTA] = c[RHO] * state[ACC_DELTA] + c[RATE] * change * change
+    w[0] = w[0] - c[LR] * change
 
 
 cdef inline void shrink(vector* w, vector x, vector threshold, vector divisor) noexcept nogil:
@@ -111,30 +106,28 @@ cdef inline void shrink(vector* w, vector x, vector threshold, vector divisor) n
 cdef inline void any_ftrl(
     vector* w, vector g, vector* state, const vector* c, bint square_root
 ) noexcept nogil:
-    lr, l1, curvature, shrinkage, exponent = c[0], c[1], c[2], c[3], c[4]
-    cdef vector before = root(state[0]) if square_root else power(state[0], exponent)
-    state[0] = state[0] + g * g
-    cdef vector after = root(state[0]) if square_root else power(state[0], exponent)
-    state[1] = state[1] + (g + shrinkage * w[0] - (after - before) / lr * w[0])
-    shrink(w, -state[1], l1, after / lr + curvature)
+    cdef vector before = root(state[ACCUMULATOR]) if square_root else power(state[ACCUMULATOR], c[EXPONENT])
+    state[ACCUMULATOR] = state[ACCUMULATOR] + g * g
+    cdef vector after = root(state[ACCUMULATOR]) if square_root else power(state[ACCUMULATOR], c[EXPONENT])
+    state[LINEAR] = state[LINEAR] + (g + c[SHRINKAGE] * w[0] - (after - before) / c[LR] * w[0])
+    shrink(w, -state[LINEAR], c[L1], after / c[LR] + c[CURVATURE])
 
 
 cdef inline void ftrl(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    any_ftrl(w, g, state, c, True)
+    any_ftrl(w, g, state, c, square_root=True)
 
 
 cdef inline void ftrl_any_power(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    any_ftrl(w, g, state, c, False)
+    any_ftrl(w, g, state, c, square_root=False)
 
 
 cdef inline void proximal_adagrad(vector* w, vector g, vector* state, const vector* c) noexcept nogil:
-    lr, l1, l2 = c[0], c[1], c[2]
-    cdef vector one, zero
+    cdef vector one, zero, squares = state[ACCUMULATOR] + g * g
     fill(&one, 1)
     fill(&zero, 0)
-    state[0] = state[0] + g * g
-    cdef vector rate = if_less(zero, state[0], lr / root(state[0]), state[0])  # no gradient yet: no step
-    shrink(w, w[0] - rate * g, rate * l1, one + rate * l2)
+    state[ACCUMULATOR] = squares
+    cdef vector rate = if_less(zero, squares, c[LR] / root(squares), squares)  # no gradient yet: no step
+    shrink(w, w[0] - rate * g, rate * c[L1], one + rate * c[L2])
 
 
 cdef inline Span span_at(const Block* block, int states, int64_t row) noexcept nogil:
@@ -186,7 +179,7 @@ cdef inline void on_span(
 ) noexcept nogil:
     cdef vector results[1 + MAX_STATES]
     cdef vector last_results[1 + MAX_STATES]
-    cdef int lanes = lane_count(c[0])
+    cdef int lanes = lane_count(c[LR])
     cdef int64_t at = 0, last = max((span.length - lanes) * (VECTOR_BYTES // lanes), 0)
     prefetch_at(&upcoming, states, last)
     prefetch_at(&upcoming, states, last + VECTOR_BYTES - 1)
@@ -212,7 +205,7 @@ cdef inline void on_block(
     for i in range(block.count):
         upcoming = span_at(&block, states, block.upcoming[i])
         on_span(formula, states, span_at(&block, states, block.rows[i]), upcoming, c)
-        block.origin.gradient += block.origin.length * (VECTOR_BYTES // lane_count(c[0]))
+        block.origin.gradient += block.origin.length * (VECTOR_BYTES // lane_count(c[LR]))
 
 
 cdef inline void gradient_into_state(vector* _w, vector g, vector* state, const vector* _c) noexcept nogil:
@@ -228,32 +221,32 @@ cdef inline real rate_of_row(const Span* span, real* total, double lr, double ep
 
 cdef inline void row_wise_adagrad(Block block, const vector* c) noexcept nogil:
     """SGD at each row's own rate. A span is one row, and its state one number."""
-    cdef vector rate
+    cdef vector of_row[LR + 1]  # all the settings that `sgd` reads
     cdef int64_t i
-    cdef double lr = first_lane(c[0]), eps = first_lane(c[1])
+    cdef double lr = first_lane(c[LR]), eps = first_lane(c[EPS])
     for i in range(block.count):
         span, upcoming = span_at(&block, 1, block.rows[i]), span_at(&block, 1, block.upcoming[i])
-        total = span.state[0]
-        prefetch(upcoming.state[0])
+        total = span.state[SUM]
+        prefetch(upcoming.state[SUM])
         if span.negates or span.decays:
             span.state[0] = block.spare
             on_span(gradient_into_state[vector], 1, span, span, c)
             span.gradient, span.negates, span.decays = block.spare, False, False
         if vector is floats:
-            fill(&rate, rate_of_row(&span, <float*>total, lr, eps))
+            fill(&of_row[LR], rate_of_row(&span, <float*>total, lr, eps))
         else:
-            fill(&rate, rate_of_row(&span, <double*>total, lr, eps))
-        on_span(sgd[vector], 0, span, upcoming, &rate)
-        block.origin.gradient += span.length * (VECTOR_BYTES // lane_count(rate))
+            fill(&of_row[LR], rate_of_row(&span, <double*>total, lr, eps))
+        on_span(sgd[vector], 0, span, upcoming, &of_row[0])
+        block.origin.gradient += span.length * (VECTOR_BYTES // lane_count(c[LR]))
 
 
 cdef void apply_formula(Formula formula, const Block* block, const vector* c) noexcept nogil:
     if formula == SGD:
         on_block(sgd[vector], 0, block[0], c)
-    elif formula == MOMENTUM:
-        on_block(momentum[vector], 1, block[0], c)
-    elif formula == NESTEROV:
-        on_block(nesterov[vector], 1, block[0], c)
+    elif formula == SGD_MOMENTUM:
+        on_block(sgd_momentum[vector], 1, block[0], c)
+    elif formula == SGD_NESTEROV:
+        on_block(sgd_nesterov[vector], 1, block[0], c)
     elif formula == ADAGRAD:
         on_block(adagrad[vector], 1, block[0], c)
     elif formula == ROW_WISE_ADAGRAD:

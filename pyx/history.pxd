@@ -7,7 +7,7 @@ from rowtensor._kernels.formats cimport Format
 from rowtensor._kernels.formulas cimport MAX_SETTINGS, MAX_STATES, Formula
 from rowtensor._kernels.quadrature cimport Measure, Terms
 
-cpdef enum Method:
+cdef enum Method:
     LEAP       # by the closed form, where that is accurate
     REPLAY     # by the formula, once for each step
     LAST_STEP  # by the formula, once: the earlier steps leave no trace

@@ -9,42 +9,53 @@ from libc.math cimport log, sqrt
 from libc.stdint cimport int64_t, uint16_t
 
 from rowtensor._kernels.formats cimport FLOAT64
-from rowtensor._kernels.formulas cimport DECAY, MAX_STATES, Formula
+from rowtensor._kernels.formulas cimport MAX_STATES
 from rowtensor._kernels.memory cimport BYTE, indices_of, new_vector
 from rowtensor._kernels.quadrature cimport MAX_TERMS, Measure, add_term, gauss_terms, rescale, terms_needed
 from rowtensor._kernels.rows cimport format_of
+from rowtensor._kernels.rules cimport formula_of, read_settings
 
 cdef enum:
     FEW_ROWS = 4  # enough for three terms, which is what the usual betas need after the first steps
     RETIRE_EVERY = 32  # steps
 
 
+cdef (Method, int, int) method_of(catch_up) except *:
+    """The method for a Rule's `catch_up`, and the places of its momentum and its divisor."""
+    if isinstance(catch_up, str):
+        return LAST_STEP if catch_up == "last_step" else REPLAY, 0, -1
+    return LEAP, catch_up.momentum, catch_up.divisor
+
+
 @cython.final
 cdef class History:
-    """Up to `capacity` steps of one formula, on a table like `table`."""
+    """Up to `capacity` steps with the formula of `rule` and its way to catch up, on a table like `table`."""
 
-    def __cinit__(
-        self, Formula formula, Method method, int momentum, int divisor, int64_t capacity, table not None
-    ):
-        self.formula, self.method, self.momentum, self.divisor = formula, method, momentum, divisor
+    def __cinit__(self, rule, int64_t capacity, table not None):
+        self.formula = formula_of(rule)
+        self.method, self.momentum, self.divisor = method_of(rule.catch_up)
         self.capacity, self.format = capacity, format_of(table)
         self.tolerance = 1e-8 if self.format == FLOAT64 else 1e-7
         self.step_memory = new_vector(capacity * sizeof(Step), BYTE)
-        self.leap_memory = new_vector((capacity + 1) * sizeof(Leap) if method == LEAP else 0, BYTE)
+        self.leap_memory = new_vector((capacity + 1) * sizeof(Leap) if self.method == LEAP else 0, BYTE)
         self.steps, self.leaps = <Step*>self.step_memory.data, <Leap*>self.leap_memory.data
 
-    def record(
-        self, settings, double decay, drift, cnp.ndarray stamps not None, cnp.ndarray rows not None
-    ):
-        """Add a step, as a Rule gives it, and stamp the `rows` that took it. Only leaps read `drift`."""
+    def can_record(self, rule):
+        cdef (Method, int, int) kind = method_of(rule.catch_up)
+        return (
+            self.now < self.capacity and formula_of(rule) == self.formula
+            and kind[0] == self.method and kind[1] == self.momentum and kind[2] == self.divisor
+        )
+
+    def record(self, rule, cnp.ndarray stamps not None, cnp.ndarray rows not None):
+        """Add a step, and stamp the `rows` that took it."""
         if self.now == self.capacity:
             raise OverflowError(f"the history holds {self.capacity} steps already")
         cdef Step* step = self.steps + self.now
         cdef int i
-        for i in range(DECAY):
-            step.settings[i] = settings[i] if i < len(settings) else 0
-        step.settings[DECAY] = decay
+        read_settings(rule, step.settings)
         if self.method == LEAP:
+            drift = rule.catch_up
             step.linear.weights, step.linear.push, step.linear.pull = drift.weights, drift.push, drift.pull
             for i in range(MAX_STATES):
                 step.linear.state[i] = drift.state[i] if i < len(drift.state) else 1

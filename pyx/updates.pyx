@@ -15,6 +15,7 @@ from rowtensor._kernels.rows cimport (
     MOST_BLOCK_ROWS, RUN_ELEMENTS, Rows, computed_bytes, prefetch_heads, prefetch_row, rows_of,
     rows_per_block,
 )
+from rowtensor._kernels.rules cimport formula_of, read_settings
 from rowtensor._kernels.search cimport count_at_most
 from rowtensor._kernels.simd cimport doubles, fill, floats
 from rowtensor._kernels.sums cimport Sums, prepare_sums, sum_chunks, sum_some_groups
@@ -169,19 +170,18 @@ cdef class Update:
     cdef tuple operands
 
     def __cinit__(
-        self, Formula formula, settings, bint maximizes, double decay, cnp.ndarray table not None,
-        tuple state, Groups groups, cnp.ndarray source not None, double scale, bint sweeps, rounding_key,
+        self, rule, cnp.ndarray table not None, tuple state, Groups groups, cnp.ndarray source not None,
+        double scale, bint sweeps, rounding_key,
     ):
         cdef UpdateJob* job = &self.job
         cdef int i
         self.groups, self.source, self.operands = groups, source, (table, state)
-        job.formula, job.table, job.states = formula, rows_of(table), len(state)
-        for i in range(len(settings)):
-            job.settings[i] = settings[i]
-        job.maximizes, job.settings[DECAY] = maximizes, decay
+        job.formula, job.table, job.states = formula_of(rule), rows_of(table), len(state)
+        read_settings(rule, job.settings)
+        job.maximizes = rule.maximize
         job.rounds_stochastically, job.rounding_key = rounding_key is not None, rounding_key or 0
 
-        cdef bint adjacent = job.table.contiguous and formula != ROW_WISE_ADAGRAD
+        cdef bint adjacent = job.table.contiguous and job.formula != ROW_WISE_ADAGRAD
         job.direct = job.table.direct
         for i in range(job.states):
             job.state[i] = rows_of(state[i])

@@ -34,10 +34,9 @@ from .addresses import Addresses
 from .blocks import run_blocks
 from .catching_up import catch_up
 from .conversion import cast_half
-from .formulas import Formula
 from .grouping import group_by_row
 from .groups import Groups
-from .history import History, Method
+from .history import History
 from .holders import can_change, is_held
 from .ids import Outside, bag_of_each, resolve_ids, spans
 from .keys import draw_rows, erase_keys, find_keys, insert_keys, move_slots, stamp_rows

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from .. import _kernels
 from .._base.dtypes import accumulator, cast, is_floating, share_kernel
 from .._base.memory import empty, packed, zeros
-from .._kernels import Formula
+from .._rules import SGD
 from .groups import group_by_row, sum_groups
 from .moments import Moment
 
@@ -227,9 +227,8 @@ class Entries:
     def addition(self, dense: np.ndarray, factor: float) -> _kernels.Update:
         """`dense += factor * self`, ready to apply. `dense` is writable and shares our kernel."""
         groups, source = self.groups(), packed(self.source)
-        return _kernels.Update(
-            Formula.SGD, (-factor,), False, 0, dense, (), groups, source, self.scale, False, None
-        )
+        rule = SGD.rule({"lr": -factor}, 1)
+        return _kernels.Update(rule, dense, (), groups, source, self.scale, False, None)
 
     def add_into(self, dense: np.ndarray) -> None:
         """`dense += self`, touching only the listed rows."""

@@ -8,9 +8,8 @@ import numpy as np
 from .._base.disk import IN_MEMORY, mapping_of, scattered_access
 from .._base.memory import zeros
 from .._base.spare_rows import SpareRows
-from .._kernels import Formula, History, Method, catch_up
-from .._rules import Drift, Rule
-from .updates import FORMULAS
+from .._kernels import History, catch_up
+from .._rules import Rule
 
 # A full history is settled in one pass over the table. Its length keeps that pass at this many elements a
 # step, within bounds that a stamp of 16 bits can count.
@@ -31,14 +30,12 @@ class Backlog:
     """The steps of one optimizer since a table was last settled, and the step that each row is at."""
 
     def __init__(self, table: np.ndarray, rule: Rule, state: State) -> None:
-        self._state, self._names, self._kind = state, rule.state, _kind_of(rule)
+        self._state, self._names = state, rule.state
         self._starts_at_zero = state.is_zero
         self._is_on_disk = mapping_of(table) is not None or state.process is not None
         self._rounding_key: int | None = None
         steps = min(max(table.size // _SWEPT_ELEMENTS, _LEAST_STEPS), _MOST_STEPS)
-        self._history = History(
-            *self._kind, _MOST_REPLAYED_STEPS if rule.catch_up == "replay" else steps, table
-        )
+        self._history = History(rule, _MOST_REPLAYED_STEPS if rule.catch_up == "replay" else steps, table)
         self.stamps = zeros(len(table), np.uint16)
         self._spare = SpareRows()
 
@@ -47,12 +44,11 @@ class Backlog:
         return self._history.now
 
     def can_take(self, rule: Rule, state: State) -> bool:
-        history = self._history
-        return state is self._state and _kind_of(rule) == self._kind and history.now < history.capacity
+        return state is self._state and self._history.can_record(rule)
 
     def record(self, rule: Rule, updated_rows: np.ndarray, rounding_key: int | None) -> None:
         """Note a step that `updated_rows`, which were up to date, have taken."""
-        self._history.record(rule.settings, rule.decay, rule.catch_up, self.stamps, updated_rows)
+        self._history.record(rule, self.stamps, updated_rows)
         self._rounding_key = rounding_key
 
     def resized_stamps(self, n_rows: int) -> np.ndarray:
@@ -120,10 +116,3 @@ class EarlyReads:
 
 def _moments(rows: np.ndarray) -> tuple[Any, ...]:
     return len(rows), rows.sum(), rows @ rows
-
-
-def _kind_of(rule: Rule) -> tuple[Formula, Method, int, int]:
-    """What all the steps of one history have in common."""
-    if isinstance(rule.catch_up, Drift):
-        return FORMULAS[rule.formula], Method.LEAP, rule.catch_up.momentum, rule.catch_up.divisor
-    return FORMULAS[rule.formula], Method[rule.catch_up.upper()], 0, -1

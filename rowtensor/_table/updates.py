@@ -6,13 +6,10 @@ import numpy as np
 
 from .._base.dtypes import COMPUTED_IN, cast
 from .._base.memory import packed
-from .._kernels import Formula, Update, check_update, rounding_key
+from .._kernels import Update, check_update, rounding_key
 from .._rules import Rule
 from .._sparse.entries import Entries
 from .._sparse.tensors import RowTensor
-
-FORMULAS: dict[object, Formula] = {name.lower(): code for name, code in Formula.__members__.items()}
-FORMULAS |= {"sgd_momentum": Formula.MOMENTUM, "sgd_nesterov": Formula.NESTEROV}
 
 
 def prepare_update(
@@ -44,19 +41,7 @@ def prepare_update(
         source = cast(np.asarray(operand), computed) if converts else np.asarray(operand)
         table, source, *state = _as_long_rows(rule, [table, source, *state])
     sweeps = not lazy and rule.moves_unlisted_rows
-    return Update(
-        FORMULAS[rule.formula],
-        rule.settings,
-        rule.maximize,
-        rule.decay,
-        table,
-        tuple(state),
-        groups,
-        source,
-        scale,
-        sweeps,
-        rounding_key(rounding, table),
-    )
+    return Update(rule, table, tuple(state), groups, source, scale, sweeps, rounding_key(rounding, table))
 
 
 def _as_long_rows(rule: Rule, operands: list[np.ndarray]) -> list[np.ndarray]:
