@@ -2,161 +2,61 @@
 
 This is the only other door between the two packages, so that the files behind it can change freely. It is
 not for users: it is outside the promise that programs keep working, and any release may change it.
+
+Before you add a name, see whether it can be a method of one that is here.
 """
 
-from . import _rules as rules
-from ._base.checks import arguments_of, as_array, as_ids, as_int, as_values, checked_ids
-from ._base.disk import Directory
-from ._base.dtypes import accumulator, bfloat16, cast, finfo, is_floating, is_half, is_inexact
-from ._base.extras import require
-from ._base.memory import empty, zeros
-from ._base.spare_rows import MOST_ROWS
-from ._base.threads import join_openmp_team, share_cores
-from ._base.warnings import WARNED_BYTES, DensifyWarning, warn_of_dense_cost
-from ._kernels import (
-    Addition,
-    Opcode,
-    Update,
-    apply_updates,
-    can_change,
-    is_held,
-    locked,
-    short_addition,
-    uninterrupted,
-)
-from ._keyed.growing_store import GrowingState
-from ._keyed.key_index import distinct
-from ._keyed.keys import as_keys, owners_of
-from ._keyed.store import (
-    KEYED_INIT,
-    MAX_CANDIDATES,
-    MAX_ROWS,
-    MIN_COUNT,
-    NO_ROW,
-    STORE_TYPES,
-    KeyedStore,
-    new_allocator,
-    no_rows,
-)
-from ._keyed.tenancy import Claim
-from ._lookups.bag import check_bag, planned_bag
-from ._lookups.lookup import LookupPlan, plan_lookup, planned_lookup
-from ._lookups.lookup import resolve as resolve_ids
-from ._lookups.segments import SegmentPlan, planned_segments
-from ._moved import publish
-from ._programs.blocks import SCRATCH, BlockProgram, Place
-from ._programs.factors import BestItems, RowLists, Sketch, best_of_draws, solve_rows
-from ._programs.layers import add_bias, column_sums, where_positive, worth_a_pass
-from ._rules import Rule
-from ._sparse.elementwise import common_dtype
+# Sparse gradients as they are stored, dated, added up and measured: for the tape, TrainStep and MPI.
 from ._sparse.entries import Entries
-from ._sparse.measure import Measure, measure
+from ._sparse.measure import measure
 from ._sparse.moments import Moment
 from ._sparse.running_sum import RunningSum
-from ._sparse.tensors import entries_of, from_entries
-from ._table.backlog import EarlyReads
-from ._table.step import Step
-from ._table.store import (
-    PLAIN,
-    Layout,
-    RowState,
-    RowStore,
-    Shard,
-    as_store,
-    logging_reads,
-    unreplicated_stores,
-)
-from ._table.stored_array import StoredArray, stored_rows, stored_state
+from ._sparse.tensors import from_entries
 
-__all__ = [
-    "KEYED_INIT",
-    "MAX_CANDIDATES",
-    "MAX_ROWS",
-    "MIN_COUNT",
-    "MOST_ROWS",
-    "NO_ROW",
-    "PLAIN",
-    "SCRATCH",
-    "STORE_TYPES",
-    "WARNED_BYTES",
-    "Addition",
-    "BestItems",
-    "BlockProgram",
-    "Claim",
-    "DensifyWarning",
-    "Directory",
-    "EarlyReads",
-    "Entries",
-    "GrowingState",
-    "KeyedStore",
-    "Layout",
-    "LookupPlan",
-    "Measure",
-    "Moment",
-    "Opcode",
-    "Place",
-    "RowLists",
-    "RowState",
-    "RowStore",
-    "Rule",
-    "RunningSum",
-    "SegmentPlan",
-    "Shard",
-    "Sketch",
-    "Step",
-    "StoredArray",
-    "Update",
-    "accumulator",
-    "add_bias",
-    "apply_updates",
-    "arguments_of",
-    "as_array",
-    "as_ids",
-    "as_int",
-    "as_keys",
-    "as_store",
-    "as_values",
-    "best_of_draws",
-    "bfloat16",
-    "can_change",
-    "cast",
-    "check_bag",
-    "checked_ids",
-    "column_sums",
-    "common_dtype",
-    "distinct",
-    "empty",
-    "entries_of",
-    "finfo",
-    "from_entries",
-    "is_floating",
-    "is_half",
-    "is_held",
-    "is_inexact",
-    "join_openmp_team",
-    "locked",
-    "logging_reads",
-    "measure",
-    "new_allocator",
-    "no_rows",
-    "owners_of",
-    "plan_lookup",
-    "planned_bag",
-    "planned_lookup",
-    "planned_segments",
-    "publish",
-    "require",
-    "resolve_ids",
-    "rules",
-    "share_cores",
-    "short_addition",
-    "solve_rows",
-    "stored_rows",
-    "stored_state",
-    "uninterrupted",
-    "unreplicated_stores",
-    "warn_of_dense_cost",
-    "where_positive",
-    "worth_a_pass",
-    "zeros",
-]
+# A table, and what its rows are rows of: for Parameters, sharded layers and checkpoints.
+from ._table.store import Layout, RowStore, Shard
+from ._table.stored_array import StoredArray
+
+# A table that grows, and the state that grows with it: for the keyed layers.
+from ._keyed.growing_store import GrowingState
+from ._keyed.store import KeyedStore
+
+# Reading rows. `run` gives the result and a plan, which gives the gradient: for ops and PyTorch's lookups.
+from ._lookups.bag import BagPlan
+from ._lookups.lookup import LookupPlan
+from ._lookups.segments import SegmentPlan
+
+# Updating rows: for the optimizers.
+from . import _rules as rules
+from ._base.checks import arguments_of
+from ._rules import Rule
+from ._table.step import Step
+from ._table.store import RowState
+
+# Plain SGD without grouping the rows: for PyTorch's optimizers.
+from ._kernels import Addition, Update, apply_updates, short_addition
+
+# Making a write whole, against other threads and Ctrl-C: for steps, loads and admissions.
+from ._kernels import locked, uninterrupted
+
+# Whether someone else can reach an array, or write to it: for the tape, which copies only if so.
+from ._kernels import can_change, is_held
+
+# Kernels with one user each: `blocks` and its instructions for fusion, `layers` for the ops of a dense
+# layer, and `factors` for the recommenders.
+from ._kernels import Opcode
+from ._programs import blocks, factors, layers
+
+# Value types, aligned arrays, and checks whose errors name the argument: for all.
+from ._base import dtypes
+from ._base.checks import as_array, as_ids, as_int, as_values, checked_ids
+from ._base.memory import empty, zeros
+
+# The warning that a sparse gradient costs as a dense one: for the tape and PyTorch's report.
+from ._base import dense_cost
+from ._base.dense_cost import DensifyWarning
+
+# Setting a package up: its optional libraries, its names in pickles, and its threads beside MPI or PyTorch.
+from ._base.extras import require
+from ._base.threads import join_openmp_team, share_cores
+from ._moved import publish

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from .. import _kernels
 
 bfloat16: np.dtype = np.dtype(ml_dtypes.bfloat16)
+PYTHON_NUMBERS = (bool, int, float, complex)
 _FLOAT32: np.dtype = np.dtype(np.float32)
 _HALVES = frozenset({np.float16, ml_dtypes.bfloat16})
 # The types that have kernels, and what those compute in.
@@ -44,6 +45,18 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     """The type in which values of `dtype` are summed."""
     dtype = np.dtype(dtype)
     return _FLOAT32 if dtype.type in _HALVES else native(dtype)
+
+
+def common_dtype(*operands: Any) -> np.dtype:
+    """NumPy's promotion of arrays, sparse values and numbers, with bfloat16 treated as float16 is."""
+    kinds = [x if type(x) in PYTHON_NUMBERS else x.dtype for x in operands]
+    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    if bfloat16 not in dtypes:
+        return np.result_type(*kinds)
+    result = np.result_type(*(np.float16 if isinstance(k, np.dtype) and k == bfloat16 else k for k in kinds))
+    if result != np.float16:
+        return result
+    return np.dtype(np.float32) if np.float16 in dtypes else bfloat16
 
 
 def share_kernel(a: np.dtype, b: np.dtype) -> bool:

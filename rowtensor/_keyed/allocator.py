@@ -162,7 +162,7 @@ class RowAllocator:
         return dict(zip(ENTRIES, (*vectors, *whole), strict=True))
 
     def policy_for(self, saved: Mapping[str, np.ndarray], ranks: int) -> Policy:
-        """This allocator's policy, with the `saved` settings in place of those that the user has not chosen."""
+        """This allocator's policy, with the `saved` settings for those that the user has not chosen."""
         found = Policy.unpacked(saved["policy"], ranks)
         if "init" in self.unset and math.isnan(found.init):
             raise ValueError("its init was a function, which is not saved; give this table the same init")

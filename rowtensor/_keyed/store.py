@@ -22,16 +22,16 @@ from .._base.dtypes import cast, has_kernel, native
 from .._base.memory import empty, zeros
 from .._base.spare_rows import MOST_ROWS
 from .._kernels import locked, uninterrupted
-from .._lookups.lookup import planned_lookup
-from .._table.store import PLAIN, Layout, RowStore
+from .._lookups.lookup import LookupPlan
+from .._table.store import PLAIN, Layout
 from .._table.stored_array import stored_view
 from .allocator import ENTRIES, WHOLE_ENTRIES, Policy, RowAllocator, checked_entries
 from .growing_store import GrowingStore
+from .key_index import distinct
 from .keys import as_keys, owners_of
 from .recent_keys import UNUSED
 from .tenancy import Claim
 
-NO_ROW = -1
 _ALONE = nullcontext()
 
 
@@ -43,47 +43,26 @@ class _DefaultDeviation(float):
     """The same for a float."""
 
 
-MIN_COUNT = _DefaultCount(1)
-MAX_CANDIDATES = _DefaultCount(1_000_000)
-MAX_ROWS = _DefaultCount(2**31)
-KEYED_INIT = _DefaultDeviation(0.01)
-
-
-def new_allocator(
-    min_count: int, max_rows: int | None, max_candidates: int, init: Any, seed: Any
-) -> RowAllocator:
-    """An allocator for a layer's arguments, which it checks."""
-    if not callable(init):
-        if not isinstance(init, numbers.Real):
-            raise TypeError(f"init must be a standard deviation or a function (rng, shape), got {init!r}")
-        if not 0 <= float(init) < math.inf:
-            raise ValueError(f"init must be a finite standard deviation, not negative, got {init!r}")
-    policy = Policy(
-        _as_size(min_count, "min_count"),
-        None if max_rows is None or max_rows is MAX_ROWS else _as_size(max_rows, "max_rows"),
-        _as_size(max_candidates, "max_candidates"),
-        init if callable(init) else float(init),
-    )
-    if not (seed is None or isinstance(seed, np.random.Generator)):
-        seed = as_int(seed, "seed", minimum=0)
-    arguments = zip(Policy._fields, (min_count, max_rows, max_candidates, init), strict=True)
-    unset = tuple(name for name, x in arguments if isinstance(x, _DefaultCount | _DefaultDeviation))
-    return RowAllocator(policy, int(np.random.default_rng(seed).bit_generator.random_raw()) >> 1, unset)
-
-
 def _as_size(value: Any, name: str) -> int:
     return min(as_int(value, name, minimum=1), MOST_ROWS)
 
 
-def no_rows(dim: int, dtype: DTypeLike) -> np.ndarray:
-    """The rows of a keyed table that has no keys yet."""
-    if not has_kernel(np.dtype(dtype)):
-        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {np.dtype(dtype)}")
-    return zeros((0, as_int(dim, "dim", minimum=1)), native(np.dtype(dtype)))
-
-
 class KeyedStore(GrowingStore):
     """Rows, and the allocator that says whose they are."""
+
+    # The layers' defaults. Each can be told from the same number given by the user.
+    MIN_COUNT: int = _DefaultCount(1)
+    MAX_CANDIDATES: int = _DefaultCount(1_000_000)
+    MAX_ROWS: int = _DefaultCount(2**31)
+    INIT: float = _DefaultDeviation(0.01)
+
+    MOST_ROWS = MOST_ROWS  # that any keyed table can have
+    NO_ROW = -1  # stands for the row of a key that has none
+
+    # What a layer does to keys on their way here.
+    as_keys = staticmethod(as_keys)
+    distinct = staticmethod(distinct)
+    owners_of = staticmethod(owners_of)
 
     def __init__(self, rows: np.ndarray, allocator: RowAllocator, layout: Layout = PLAIN) -> None:
         super().__init__(
@@ -91,6 +70,35 @@ class KeyedStore(GrowingStore):
         )
         self.allocator = allocator
         self._saved_ages: list[weakref.ref[np.ndarray]] = []  # of the state dicts that show these very rows
+
+    @staticmethod
+    def no_rows(dim: int, dtype: DTypeLike) -> np.ndarray:
+        """The rows of a keyed table that has no keys yet."""
+        if not has_kernel(np.dtype(dtype)):
+            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {np.dtype(dtype)}")
+        return zeros((0, as_int(dim, "dim", minimum=1)), native(np.dtype(dtype)))
+
+    @staticmethod
+    def new_allocator(
+        min_count: int, max_rows: int | None, max_candidates: int, init: Any, seed: Any
+    ) -> RowAllocator:
+        """An allocator for a layer's arguments, which it checks."""
+        if not callable(init):
+            if not isinstance(init, numbers.Real):
+                raise TypeError(f"init must be a standard deviation or a function (rng, shape), got {init!r}")
+            if not 0 <= float(init) < math.inf:
+                raise ValueError(f"init must be a finite standard deviation, not negative, got {init!r}")
+        policy = Policy(
+            _as_size(min_count, "min_count"),
+            None if max_rows is None or max_rows is KeyedStore.MAX_ROWS else _as_size(max_rows, "max_rows"),
+            _as_size(max_candidates, "max_candidates"),
+            init if callable(init) else float(init),
+        )
+        if not (seed is None or isinstance(seed, np.random.Generator)):
+            seed = as_int(seed, "seed", minimum=0)
+        arguments = zip(Policy._fields, (min_count, max_rows, max_candidates, init), strict=True)
+        unset = tuple(name for name, x in arguments if isinstance(x, _DefaultCount | _DefaultDeviation))
+        return RowAllocator(policy, int(np.random.default_rng(seed).bit_generator.random_raw()) >> 1, unset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.read(), self.allocator, self.layout)
@@ -204,7 +212,7 @@ class KeyedStore(GrowingStore):
 
     def vectors(self, keys: ArrayLike) -> np.ndarray:
         with self.finding(as_keys(keys)) as rows:
-            return planned_lookup(self, rows, padding_idx=NO_ROW)[0]
+            return LookupPlan.run(self, rows, padding_idx=self.NO_ROW)[0]
 
     def remove(self, keys: ArrayLike) -> int:
         checked = as_keys(keys)
@@ -315,10 +323,6 @@ class KeyedStore(GrowingStore):
                     state.is_loaded = False
 
         return load
-
-
-# Testing an operand's type against these costs less than `isinstance`.
-STORE_TYPES = frozenset({RowStore, KeyedStore})
 
 
 @functools.lru_cache(16)

@@ -15,8 +15,8 @@ from .._kernels import gather
 from .._sparse.entries import Entries
 from .._sparse.groups import group_by_row, per_row, reduce_runs, sum_groups
 from .._sparse.tensors import RowTensor
-from .._table.store import RowStore, as_store
-from .lookup import checked_dout, resolve
+from .._table.store import RowStore
+from .lookup import LookupPlan, checked_dout
 
 MODES = ("sum", "mean", "max")
 _GREATEST_EXPONENT = 32  # of two, in a total of weights that is used as it is
@@ -40,56 +40,7 @@ def embedding_bag(
     >>> embedding_bag(np.array([2.0, 4.0, 10.0]), [0, 1, 2], [0, 2, 2, 3], mode="mean")
     array([ 3.,  0., 10.])
     """
-    return planned_bag(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)[0]
-
-
-def planned_bag(
-    table: ArrayLike | RowStore,
-    ids: ArrayLike,
-    offsets: ArrayLike | None = None,
-    *,
-    mode: str = "sum",
-    weights: ArrayLike | None = None,
-    padding_idx: int | None = None,
-    fields: np.ndarray | None = None,
-) -> tuple[np.ndarray, BagPlan]:
-    """`embedding_bag`, and the plan for its gradients.
-
-    With `fields`, the table is several tables stacked, starting at those rows, and the bags take turns.
-    """
-    store, ids = as_store(table), as_ids(ids)
-    table = store.unsettled
-    starts, factors = check_bag(ids, offsets, mode, weights)
-    if mode == "max" and table.dtype.kind == "c":
-        raise TypeError(f"mode='max' needs a real table, got dtype {table.dtype}")
-    bags = None
-    if fields is not None:
-        n_bags, n_fields = len(starts) - 1, len(fields) - 1
-        if n_bags % n_fields:
-            raise ValueError(
-                f"each sample needs one bag for each of the {n_fields} fields, got {n_bags} bags"
-            )
-        bags = _kernels.bag_of_each(starts)
-    _, indices, positions = resolve(ids, len(table), padding_idx, fields, bags)
-    if positions is not None:
-        starts = np.searchsorted(positions, starts)
-        factors = None if factors is None else gather(factors, positions)
-    plan = BagPlan(mode, table.shape, ids.shape, indices, positions, starts, factors)
-    if bags is not None and positions is None:
-        plan.bags = bags
-    with store.reading(indices):
-        return plan.pool(table), plan
-
-
-def check_bag(
-    ids: np.ndarray, offsets: ArrayLike | None, mode: str, weights: ArrayLike | None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Check all that does not depend on the table, and return our own offsets and flat weights."""
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
-    if mode == "max" and weights is not None:
-        raise ValueError("weights cannot be used with mode='max'")
-    return _checked_offsets(offsets, ids), None if weights is None else _checked_weights(weights, ids)
+    return BagPlan.run(table, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)[0]
 
 
 def _checked_offsets(offsets: ArrayLike | None, ids: np.ndarray) -> np.ndarray:
@@ -149,6 +100,55 @@ class BagPlan:
         self.n_bags = len(starts) - 1
         self.out_shape = (self.n_bags, *table_shape[1:])
         self.winners: np.ndarray | None = None  # for max: the place in `indices` of each output, or -1
+
+    @staticmethod
+    def run(
+        table: ArrayLike | RowStore,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        mode: str = "sum",
+        weights: ArrayLike | None = None,
+        padding_idx: int | None = None,
+        fields: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, BagPlan]:
+        """`embedding_bag`, and the plan for its gradients.
+
+        With `fields`, the table is several tables stacked, starting at those rows, and the bags take turns.
+        """
+        store, ids = RowStore.of(table), as_ids(ids)
+        table = store.unsettled
+        starts, factors = BagPlan.check(ids, offsets, mode, weights)
+        if mode == "max" and table.dtype.kind == "c":
+            raise TypeError(f"mode='max' needs a real table, got dtype {table.dtype}")
+        bags = None
+        if fields is not None:
+            n_bags, n_fields = len(starts) - 1, len(fields) - 1
+            if n_bags % n_fields:
+                raise ValueError(
+                    f"each sample needs one bag for each of the {n_fields} fields, got {n_bags} bags"
+                )
+            bags = _kernels.bag_of_each(starts)
+        _, indices, positions = LookupPlan.resolve(ids, len(table), padding_idx, fields, bags)
+        if positions is not None:
+            starts = np.searchsorted(positions, starts)
+            factors = None if factors is None else gather(factors, positions)
+        plan = BagPlan(mode, table.shape, ids.shape, indices, positions, starts, factors)
+        if bags is not None and positions is None:
+            plan.bags = bags
+        with store.reading(indices):
+            return plan.pool(table), plan
+
+    @staticmethod
+    def check(
+        ids: np.ndarray, offsets: ArrayLike | None, mode: str, weights: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Check all that does not depend on the table, and return our own offsets and flat weights."""
+        if not isinstance(mode, str) or mode not in MODES:
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+        if mode == "max" and weights is not None:
+            raise ValueError("weights cannot be used with mode='max'")
+        return _checked_offsets(offsets, ids), None if weights is None else _checked_weights(weights, ids)
 
     @cached_property
     def bags(self) -> np.ndarray:
@@ -237,7 +237,7 @@ class BagPlan:
         With `is_gathered`, `table` holds just the rows at `indices`.
         """
         # The forward pass has read the same rows, so they are ready.
-        table, dout = as_store(table).unsettled, checked_dout(dout, self.out_shape)
+        table, dout = RowStore.of(table).unsettled, checked_dout(dout, self.out_shape)
         rows = np.arange(len(self.indices)) if is_gathered else self.indices
         least = len(rows) if is_gathered else self.table_shape[0]  # it may have grown
         if table.shape[1:] != self.table_shape[1:] or len(table) < least:

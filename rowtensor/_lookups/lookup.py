@@ -12,7 +12,7 @@ from .._base.checks import as_ids, as_int64, as_values, first_refused, out_of_ra
 from .._kernels import Outside, gather
 from .._sparse.entries import Entries
 from .._sparse.tensors import RowTensor
-from .._table.store import RowStore, as_store
+from .._table.store import RowStore
 
 _REFUSE, _WRAP_NEGATIVE = Outside.REFUSE, Outside.WRAP_NEGATIVE  # an enum's attributes are slow to look up
 
@@ -29,7 +29,7 @@ def embedding_lookup(
     >>> embedding_lookup(np.array([2.0, 4.0, 10.0]), [2, -1, 0], padding_idx=-1)
     array([10.,  0.,  2.])
     """
-    return planned_lookup(table, ids, row_offset=row_offset, padding_idx=padding_idx)[0]
+    return LookupPlan.run(table, ids, row_offset=row_offset, padding_idx=padding_idx)[0]
 
 
 class LookupPlan:
@@ -50,6 +50,70 @@ class LookupPlan:
         self.positions = positions  # their flat places among the ids; None if all count
         self.table_shape = table_shape
         self.out_shape = out_shape
+
+    @staticmethod
+    def of(
+        store: RowStore,
+        ids: ArrayLike,
+        row_offset: int | None = None,
+        padding_idx: int | None = None,
+        wrap: bool = False,
+        fields: np.ndarray | None = None,
+    ) -> LookupPlan:
+        """Check the ids of a lookup and find their rows, without reading any.
+
+        With `wrap`, negative ids count from the end. With `fields`, the table is several tables stacked,
+        starting at those rows, and the last axis of `ids` has one id for each.
+        """
+        shape, ids = store.unsettled.shape, as_ids(ids)
+        if fields is not None and ids.shape[-1:] != (len(fields) - 1,):
+            raise ValueError(
+                f"ids must have one column for each of the {len(fields) - 1} fields, got shape {ids.shape}"
+            )
+        if row_offset is None:
+            outside, first_row = _WRAP_NEGATIVE if wrap else _REFUSE, 0
+        else:
+            outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
+            if first_row + shape[0] > 2**63:
+                raise ValueError(f"row_offset is {first_row}, so the ids of {shape[0]} rows do not fit int64")
+        rows, indices, positions = LookupPlan.resolve(
+            ids, shape[0], padding_idx, fields, None, outside, first_row
+        )
+        return LookupPlan(rows, indices, positions, shape, ids.shape + shape[1:])
+
+    @staticmethod
+    def run(table: ArrayLike | RowStore, ids: ArrayLike, **options: Any) -> tuple[np.ndarray, LookupPlan]:
+        """`embedding_lookup`, and the plan for its gradient. The options are those of `LookupPlan.of`."""
+        store = RowStore.of(table)
+        plan = LookupPlan.of(store, ids, **options)
+        return plan.read(store), plan
+
+    @staticmethod
+    def resolve(
+        ids: np.ndarray,
+        n_rows: int,
+        padding_idx: Any,
+        fields: np.ndarray | None = None,
+        bags: np.ndarray | None = None,
+        outside: Outside = Outside.REFUSE,
+        first_row: int = 0,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The row of every id (-1 if it does not count), the rows that count, and their places."""
+        padding = None if padding_idx is None else as_int64(padding_idx, "padding_idx")
+        if fields is not None:
+            fields = _checked_fields(fields, n_rows)
+        rows, indices, positions = _kernels.resolve_ids(
+            ids, n_rows, outside, first_row, padding, fields, bags
+        )
+        if indices is not None:
+            return rows, indices, positions
+        position = first_refused(rows)
+        if fields is None:
+            raise out_of_range(ids, position, "ids", f"a table of {n_rows} rows")
+        field = (position if bags is None else bags[position]) % (len(fields) - 1)
+        raise out_of_range(
+            ids, position, "ids", f"field {field}, which has {fields[field + 1] - fields[field]} rows"
+        )
 
     def read(self, store: RowStore) -> np.ndarray:
         """The result of the lookup."""
@@ -74,68 +138,6 @@ def checked_dout(dout: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape != shape:
         raise ValueError(f"dout must have the output's shape {shape}, got {array.shape}")
     return array
-
-
-def planned_lookup(
-    table: ArrayLike | RowStore, ids: ArrayLike, **options: Any
-) -> tuple[np.ndarray, LookupPlan]:
-    """`embedding_lookup`, and the plan for its gradient. The options are those of `plan_lookup`."""
-    store = as_store(table)
-    plan = plan_lookup(store, ids, **options)
-    return plan.read(store), plan
-
-
-def plan_lookup(
-    store: RowStore,
-    ids: ArrayLike,
-    row_offset: int | None = None,
-    padding_idx: int | None = None,
-    wrap: bool = False,
-    fields: np.ndarray | None = None,
-) -> LookupPlan:
-    """Check the ids of a lookup and find their rows, without reading any.
-
-    With `wrap`, negative ids count from the end. With `fields`, the table is several tables stacked,
-    starting at those rows, and the last axis of `ids` has one id for each.
-    """
-    shape, ids = store.unsettled.shape, as_ids(ids)
-    if fields is not None and ids.shape[-1:] != (len(fields) - 1,):
-        raise ValueError(
-            f"ids must have one column for each of the {len(fields) - 1} fields, got shape {ids.shape}"
-        )
-    if row_offset is None:
-        outside, first_row = _WRAP_NEGATIVE if wrap else _REFUSE, 0
-    else:
-        outside, first_row = Outside.DROP, as_int64(row_offset, "row_offset", minimum=0)
-        if first_row + shape[0] > 2**63:
-            raise ValueError(f"row_offset is {first_row}, so the ids of {shape[0]} rows do not fit int64")
-    rows, indices, positions = resolve(ids, shape[0], padding_idx, fields, None, outside, first_row)
-    return LookupPlan(rows, indices, positions, shape, ids.shape + shape[1:])
-
-
-def resolve(
-    ids: np.ndarray,
-    n_rows: int,
-    padding_idx: Any,
-    fields: np.ndarray | None = None,
-    bags: np.ndarray | None = None,
-    outside: Outside = Outside.REFUSE,
-    first_row: int = 0,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """The row of every id (-1 if it does not count), the rows that count, and their places."""
-    padding = None if padding_idx is None else as_int64(padding_idx, "padding_idx")
-    if fields is not None:
-        fields = _checked_fields(fields, n_rows)
-    rows, indices, positions = _kernels.resolve_ids(ids, n_rows, outside, first_row, padding, fields, bags)
-    if indices is not None:
-        return rows, indices, positions
-    position = first_refused(rows)
-    if fields is None:
-        raise out_of_range(ids, position, "ids", f"a table of {n_rows} rows")
-    field = (position if bags is None else bags[position]) % (len(fields) - 1)
-    raise out_of_range(
-        ids, position, "ids", f"field {field}, which has {fields[field + 1] - fields[field]} rows"
-    )
 
 
 def _checked_fields(fields: np.ndarray, n_rows: int) -> np.ndarray:

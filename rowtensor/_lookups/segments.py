@@ -33,17 +33,17 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | Non
     >>> segment_sum([3.0, 8.0, 4.0, 1.0], [2, -1, 0, 2])
     array([4., 0., 4.])
     """
-    return planned_segments("sum", data, segment_ids, num_segments)[0]
+    return SegmentPlan.run("sum", data, segment_ids, num_segments)[0]
 
 
 def segment_mean(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> np.ndarray:
     """The mean of each segment, as in `segment_sum`. An empty segment is 0, and integers give float64."""
-    return planned_segments("mean", data, segment_ids, num_segments)[0]
+    return SegmentPlan.run("mean", data, segment_ids, num_segments)[0]
 
 
 def segment_prod(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> np.ndarray:
     """The product of each segment, as in `segment_sum`. An empty segment is 1."""
-    return planned_segments("prod", data, segment_ids, num_segments)[0]
+    return SegmentPlan.run("prod", data, segment_ids, num_segments)[0]
 
 
 def segment_max(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> np.ndarray:
@@ -51,7 +51,7 @@ def segment_max(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | Non
 
     An empty segment is the lowest finite value of the dtype.
     """
-    return planned_segments("max", data, segment_ids, num_segments)[0]
+    return SegmentPlan.run("max", data, segment_ids, num_segments)[0]
 
 
 def segment_min(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> np.ndarray:
@@ -59,32 +59,7 @@ def segment_min(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | Non
 
     An empty segment is the highest finite value of the dtype.
     """
-    return planned_segments("min", data, segment_ids, num_segments)[0]
-
-
-def planned_segments(
-    kind: str, data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None
-) -> tuple[np.ndarray, SegmentPlan]:
-    """The sum, mean, prod, max or min of each segment, and the plan for its gradient."""
-    data, ids = as_values(data, "data"), as_ids(segment_ids, "segment_ids")
-    if data.shape[: ids.ndim] != ids.shape:
-        raise ValueError(
-            f"segment_ids must have a prefix of the shape of data, {data.shape}, got {ids.shape}"
-        )
-    if kind in ("max", "min") and data.dtype.kind == "c":
-        raise TypeError(f"segment_{kind} needs real data, got dtype {data.dtype}")
-    if num_segments is None:
-        num_segments = int(ids.max(initial=-1)) + 1
-    count = as_int64(num_segments, "num_segments", minimum=0)
-    resolved, kept, _ = _kernels.resolve_ids(ids, count, Outside.DROP_NEGATIVE, 0, None, None, None)
-    if kept is None:
-        raise out_of_range(ids, first_refused(resolved), "segment_ids", f"num_segments = {count}")
-    if kind == "mean" and not is_inexact(data.dtype):
-        data = data.astype(np.float64)
-    elif kind == "sum" and data.dtype.kind == "b":
-        data = data.astype(np.int64)
-    plan = SegmentPlan(kind, resolved, kept, data.shape, (count, *data.shape[ids.ndim :]))
-    return plan.reduce(data.reshape(ids.size, *plan.out_shape[1:])), plan
+    return SegmentPlan.run("min", data, segment_ids, num_segments)[0]
 
 
 class SegmentPlan:
@@ -113,6 +88,31 @@ class SegmentPlan:
 
     def _divided_by_counts(self, x: np.ndarray) -> np.ndarray:
         return x / per_row(np.maximum(self.counts, 1), x.ndim).astype(x.dtype)
+
+    @staticmethod
+    def run(
+        kind: str, data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None
+    ) -> tuple[np.ndarray, SegmentPlan]:
+        """The sum, mean, prod, max or min of each segment, and the plan for its gradient."""
+        data, ids = as_values(data, "data"), as_ids(segment_ids, "segment_ids")
+        if data.shape[: ids.ndim] != ids.shape:
+            raise ValueError(
+                f"segment_ids must have a prefix of the shape of data, {data.shape}, got {ids.shape}"
+            )
+        if kind in ("max", "min") and data.dtype.kind == "c":
+            raise TypeError(f"segment_{kind} needs real data, got dtype {data.dtype}")
+        if num_segments is None:
+            num_segments = int(ids.max(initial=-1)) + 1
+        count = as_int64(num_segments, "num_segments", minimum=0)
+        resolved, kept, _ = _kernels.resolve_ids(ids, count, Outside.DROP_NEGATIVE, 0, None, None, None)
+        if kept is None:
+            raise out_of_range(ids, first_refused(resolved), "segment_ids", f"num_segments = {count}")
+        if kind == "mean" and not is_inexact(data.dtype):
+            data = data.astype(np.float64)
+        elif kind == "sum" and data.dtype.kind == "b":
+            data = data.astype(np.int64)
+        plan = SegmentPlan(kind, resolved, kept, data.shape, (count, *data.shape[ids.ndim :]))
+        return plan.reduce(data.reshape(ids.size, *plan.out_shape[1:])), plan
 
     def reduce(self, rows: np.ndarray) -> np.ndarray:
         """The forward pass, on data with one row for each id."""

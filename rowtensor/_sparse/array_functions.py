@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .._base.checks import as_int
+from .._base.dtypes import common_dtype
 from .base import SparseTensor
-from .elementwise import common_dtype, is_sparse, map_values, no_sparse_form
+from .elementwise import is_sparse, map_values, no_sparse_form
 from .moments import with_date
 
 

@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from .._base.checks import as_values
-from .._base.dtypes import accumulator, bfloat16, cast, has_kernel, is_floating, is_half
+from .._base.dtypes import (
+    PYTHON_NUMBERS,
+    accumulator,
+    cast,
+    common_dtype,
+    has_kernel,
+    is_floating,
+    is_half,
+)
 from .base import SparseTensor
 from .entries import Entries
 from .moments import Moment
-
-_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def no_sparse_form(what: str) -> TypeError:
@@ -27,22 +33,10 @@ def is_sparse(x: object) -> bool:
     return isinstance(x, SparseTensor)
 
 
-def common_dtype(*operands: Any) -> np.dtype:
-    """NumPy's promotion of arrays, sparse values and numbers, with bfloat16 treated as float16 is."""
-    kinds = [x if type(x) in _PYTHON_NUMBERS else x.dtype for x in operands]
-    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
-    if bfloat16 not in dtypes:
-        return np.result_type(*kinds)
-    result = np.result_type(*(np.float16 if isinstance(k, np.dtype) and k == bfloat16 else k for k in kinds))
-    if result != np.float16:
-        return result
-    return np.dtype(np.float32) if np.float16 in dtypes else bfloat16
-
-
 def apply(ufunc: np.ufunc, inputs: Sequence[Any], out: tuple | None = None, **options: Any) -> Any:
     """Call `ufunc` on operands of which some are sparse."""
     operands: list[Any] = [
-        x if type(x) in _PYTHON_NUMBERS or is_sparse(x) else as_values(x, "operand") for x in inputs
+        x if type(x) in PYTHON_NUMBERS or is_sparse(x) else as_values(x, "operand") for x in inputs
     ]
     if out is not None:
         if ufunc not in (np.add, np.subtract) or options or is_sparse(out[0]):
@@ -204,7 +198,7 @@ def _multiply(ufunc: np.ufunc, a: Any, b: Any) -> Any:
         return union._with_values(union._entries, product)
 
     sparse, factor = (a, b) if is_sparse(a) else (b, a)
-    is_number = type(factor) in _PYTHON_NUMBERS or factor.ndim == 0
+    is_number = type(factor) in PYTHON_NUMBERS or factor.ndim == 0
     if is_number and is_floating(sparse.dtype) and has_kernel(dtype) and (factor or ufunc is np.multiply):
         scale = float(factor) if ufunc is np.multiply else 1 / float(factor)
         if math.isfinite(scale):

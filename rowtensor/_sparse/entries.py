@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -63,6 +64,11 @@ class Entries:
         self.is_coalesced = is_coalesced
         # A cell, so that versions with another scale or source share the grouping whichever makes it.
         self._groups: list[_kernels.Groups | None] = [None]
+
+    @staticmethod
+    def of(tensor: Any) -> Entries:
+        """What a sparse value stores. Those of a COOTensor are a column, with a row for each element."""
+        return tensor._entries
 
     @property
     def count(self) -> int:

@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 
 from .. import _kernels
 from .._base.checks import as_values, checked_ids
-from .._base.dtypes import cast, has_kernel, is_inexact
+from .._base.dtypes import cast, common_dtype, has_kernel, is_inexact
 from .._base.memory import empty
 from .._kernels import gather
 from .base import MAX_LENGTH, SparseTensor, as_shape, borrowed_values, is_increasing, read_only
 from .coordinates import checked_coordinates, keys_of, ravel, resolve_shape, unravel
-from .elementwise import common_dtype
 from .entries import Entries
 from .groups import per_row, sum_groups
 from .moments import Moment, with_date
@@ -341,11 +340,6 @@ class COOTensor(SparseOperand):
         product = empty((matrix.shape[0], *dense.shape[1:]), dtype)
         sum_groups(bags, cast(dense, dtype), product)
         return product.reshape(shape)[()]
-
-
-def entries_of(tensor: SparseTensor) -> Entries:
-    """What a sparse value stores. Those of a COOTensor are a column, with a row for each element."""
-    return tensor._entries
 
 
 def from_entries(entries: Entries, like: SparseTensor | None = None) -> Any:

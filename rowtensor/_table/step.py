@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .._base import dense_cost
 from .._base.disk import scattered_access
-from .._base.warnings import WARNED_BYTES, warn_of_dense_cost
 from .._kernels import Update, apply_updates, rounding_key
 from .._rules import Rule
 from .._sparse.tensors import RowTensor
@@ -116,8 +116,8 @@ def _is_seen(store: RowStore, state: RowState, name: str) -> bool:
         why = "an array on another rank shares the memory of its replica"
     else:
         return False
-    if store.unsettled.nbytes >= WARNED_BYTES and not state.has_warned:
-        warn_of_dense_cost(
+    if store.unsettled.nbytes >= dense_cost.WARNED_BYTES and not state.has_warned:
+        dense_cost.warn(
             f"this step passes over the whole of {name} ({store.unsettled.nbytes >> 20} MiB), because {why}, "
             "which must not lag. Drop such arrays (a kept .data or state_dict(), or the one that the "
             "Parameter was made from). Or pass lazy=True, which moves only the listed rows, or "

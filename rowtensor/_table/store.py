@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,7 +53,6 @@ PLAIN = Layout()
 _SAMPLE_BYTES = 2**16
 LEAST_DEFERRED = 2**16  # elements; a sweep of fewer costs less than keeping a backlog
 _serial_numbers = itertools.count()
-unreplicated_stores: weakref.WeakSet[RowStore] = weakref.WeakSet()
 _shared_with_children: weakref.WeakSet[RowStore] = weakref.WeakSet()
 _read_log: ContextVar[list[RowStore] | None] = ContextVar("rowtensor_read_log", default=None)
 
@@ -81,6 +80,8 @@ class RowStore:
     whoever asks for the whole array, in any thread, first ends both.
     """
 
+    unreplicated: ClassVar[weakref.WeakSet[RowStore]] = weakref.WeakSet()  # all the sharded and local ones
+
     version = 0  # counts the writes
     loads = 0  # counts those that gave it other contents, which training did not lead to
     passes = 0  # counts the times that all rows had to catch up
@@ -96,6 +97,15 @@ class RowStore:
         self.layout, self.serial_number = layout, next(_serial_numbers)
         self.is_mapped = mapping_of(rows) is not None
 
+    @staticmethod
+    def of(table: ArrayLike | RowStore) -> RowStore:
+        """A store, or a store around an array. Either must have rows."""
+        if not isinstance(table, RowStore):
+            return RowStore(as_table(table))
+        if not table.unsettled.ndim:
+            as_table(table.unsettled)  # which raises
+        return table
+
     @property
     def layout(self) -> Layout:
         return self._layout
@@ -104,7 +114,7 @@ class RowStore:
     def layout(self, layout: Layout) -> None:
         self._layout = layout
         if layout.placement != "replicated":
-            unreplicated_stores.add(self)
+            self.unreplicated.add(self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,6 +134,17 @@ class RowStore:
         if self.backlog is not None:
             self.settle()
         return rows
+
+    @staticmethod
+    @contextmanager
+    def logging_reads() -> Iterator[list[RowStore]]:
+        """List the stores that the block reads whole, to learn which tables a user's `state_dict` holds."""
+        log: list[RowStore] = []
+        token = _read_log.set(log)
+        try:
+            yield log
+        finally:
+            _read_log.reset(token)
 
     def is_held(self) -> bool:
         """Whether someone else can reach the memory: through an array, another library or a file."""
@@ -177,6 +198,10 @@ class RowStore:
                     self.backlog = None
                     if self._last_settling is not None:
                         self._last_settling.detach()
+
+    def track_early_reads(self) -> None:
+        """Keep `early_reads` afresh from now on."""
+        self.early_reads = EarlyReads()
 
     def start_backlog(self, rule: Rule, state: RowState) -> None:
         """Begin to defer. Memory that outlasts this store gets its steps before it is left to others."""
@@ -325,26 +350,6 @@ def _settle_at_fork() -> None:
     os.register_at_fork(before=settle)
 
 
-@contextmanager
-def logging_reads() -> Iterator[list[RowStore]]:
-    """List the stores that the block reads whole, to learn which tables a user's `state_dict` holds."""
-    log: list[RowStore] = []
-    token = _read_log.set(log)
-    try:
-        yield log
-    finally:
-        _read_log.reset(token)
-
-
 def as_pairs(array: np.ndarray) -> np.ndarray:
     """A complex array as a real view with a last axis of two. A real one as it is."""
     return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
-
-
-def as_store(table: ArrayLike | RowStore) -> RowStore:
-    """A store, or a store around an array. Either must have rows."""
-    if not isinstance(table, RowStore):
-        return RowStore(as_table(table))
-    if not table.unsettled.ndim:
-        as_table(table.unsettled)  # which raises
-    return table

@@ -20,6 +20,17 @@ class StoredArray(np.ndarray):
     is_state = False
     entry: str | None = None  # its name in a keyed store's allocator, if it is from there
 
+    @staticmethod
+    def rows_of(store: RowStore) -> np.ndarray:
+        """The rows of `store`, for a state dict: the array itself, unless it has a layout to tell of."""
+        return store.read() if store.layout == PLAIN else stored_view(store.read(), store, False)
+
+    @staticmethod
+    def state_of(store: RowStore, array: np.ndarray) -> np.ndarray:
+        """An array of state for the rows of `store`, for a state dict."""
+        store.read()
+        return stored_view(array, store, True)
+
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, StoredArray) and source.shape == self.shape:
             self.layout = source.layout
@@ -32,17 +43,6 @@ class StoredArray(np.ndarray):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
-
-
-def stored_rows(store: RowStore) -> np.ndarray:
-    """The rows of `store`, for a state dict: the array itself, unless it has a layout to tell of."""
-    return store.read() if store.layout == PLAIN else stored_view(store.read(), store, False)
-
-
-def stored_state(store: RowStore, array: np.ndarray) -> np.ndarray:
-    """An array of state for the rows of `store`, for a state dict."""
-    store.read()
-    return stored_view(array, store, True)
 
 
 def stored_view(array: np.ndarray, store: RowStore, is_state: bool) -> StoredArray:

@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import (
-    WARNED_BYTES,
-    RunningSum,
-    accumulator,
-    entries_of,
-    warn_of_dense_cost,
-)
+from rowtensor.lowlevel import Entries, RunningSum, dense_cost, dtypes
 
 from ._dense import Scatter, assemble, cast, unbroadcast
 from ._fusing import fused
@@ -40,8 +34,8 @@ def densify(gradient: Any, op: str) -> Any:
 
 def _warn_if_large(shape: tuple[int, ...], dtype: np.dtype[Any], reason: str) -> None:
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes >= WARNED_BYTES:
-        warn_of_dense_cost(
+    if nbytes >= dense_cost.WARNED_BYTES:
+        dense_cost.warn(
             f"a sparse gradient of shape {shape} is made dense ({nbytes / 2**20:.0f} MiB): {reason}"
         )
 
@@ -91,7 +85,7 @@ class Sum(Accumulator):
 
     def __init__(self, node: Node, coalesce_from: float = math.inf) -> None:
         _, self.shape, self.dtype = node
-        self.wide = accumulator(self.dtype)
+        self.wide = dtypes.accumulator(self.dtype)
         self.dense: Any = None
         self.owns_dense = False
         self.traced: Any = None  # or lazy
@@ -163,7 +157,7 @@ class Sum(Accumulator):
             )
             sparse = cast_gradient(sparse, self.wide)
             if isinstance(sparse, RowTensor):
-                entries_of(sparse).add_into(self._buffer())
+                Entries.of(sparse).add_into(self._buffer())
             else:
                 self._add_dense(sparse.to_dense(), self.op)
         elif self.reached < math.prod(self.shape) * (

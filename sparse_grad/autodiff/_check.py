@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import as_int, finfo
+from rowtensor.lowlevel import as_int, dtypes
 
 from ._operand import plain
 from ._run import is_differentiable
@@ -39,7 +39,7 @@ def check_grads(
         raise TypeError("args must hold at least one floating or complex value")
 
     function = _with_dense_results(f)
-    eps = max((float(finfo(np.asarray(out).dtype).eps) for out in function(*args)), default=0.0)
+    eps = max((float(dtypes.finfo(np.asarray(out).dtype).eps) for out in function(*args)), default=0.0)
     eps = max(eps, float(np.finfo(np.float64).eps))
     step = eps ** (1 / 3) / 4 if step is None else step
     rtol = 2 * eps ** (1 / 3) if rtol is None else rtol

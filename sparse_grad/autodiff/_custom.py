@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import STORE_TYPES, RowStore, as_values, entries_of, locked
+from rowtensor.lowlevel import Entries, RowStore, as_values, locked
 
 from ._accumulate import cast_gradient
 from ._fusing import fusing
-from ._operand import Operand, is_traced, plain, resolve, source_of
+from ._operand import STORE_TYPES, Operand, is_traced, plain, resolve, source_of
 from ._recording import keeps_sparse, kept_settings, record_joint
 from ._results import detached
 from ._trace import handed_out, record
@@ -169,7 +169,7 @@ def grad_hook(x: Any, fn: Callable[[Any], Any]) -> Any:
         if is_transposing.get():  # a forward derivative has no gradient to show
             return gradient
         shown = detached(gradient)
-        if fusing.get() and type(shown) is RowTensor and not entries_of(shown).is_plain:
+        if fusing.get() and type(shown) is RowTensor and not Entries.of(shown).is_plain:
             shown = RowTensor(shown.indices, shown.values.copy(), shown.shape)  # to be written to, as unfused
         replacement = fn(shown)
         replacement = _taken_back(shown if replacement is None else replacement, "the result of fn")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowtensor import lowlevel
+from rowtensor.lowlevel import dtypes
 
 from ._operand import plain
 from ._recording import primitive, record_joint
@@ -23,7 +24,7 @@ def cast(x: Any, dtype: np.dtype[Any]) -> Any:
         return x
     if x.dtype.kind == "c" and dtype.kind != "c":
         return cast(x.real, dtype)
-    return lowlevel.cast(x, dtype) if isinstance(x, np.ndarray) and x.ndim else x.astype(dtype)
+    return dtypes.cast(x, dtype) if isinstance(x, np.ndarray) and x.ndim else x.astype(dtype)
 
 
 def conj(x: Any) -> Any:
@@ -42,7 +43,7 @@ def unbroadcast(gradient: Any, shape: tuple[int, ...], op: str) -> Any:
     if added < 0 or any(n not in (1, m) for n, m in zip(shape, gradient.shape[added:], strict=True)):
         raise ValueError(f"{op} gave a gradient of shape {gradient.shape} for a value of shape {shape}")
     axes = (*range(added), *(added + axis for axis, n in enumerate(shape) if n == 1))
-    return gradient.sum(axis=axes, dtype=lowlevel.accumulator(gradient.dtype)).reshape(shape)
+    return gradient.sum(axis=axes, dtype=dtypes.accumulator(gradient.dtype)).reshape(shape)
 
 
 class Scatter(NamedTuple):
@@ -111,7 +112,7 @@ def _flat_positions(shape: tuple[int, ...], axis: int, indices: np.ndarray) -> n
 
 def assemble(pieces: Sequence[Scatter], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """Return the sum of `pieces`, which may be traced, as one array."""
-    buffer = np.zeros(shape, lowlevel.accumulator(dtype))
+    buffer = np.zeros(shape, dtypes.accumulator(dtype))
     for piece in pieces:
         piece.add_into(buffer)
     places = [(piece.key, piece.may_repeat) for piece in pieces]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import Moment, RunningSum, entries_of, from_entries
+from rowtensor.lowlevel import Entries, Moment, RunningSum, from_entries
 
 from ._accumulate import Accumulator, Sum
 from ._tape import Node
@@ -44,5 +44,5 @@ def _dated(gradient: Any, shape: Any) -> Any:
         return make_sparse(np.arange(shape[0]), gradient, shape)
     rows = gradient.to_row_tensor()
     if type(rows) is RowTensor:
-        return from_entries(entries_of(rows).dated(shape.moment))
+        return from_entries(Entries.of(rows).dated(shape.moment))
     return make_sparse(rows.indices, rows.values, shape)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from rowtensor.lowlevel import STORE_TYPES
+from rowtensor.lowlevel import KeyedStore, RowStore
 
 from ._registry import Function
 from ._tree import map_tree
+
+# Testing an operand's type against these costs less than `isinstance`.
+STORE_TYPES = frozenset({RowStore, KeyedStore})
 
 
 class Operand:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowtensor.lowlevel import RowStore, is_inexact
+from rowtensor.lowlevel import RowStore, dtypes
 from sparse_grad import _migrations
 
 from ._array_like import DIRECT_OPERANDS, ArrayOperand
@@ -94,7 +94,7 @@ DIRECT_OPERANDS.add(Parameter)
 
 def _trainable(array: ArrayLike) -> np.ndarray:
     data = array if isinstance(array, np.memmap) else np.asarray(array)  # a memory map keeps its flush()
-    if not is_inexact(data.dtype):
+    if not dtypes.is_inexact(data.dtype):
         raise TypeError(f"a Parameter needs a floating or complex array, got dtype {data.dtype}")
     return data
 

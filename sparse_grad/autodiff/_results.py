@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import can_change, empty, entries_of, from_entries
+from rowtensor.lowlevel import Entries, can_change, empty, from_entries
 
 from ._operand import Operand
 from ._parameter import Parameter
@@ -22,7 +22,7 @@ def buffers_of(douts: Sequence[Any]) -> dict[int, bool]:
     """Whether each dout can change, by the `id` of its memory. Ask before a gradient holds that."""
     buffers = {}
     for dout in douts:
-        values = entries_of(dout).source if type(dout) in _STORED_SPARSE else dout
+        values = Entries.of(dout).source if type(dout) in _STORED_SPARSE else dout
         if isinstance(values, np.ndarray):
             buffers[id(values if values.base is None else _buffer_of(values))] = can_change(values)
     return buffers
@@ -57,7 +57,7 @@ def finished(found: list[Any], inputs: list[tuple[Any, Node | None]], douts: dic
 def detached(gradient: Any) -> Any:
     """Return a copy of a plain gradient, dense or sparse, in recycled memory. A traced one never changes."""
     if type(gradient) in _STORED_SPARSE:
-        entries = entries_of(gradient)
+        entries = Entries.of(gradient)
         return from_entries(entries.with_source(detached(entries.source)), like=gradient)
     if not isinstance(gradient, np.ndarray):
         return gradient
@@ -75,7 +75,7 @@ def _zero(source: Any, node: Node) -> Any:
 
 def _buffer_of(gradient: Any) -> np.ndarray:
     """Return the array of which the values are a view."""
-    array = gradient if isinstance(gradient, np.ndarray) else entries_of(gradient).source
+    array = gradient if isinstance(gradient, np.ndarray) else Entries.of(gradient).source
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
@@ -84,7 +84,7 @@ def _buffer_of(gradient: Any) -> np.ndarray:
 def _overlapping(found: list[Any], group: list[int]) -> list[int]:
     """Return those to copy so that the rest lie apart. After a concatenation they may all do so already."""
     overlapping, free_from = [], 0
-    for (start, stop), i in sorted((byte_bounds(entries_of(found[i]).source), i) for i in group):
+    for (start, stop), i in sorted((byte_bounds(Entries.of(found[i]).source), i) for i in group):
         if start < free_from:
             overlapping.append(i)
         else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import as_values, is_inexact
+from rowtensor.lowlevel import as_values, dtypes
 
 from ._backward import backward, send
 from ._fusing import fusing
@@ -28,7 +28,7 @@ Target = int | Parameter
 def is_differentiable(x: Any) -> bool:
     """Tell whether `x` is a dense floating or complex value."""
     if isinstance(x, np.ndarray | np.generic):
-        return is_inexact(x.dtype)
+        return dtypes.is_inexact(x.dtype)
     return isinstance(x, Operand | float | complex)
 
 

@@ -2,8 +2,6 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from rowtensor.lowlevel import Claim
-
 from ._array_like import ArrayOperand
 from ._registry import Function
 from ._tape import Node, Tape
@@ -17,7 +15,7 @@ class Trace:
     # Every Parameter that has been read, with its traced value, or None if it is a constant here.
     parameters: dict[Any, Traced | None]
     keyed: list[int]
-    claims: list[Claim]  # on the rows of keyed tables, to be given up if the differentiation fails
+    claims: list[Any]  # on the rows of keyed tables, to be given up if the differentiation fails
     def end(self) -> None: ...
     def follow(self, value: Any, is_exposed: bool = True) -> Any: ...
     def kept(self, value: Any) -> Any: ...

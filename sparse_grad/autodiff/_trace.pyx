@@ -15,11 +15,11 @@ from contextvars import ContextVar
 
 from numpy import generic, may_share_memory, ndarray
 
-from rowtensor.lowlevel import STORE_TYPES, KeyedStore, can_change
+from rowtensor.lowlevel import KeyedStore, can_change
 
 from ._array_like import DIRECT_OPERANDS, ArrayOperand
 from ._copies import Copies, probe_of
-from ._operand import Operand, Unevaluated
+from ._operand import STORE_TYPES, Operand, Unevaluated
 from ._tree import map_tree
 
 innermost = ContextVar("sparse_grad_trace", default=None)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowtensor import lowlevel
+from rowtensor.lowlevel import dtypes
 
 from ._group import Group
 from ._rounds import Plan, complete, even_counts, split, stacked, trade
@@ -34,18 +35,18 @@ class Reduction(NamedTuple):
         """Return the reduction of values of `dtype`."""
         if dtype.kind == "c" and op in ("max", "min"):
             raise TypeError(f"op {op!r} isn't defined for dtype {dtype}")
-        if op == "mean" and not lowlevel.is_inexact(dtype):
+        if op == "mean" and not dtypes.is_inexact(dtype):
             return cls(op, np.dtype(np.float64))
         if dtype.kind == "b" and op in ("sum", "prod"):
             return cls(op, np.dtype(np.int64))
-        if wire is None or not lowlevel.is_floating(dtype):
+        if wire is None or not dtypes.is_floating(dtype):
             return cls(op, dtype)
-        return cls(op, dtype, dtype if lowlevel.is_half(dtype) else wire)
+        return cls(op, dtype, dtype if dtypes.is_half(dtype) else wire)
 
     @property
     def accumulator(self) -> np.dtype:
         """The dtype of the arithmetic."""
-        return lowlevel.accumulator(self.dtype)
+        return dtypes.accumulator(self.dtype)
 
     @property
     def sent(self) -> np.dtype:
@@ -57,7 +58,7 @@ def contiguous(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """Return `array` in C order and native byte order, copied only if need be."""
     with np.errstate(over="ignore"):
         return np.asarray(
-            lowlevel.cast(array, np.dtype(array.dtype.name) if dtype is None else dtype), order="C"
+            dtypes.cast(array, np.dtype(array.dtype.name) if dtype is None else dtype), order="C"
         )
 
 
@@ -67,13 +68,13 @@ def fold(parts: Sequence[np.ndarray], reduction: Reduction, out: np.ndarray) -> 
     total = out if out.dtype == wide else np.empty(out.shape, wide)
     # Overflow and NaN are results here; a warning turned into an error would stop only some ranks.
     with np.errstate(all="ignore"):
-        so_far = lowlevel.cast(parts[0], wide)
+        so_far = dtypes.cast(parts[0], wide)
         for part in parts[1:]:
-            so_far = FOLDS[reduction.op](so_far, lowlevel.cast(part, wide), out=total)
+            so_far = FOLDS[reduction.op](so_far, dtypes.cast(part, wide), out=total)
         if reduction.op == "mean":
             so_far = np.divide(so_far, len(parts), out=total)
         if so_far is not out:
-            out[...] = lowlevel.cast(so_far, out.dtype)
+            out[...] = dtypes.cast(so_far, out.dtype)
     return out
 
 
@@ -99,4 +100,4 @@ def allreduce_array(group: Group, array: np.ndarray, reduction: Reduction) -> Pl
         shares = split(result, counts)
         yield from reduce_pieces(group, split(flat, counts), reduction, shares[group.rank])
         yield complete(group, shares)
-    return lowlevel.cast(result, reduction.dtype).reshape(array.shape)
+    return dtypes.cast(result, reduction.dtype).reshape(array.shape)

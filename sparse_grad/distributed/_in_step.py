@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import EarlyReads, RowStore, entries_of, locked
+from rowtensor.lowlevel import Entries, RowStore, locked
 from sparse_grad.autodiff import Parameter
 from sparse_grad.train._format import checksum_of
 
@@ -50,7 +50,7 @@ class Replicas:
             return None
         if reads.is_whole:
             return _READ_WHOLE
-        listed = entries_of(gradient).indices if type(gradient) is RowTensor else np.empty(0, np.int64)
+        listed = Entries.of(gradient).indices if type(gradient) is RowTensor else np.empty(0, np.int64)
         self._extra_rows[i] = reads.other_than(listed)
         return len(self._extra_rows[i]) or None
 
@@ -73,7 +73,7 @@ class Replicas:
         for i in unsure:
             number = _numbers_given[self._group] = _numbers_given.get(self._group, 0) + 1
             self._known[self._stores[i]] = number, self._stores[i].loads
-            self._stores[i].early_reads = EarlyReads()
+            self._stores[i].track_early_reads()
             for note in notes:
                 note[2].pop(str(i), None)  # they are equal after all
 
@@ -98,7 +98,7 @@ class Replicas:
                 if any(events):
                     store.settle(_gathered(self._group, self._extra_rows.get(i), events))
                 if reduced[i] is not None and not store.is_settled:  # the step may yet be skipped
-                    store.settle(entries_of(reduced[i].to_row_tensor()).indices)
+                    store.settle(Entries.of(reduced[i].to_row_tensor()).indices)
             if store.early_reads is not None:
                 store.early_reads.clear()
                 store.early_reads.is_reduced = True

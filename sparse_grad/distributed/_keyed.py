@@ -6,18 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor.lowlevel import (
-    KEYED_INIT,
-    MAX_CANDIDATES,
-    MAX_ROWS,
-    MIN_COUNT,
-    Layout,
-    Shard,
-    as_int,
-    as_keys,
-    distinct,
-    owners_of,
-)
+from rowtensor.lowlevel import KeyedStore, Layout, Shard, as_int
 from sparse_grad.nn._init import Init, Seed
 from sparse_grad.nn._keyed import KeyedLayer
 from sparse_grad.ops import embedding_lookup
@@ -54,12 +43,12 @@ class ShardedKeyedEmbedding(KeyedLayer):
         self,
         dim: int,
         *,
-        min_count: int = MIN_COUNT,
-        max_rows: int | None = MAX_ROWS,
-        init: Init = KEYED_INIT,
+        min_count: int = KeyedStore.MIN_COUNT,
+        max_rows: int | None = KeyedStore.MAX_ROWS,
+        init: Init = KeyedStore.INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
-        max_candidates: int = MAX_CANDIDATES,
+        max_candidates: int = KeyedStore.MAX_CANDIDATES,
         comm: Comm = None,
     ) -> None:
         group = group_of(comm)
@@ -128,9 +117,9 @@ class ShardedKeyedEmbedding(KeyedLayer):
             terms.same["the table, numbered in order of creation,"] = self._serial_number
             terms.same["training"] = self.training
             terms.own = self._is_trained()
-            keys = as_keys(keys)
-            unique, places = distinct(keys.ravel())
-            owners = owners_of(unique, group.size)
+            keys = KeyedStore.as_keys(keys)
+            unique, places = KeyedStore.distinct(keys.ravel())
+            owners = KeyedStore.owners_of(unique, group.size)
             by_owner = np.argsort(owners.astype(np.min_scalar_type(group.size)), kind="stable")
             asked = np.bincount(owners, minlength=group.size)
         answered = run(group, incoming_counts(group, asked))

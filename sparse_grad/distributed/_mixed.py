@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowtensor import COOTensor, RowTensor, lowlevel
-from rowtensor.lowlevel import Entries
+from rowtensor.lowlevel import Entries, dtypes
 from sparse_grad.autodiff._authoring import densify
 
 from ._agreement import agreement, common
@@ -104,7 +104,7 @@ def allreduce_values(
 
 def _as_array(value: Any, layout: Layout, op: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
-        return lowlevel.cast(value, layout.dtype)
+        return dtypes.cast(value, layout.dtype)
     if value is None or len(value.indices) == 0:
         return lowlevel.zeros(layout.shape, layout.dtype)
     return densify(value, f"the {op} over ranks, of which another has a dense value,")
@@ -115,8 +115,8 @@ def _as_entries(value: Any, layout: Layout) -> Entries:
     shape = layout.shape if layout.kind == ROWS else (math.prod(layout.shape),)
     if value is None:
         return Entries(np.empty(0, np.int64), shape[0], np.empty((0, *shape[1:]), layout.dtype))
-    entries = lowlevel.entries_of((value if layout.kind == ROWS else value.reshape(shape)).to_row_tensor())
-    if lowlevel.is_inexact(entries.dtype):
+    entries = Entries.of((value if layout.kind == ROWS else value.reshape(shape)).to_row_tensor())
+    if dtypes.is_inexact(entries.dtype):
         return entries
     return entries.summed()  # in the value's own integer type, as its dense equivalent is
 

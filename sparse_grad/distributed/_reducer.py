@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowtensor import COOTensor, RowTensor, lowlevel
-from rowtensor.lowlevel import as_values
+from rowtensor import COOTensor, RowTensor
+from rowtensor.lowlevel import as_values, dtypes
 from sparse_grad.autodiff import Gradients, Parameter
 from sparse_grad.train._spread import likely_placements
 
@@ -41,7 +41,7 @@ class GradReducer:
     ) -> None:
         self.mean = bool(mean)
         self.wire_dtype = None if wire_dtype is None else np.dtype(np.dtype(wire_dtype).name)
-        if self.wire_dtype is not None and not lowlevel.is_half(self.wire_dtype):
+        if self.wire_dtype is not None and not dtypes.is_half(self.wire_dtype):
             raise ValueError(f"wire_dtype must be float16, bfloat16 or None, got {self.wire_dtype}")
         self.algorithm = None if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
         self.comm = comm

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import as_values
+from rowtensor.lowlevel import as_values, dtypes
 from sparse_grad.autodiff._authoring import (
     TracedSparse,
     cast,
@@ -114,7 +114,7 @@ def _own_share(group: Group, g: Any, x: Any, op: str) -> Any:
     if op in _LINEAR:
         return g
     x = x if hasattr(x, "dtype") else np.asarray(x)
-    wide = lowlevel.accumulator(x.dtype)
+    wide = dtypes.accumulator(x.dtype)
     if op == "prod":
         # The product of the others: dividing the whole product by x would fail at zeros and on underflow.
         factors = _allgather(group, "the gradient of a product over ranks", np.expand_dims(x, 0))

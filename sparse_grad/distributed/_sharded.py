@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor.lowlevel import Entries, Layout, Shard, as_ids, as_int, planned_lookup, resolve_ids
+from rowtensor.lowlevel import Entries, Layout, LookupPlan, Shard, as_ids, as_int
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._authoring import is_sparse, keeps_sparse, make_sparse, select
 from sparse_grad.nn import Module
@@ -84,7 +84,7 @@ class ShardedTable(Module):
             terms.same["the shape of the table"] = [partition.n_rows, self.weight.shape[1]]
             terms.same["the table, numbered in order of creation,"] = self._serial_number
             ids = as_ids(ids, "ids")
-            _, counted, positions = resolve_ids(ids, partition.n_rows, self.padding_idx)
+            _, counted, positions = LookupPlan.resolve(ids, partition.n_rows, self.padding_idx)
             distinct, inverse = _unique(counted, partition.n_rows)
             owners = partition.owners(distinct)
             by_owner = np.argsort(owners.astype(np.min_scalar_type(group.size)), kind="stable")
@@ -118,7 +118,7 @@ def exchange_rows(
     """
     with collective(group, name) as call:
         call.operands.append(shard)
-        answers, plan = planned_lookup(shard._store, wanted, padding_idx=_PADDING)
+        answers, plan = LookupPlan.run(shard._store, wanted, padding_idx=_PADDING)
 
     @keeps_sparse  # the gradient lists every fetched row, so making it dense deserves no DensifyWarning
     def pullback(g: Any) -> list[Any]:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import Entries
+from rowtensor.lowlevel import Entries, dtypes
 
 from . import _cost
 from ._dense import Reduction
@@ -33,7 +33,7 @@ def allreduce_entries(
         indices, values = yield from _by_owner(group, local, counts, reduction)
     else:
         indices, values = yield from _by_table(group, local, reduction)
-    values = lowlevel.cast(values, reduction.dtype)
+    values = dtypes.cast(values, reduction.dtype)
     return Entries(indices, local.n_rows, values, is_coalesced=True, moment=local.moment)
 
 

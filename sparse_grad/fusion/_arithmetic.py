@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rowtensor.lowlevel import Opcode, cast
+from rowtensor.lowlevel import Opcode, dtypes
 
 from ._graph import (
     BOOL,
@@ -242,7 +242,7 @@ def _summing(averages: bool) -> Form:
         count = x.size // out.size
         if type(out) is Lazy:
             return converted(divide(out, count) if averages else out, dtype)
-        return cast(np.asarray(out / count if averages else out), dtype)[()]
+        return dtypes.cast(np.asarray(out / count if averages else out), dtype)[()]
 
     return reduce
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import STORE_TYPES, LookupPlan, RowStore
+from rowtensor.lowlevel import LookupPlan, RowStore
 from sparse_grad.autodiff._array_like import ArrayOperand
-from sparse_grad.autodiff._operand import Operand
+from sparse_grad.autodiff._operand import STORE_TYPES, Operand
 from sparse_grad.autodiff._registry import Function
 from sparse_grad.autodiff._tape import Node
 from sparse_grad.autodiff._trace import Trace, Traced, record

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import Opcode, bfloat16, can_change, empty
+from rowtensor.lowlevel import Opcode, can_change, dtypes, empty
 
 from ._lazy import Lazy, viewed
 from ._program import Region, Shape
@@ -18,7 +18,7 @@ BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float
 _FROM_AND_TO_FLOAT32 = {
     FLOAT64: (Opcode.FROM_FLOAT64, Opcode.TO_FLOAT64),
     np.dtype(np.float16): (Opcode.FROM_FLOAT16, Opcode.TO_FLOAT16),
-    bfloat16: (Opcode.FROM_BFLOAT16, Opcode.TO_BFLOAT16),
+    dtypes.bfloat16: (Opcode.FROM_BFLOAT16, Opcode.TO_BFLOAT16),
     BOOL: (Opcode.FROM_BOOL, Opcode.TO_BOOL),
 }
 STORABLE = frozenset({FLOAT32, *_FROM_AND_TO_FLOAT32})

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowtensor.lowlevel import SCRATCH, BlockProgram, Opcode, Place
+from rowtensor.lowlevel import Opcode, blocks
 
 Shape = tuple[int, ...]
 Region = tuple[tuple[int, int, int], ...]  # for each axis: start, step, length
@@ -31,10 +31,10 @@ class _Value(NamedTuple):
     shape: Shape
     itemsize: int
 
-    def at(self, *strides: int) -> Place:
-        return Place(self.array, self.offset, strides)
+    def at(self, *strides: int) -> blocks.Place:
+        return blocks.Place(self.array, self.offset, strides)
 
-    def place(self) -> Place:
+    def place(self) -> blocks.Place:
         """Return its place, in which it broadcasts along axes of length 1."""
         strides = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides[1:], strict=True)]
         return self.at(self.strides[0], *strides)
@@ -54,7 +54,9 @@ def _packed_strides(shape: Shape, itemsize: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def program_for(ops: tuple[ListedOp, ...], stored: tuple[int, ...]) -> tuple[BlockProgram, tuple[int, ...]]:
+def program_for(
+    ops: tuple[ListedOp, ...], stored: tuple[int, ...]
+) -> tuple[blocks.BlockProgram, tuple[int, ...]]:
     """Return a program, and the looked-up rows that it writes for the sake of a gradient.
 
     Its arrays are those of the "array" ops, then one for each `stored` op, then one for each of those.
@@ -96,7 +98,7 @@ class _Compiler:
             for op, shape, dtype, settings, _ in ops
             if op != "array" or settings[0]
         ]
-        self.program = BlockProgram(max(widths))
+        self.program = blocks.BlockProgram(max(widths))
         self.buffers: list[list[int]] = []  # bytes for each example, offset, and the last op that needs it
         values: list[_Value] = []
         for self.now, (op, shape, dtype, settings, numbers) in enumerate(ops):
@@ -120,7 +122,7 @@ class _Compiler:
         if buffer is None:
             self.buffers.append(buffer := [strides[0], self.program.reserve(strides[0]), until])
         buffer[2] = until
-        return _Value(SCRATCH, buffer[1], strides, shape, itemsize)
+        return _Value(blocks.SCRATCH, buffer[1], strides, shape, itemsize)
 
     def copy(self, out: _Value, x: _Value) -> _Value:
         self.program.add(Opcode.COPY, out.itemsize, out.shape, out.place(), x.place())

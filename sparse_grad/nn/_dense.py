@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowtensor.lowlevel import as_int, cast, is_floating
+from rowtensor.lowlevel import as_int, dtypes
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._authoring import resolve
 from sparse_grad.ops import relu
@@ -24,7 +24,7 @@ from ._module import Module
 
 def _floating_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     dtype = np.dtype(dtype)
-    if not is_floating(dtype):
+    if not dtypes.is_floating(dtype):
         raise TypeError(f"dtype must be floating, got {dtype}")
     return dtype
 
@@ -51,8 +51,8 @@ class Linear(Module):
     ) -> None:
         n_in, n_out = as_int(n_in, "n_in", minimum=1), as_int(n_out, "n_out", minimum=1)
         dtype, rng, bound = _floating_dtype(dtype), _generator(seed), 1 / math.sqrt(n_in)
-        self.weight = Parameter(cast(rng.uniform(-bound, bound, (n_in, n_out)), dtype))
-        self.bias = Parameter(cast(rng.uniform(-bound, bound, n_out), dtype)) if bias else None
+        self.weight = Parameter(dtypes.cast(rng.uniform(-bound, bound, (n_in, n_out)), dtype))
+        self.bias = Parameter(dtypes.cast(rng.uniform(-bound, bound, n_out), dtype)) if bias else None
 
     def forward(self, x: Any) -> Any:
         """Map `x` of shape (..., n_in) to (..., n_out)."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import as_int, cast, is_inexact
+from rowtensor.lowlevel import as_int, dtypes
 
 Init = float | Callable[[np.random.Generator, tuple[int, int]], ArrayLike]
 Seed = int | np.random.Generator | None
@@ -33,7 +33,7 @@ def new_table(
     `init` is the deviation of a normal distribution, or a function ``init(rng, shape)`` that draws a block.
     """
     rows, dim, dtype = as_int(rows, "rows", minimum=0), as_int(dim, "dim", minimum=1), np.dtype(dtype)
-    if not is_inexact(dtype):
+    if not dtypes.is_inexact(dtype):
         raise TypeError(f"dtype must be floating or complex, got {dtype}")
     entropy = _entropy(seed)
     draw = init if callable(init) else _normal(init)
@@ -58,7 +58,7 @@ def new_table(
         stop = bisect.bisect_left(keep, first + block_rows)
         if stop - filled < len(block):
             block = block[np.asarray(keep[filled:stop]) - first]
-        table[filled:stop] = cast(block, dtype)
+        table[filled:stop] = dtypes.cast(block, dtype)
         filled = stop
     return table
 

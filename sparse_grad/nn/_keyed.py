@@ -8,19 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rowtensor.lowlevel import (
-    KEYED_INIT,
-    MAX_CANDIDATES,
-    MAX_ROWS,
-    MIN_COUNT,
-    NO_ROW,
-    KeyedStore,
-    as_keys,
-    check_bag,
-    locked,
-    new_allocator,
-    no_rows,
-)
+from rowtensor.lowlevel import BagPlan, KeyedStore, locked
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._authoring import is_traced, plain
 from sparse_grad.autodiff._fusing import is_explaining
@@ -39,15 +27,15 @@ class KeyedLayer(Module):
         self,
         dim: int,
         *,
-        min_count: int = MIN_COUNT,
-        max_rows: int | None = MAX_ROWS,
-        init: Init = KEYED_INIT,
+        min_count: int = KeyedStore.MIN_COUNT,
+        max_rows: int | None = KeyedStore.MAX_ROWS,
+        init: Init = KeyedStore.INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
-        max_candidates: int = MAX_CANDIDATES,
+        max_candidates: int = KeyedStore.MAX_CANDIDATES,
     ) -> None:
-        self.weight = Parameter(no_rows(dim, dtype))
-        allocator = new_allocator(min_count, max_rows, max_candidates, init, seed)
+        self.weight = Parameter(KeyedStore.no_rows(dim, dtype))
+        allocator = KeyedStore.new_allocator(min_count, max_rows, max_candidates, init, seed)
         self.weight._store = KeyedStore(self.weight.data, allocator)
 
     def __len__(self) -> int:
@@ -63,7 +51,7 @@ class KeyedLayer(Module):
 
     def admit(self, keys: ArrayLike) -> None:
         """Count `keys`, and give rows to those that have occurred often enough, as training does."""
-        self._table.admit(as_keys(keys))
+        self._table.admit(KeyedStore.as_keys(keys))
 
     def remove(self, keys: ArrayLike) -> int:
         """Forget these keys and their counts, and return how many had a row."""
@@ -121,7 +109,8 @@ class KeyedEmbedding(KeyedLayer):
 
     def forward(self, keys: ArrayLike) -> Any:
         """Return the vectors of `keys`, in shape ``keys.shape + (dim,)``."""
-        return self._read(as_keys(keys), lambda rows: lookup(self.weight, rows, None, NO_ROW))
+        keys = KeyedStore.as_keys(keys)
+        return self._read(keys, lambda rows: lookup(self.weight, rows, None, KeyedStore.NO_ROW))
 
 
 class KeyedEmbeddingBag(KeyedLayer):
@@ -135,12 +124,12 @@ class KeyedEmbeddingBag(KeyedLayer):
         dim: int,
         *,
         mode: str = "sum",
-        min_count: int = MIN_COUNT,
-        max_rows: int | None = MAX_ROWS,
-        init: Init = KEYED_INIT,
+        min_count: int = KeyedStore.MIN_COUNT,
+        max_rows: int | None = KeyedStore.MAX_ROWS,
+        init: Init = KeyedStore.INIT,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
-        max_candidates: int = MAX_CANDIDATES,
+        max_candidates: int = KeyedStore.MAX_CANDIDATES,
     ) -> None:
         self.mode = checked_mode(mode)
         super().__init__(
@@ -155,7 +144,7 @@ class KeyedEmbeddingBag(KeyedLayer):
 
     def forward(self, keys: ArrayLike, offsets: ArrayLike | None = None, weights: Any = None) -> Any:
         """Return one vector for each bag: ``keys[offsets[b]:offsets[b + 1]]``, or a row of 2-D `keys`."""
-        keys = as_keys(keys)
-        check_bag(keys, offsets, self.mode, plain(weights))  # before any key is admitted
-        options = {"mode": self.mode, "weights": weights, "padding_idx": NO_ROW}
+        keys = KeyedStore.as_keys(keys)
+        BagPlan.check(keys, offsets, self.mode, plain(weights))  # before any key is admitted
+        options = {"mode": self.mode, "weights": weights, "padding_idx": KeyedStore.NO_ROW}
         return self._read(keys, lambda rows: bag(self.weight, rows, offsets, **options))

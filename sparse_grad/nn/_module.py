@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from rowtensor.lowlevel import KeyedStore, accumulator, as_values, locked, stored_rows, uninterrupted
+from rowtensor.lowlevel import KeyedStore, StoredArray, as_values, dtypes, locked, uninterrupted
 from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._tree import children, is_container_type, is_record
@@ -75,7 +75,9 @@ class Module:
                 state |= member._store.state_dict(name)
             else:
                 state[name] = (
-                    stored_rows(member._store) if isinstance(member, Parameter) else pack_state(member)
+                    StoredArray.rows_of(member._store)
+                    if isinstance(member, Parameter)
+                    else pack_state(member)
                 )
         return state
 
@@ -211,7 +213,7 @@ def _checked(name: str, member: Any, value: Any, own: _Extents) -> Any:
         value = np.concatenate([value, current[len(value) :]])
     if value.shape != current.shape and not _is_keyed(member):
         raise ValueError(f"{label} must have shape {current.shape}, got {value.shape}")
-    if not np.can_cast(accumulator(value.dtype), accumulator(current.dtype), "same_kind"):
+    if not np.can_cast(dtypes.accumulator(value.dtype), dtypes.accumulator(current.dtype), "same_kind"):
         raise TypeError(f"{label} has dtype {value.dtype}, which cannot be stored as {current.dtype}")
     if not is_parameter:
         return unpack_state(member, value.astype(np.uint8), label)

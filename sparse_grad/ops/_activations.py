@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from rowtensor.lowlevel import where_positive, worth_a_pass
+from rowtensor.lowlevel import layers
 from sparse_grad.autodiff._authoring import constant, plain, primitive
 
 from ._cumulative import carry_back
@@ -31,7 +31,9 @@ def rectified(x: Any, out: np.ndarray | None = None) -> Any:
 def relu_rule(out: Any, x: Any) -> Any:
     """Return ``max(x, 0)``. The gradient at 0 is 0."""
     result = constant(out)
-    return lambda g: where_positive(g, result) if worth_a_pass(g, result) else masked(g, result > 0)
+    return lambda g: (
+        layers.where_positive(g, result) if layers.worth_a_pass(g, result) else masked(g, result > 0)
+    )
 
 
 relu = primitive(rectified, "relu")(relu_rule)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import add_bias, column_sums, worth_a_pass
+from rowtensor.lowlevel import layers
 from sparse_grad.autodiff._authoring import cast, conj, plain, primitive, record
 
 from ._activations import rectified, relu_rule
@@ -19,8 +19,13 @@ def _product_plus_bias(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, rectify: bool
 ) -> np.ndarray:
     out = product(x, weight)
-    if bias is not None and worth_a_pass(out) and bias.dtype == out.dtype and bias.shape == out.shape[1:]:
-        add_bias(out, bias, rectify)
+    if (
+        bias is not None
+        and layers.worth_a_pass(out)
+        and bias.dtype == out.dtype
+        and bias.shape == out.shape[1:]
+    ):
+        layers.add_bias(out, bias, rectify)
         return out
     if bias is not None:
         out += bias
@@ -33,7 +38,7 @@ def _affine(out: Any, x: Any, weight: Any, bias: Any, rectify: bool) -> Any:
     return (
         lambda g: product(packed(g), conj(weight).T),
         lambda g: product(conj(x).T, packed(g)),
-        lambda g: column_sums(g) if worth_a_pass(g) else np.ones(len(g), g.dtype) @ packed(g),
+        lambda g: layers.column_sums(g) if layers.worth_a_pass(g) else np.ones(len(g), g.dtype) @ packed(g),
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowtensor.lowlevel import as_store, plan_lookup, planned_bag
+from rowtensor.lowlevel import BagPlan, LookupPlan, RowStore
 from sparse_grad.autodiff._authoring import (
     Scatter,
     assemble,
@@ -47,9 +47,9 @@ def lookup(
     wrap: bool = False,
     fields: np.ndarray | None = None,
 ) -> Any:
-    """As `embedding_lookup`, with all the options of `plan_lookup`."""
-    store = as_store(source_of(table))
-    plan = plan_lookup(store, ids, row_offset, padding_idx, wrap, fields)
+    """As `embedding_lookup`, with all the options of `LookupPlan.of`."""
+    store = RowStore.of(source_of(table))
+    plan = LookupPlan.of(store, ids, row_offset, padding_idx, wrap, fields)
 
     def pullback(g: Any) -> Any:
         if type(g) is np.ndarray:
@@ -84,8 +84,8 @@ def embedding_bag(
 def bag(
     table: Any, ids: ArrayLike, offsets: ArrayLike | None, *, mode: str, weights: Any, **options: Any
 ) -> Any:
-    """As `embedding_bag`, with all the options of `planned_bag`."""
-    out, plan = planned_bag(source_of(table), ids, offsets, mode=mode, weights=plain(weights), **options)
+    """As `embedding_bag`, with all the options of `BagPlan.run`."""
+    out, plan = BagPlan.run(source_of(table), ids, offsets, mode=mode, weights=plain(weights), **options)
     weights = weights if is_traced(weights) else None  # constant ones are in the plan
 
     def rule(out: Any, table: Any, weights: Any) -> Any:

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import accumulator, as_ids, as_int, checked_ids
+from rowtensor.lowlevel import as_ids, as_int, checked_ids, dtypes
 from sparse_grad.autodiff._authoring import cast, plain, record, select
 
 from ._arithmetic import unchanged
@@ -69,9 +69,9 @@ def gather_nd(x: Any, indices: ArrayLike) -> Any:
 def _writable_copy(x: Any, other: Any, *, widen: bool = False) -> tuple[np.ndarray, np.dtype[Any]]:
     """Return a copy of `x` and the result's dtype: that of `x`, unless `other` is of a higher kind."""
     dtype = x.dtype
-    if not np.can_cast(accumulator(other.dtype), accumulator(dtype), "same_kind"):
-        dtype = np.result_type(accumulator(dtype), accumulator(other.dtype))
-    return np.array(plain(x), accumulator(dtype) if widen else dtype, order="C"), dtype
+    if not np.can_cast(dtypes.accumulator(other.dtype), dtypes.accumulator(dtype), "same_kind"):
+        dtype = np.result_type(dtypes.accumulator(dtype), dtypes.accumulator(other.dtype))
+    return np.array(plain(x), dtypes.accumulator(dtype) if widen else dtype, order="C"), dtype
 
 
 def index_add(x: Any, indices: ArrayLike, updates: Any) -> Any:

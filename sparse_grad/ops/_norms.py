@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from rowtensor.lowlevel import accumulator, bfloat16
+from rowtensor.lowlevel import dtypes
 from sparse_grad.autodiff._authoring import cast, implements, is_sparse, make_sparse, plain, primitive
 
 from ._sums import spread
@@ -28,7 +28,7 @@ def _p_norm(out: Any, x: Any, axis: Any, keepdims: bool, p: float) -> Any:
 
 def _promoted(x: Any) -> Any:
     """NumPy's norms don't know bfloat16 as a floating type, and compute it in float64."""
-    return cast(x, np.dtype(np.float64)) if x.dtype == bfloat16 else x
+    return cast(x, np.dtype(np.float64)) if x.dtype == dtypes.bfloat16 else x
 
 
 @implements(np.linalg.vector_norm)
@@ -95,7 +95,7 @@ def clip_by_norm(x: Any, max_norm: Any, axis: int | tuple[int, ...] | None = Non
     if is_sparse(x):
         if axis is not None and x.indices.ndim != 1:
             raise TypeError(f"a COOTensor is clipped as a whole, got axis={axis}; use .to_row_tensor()")
-        summed = x.astype(accumulator(x.dtype)).coalesce()
+        summed = x.astype(dtypes.accumulator(x.dtype)).coalesce()
         values = narrow(clip_by_norm(summed.values, limit, axis), x.dtype)
         return make_sparse(summed.indices, values, x.shape).coalesce()
     x = as_inexact(x, "x")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import rowtensor as rt
-from rowtensor.lowlevel import SegmentPlan, accumulator, planned_segments
+from rowtensor.lowlevel import SegmentPlan, dtypes
 from sparse_grad.autodiff._authoring import cast, is_traced, kept, plain, record, resolve, select
 
 
@@ -47,7 +47,7 @@ def _reduce(kind: str, data: Any, segment_ids: ArrayLike, num_segments: int | No
     if not is_traced(data):
         return getattr(rt, name)(data, segment_ids, num_segments)
     values = plain(data) if kind in ("sum", "mean") else kept(data)  # the other plans read them again
-    out, plan = planned_segments(kind, values, segment_ids, num_segments)
+    out, plan = SegmentPlan.run(kind, values, segment_ids, num_segments)
 
     def rule(out: Any, data: Any) -> Any:
         factors = data if kind == "prod" else None  # only a product's slopes vary with the data
@@ -78,7 +78,7 @@ def _products_of_others(data: Any, plan: SegmentPlan) -> Any:
     derivatives of every order are exact at zeros.
     """
     ids = plan.ids
-    rows = cast(data, accumulator(data.dtype)).reshape(len(ids), *plan.out_shape[1:])
+    rows = cast(data, dtypes.accumulator(data.dtype)).reshape(len(ids), *plan.out_shape[1:])
     order = np.argsort(ids, kind="stable")
     order = order[ids[order] >= 0]
     longest = plan.counts.max(initial=0)

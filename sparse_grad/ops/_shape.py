@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rowtensor import COOTensor, RowTensor, lowlevel
-from rowtensor.lowlevel import as_array, entries_of, from_entries, is_inexact
+from rowtensor.lowlevel import Entries, as_array, dtypes, from_entries
 from sparse_grad.autodiff._authoring import (
     Joint,
     cast,
@@ -47,7 +47,7 @@ def _reshape_sparse(g: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(g, COOTensor):
         return g.reshape(shape)
     if isinstance(g, RowTensor):
-        entries = entries_of(g)  # a bag's gradient stays unexpanded
+        entries = Entries.of(g)  # a bag's gradient stays unexpanded
         return from_entries(entries.with_source(entries.source.reshape(len(entries.source), *shape[1:])))
     if g.indices.ndim == 1:
         return make_sparse(g.indices, g.values.reshape(len(g.indices), *shape[1:]), shape)
@@ -148,7 +148,7 @@ def _cast_plain(x: Any, dtype: np.dtype[Any]) -> Any:
 @implements(np.astype)
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     dtype = np.dtype(dtype)
-    return _converted(x, dtype, copy) if is_inexact(dtype) else plain(x).astype(dtype)
+    return _converted(x, dtype, copy) if dtypes.is_inexact(dtype) else plain(x).astype(dtype)
 
 
 def worth_recycling(shape: Sequence[int], *operands: np.ndarray) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import Entries, accumulator, as_store, entries_of, from_entries, planned_bag
+from rowtensor.lowlevel import BagPlan, Entries, RowStore, dtypes, from_entries
 from sparse_grad.autodiff._authoring import is_sparse, is_traced, make_sparse, select
 
 _MOST_PLANS = 8  # each takes up to 40 bytes an entry, and a program may hold all its batches as matrices
@@ -31,7 +31,7 @@ class Plan:
 
     def multiply(self, table: Any) -> np.ndarray:
         """Return the product with an array or a RowStore."""
-        store = as_store(table)
+        store = RowStore.of(table)
         with store.reading(self.bags.indices):
             return self.bags.pool(store.unsettled)  # type: ignore[no-any-return]
 
@@ -41,7 +41,7 @@ class Plan:
         if is_traced(g):
             weights = bags.weights.reshape(-1, *[1] * (g.ndim - 1))
             return make_sparse(bags.indices, select(g, bags.bags) * weights, bags.table_shape)
-        entries = entries_of(bags.gradient(g))
+        entries = Entries.of(bags.gradient(g))
         if self._entries is None:
             self._entries = entries.with_source(np.empty((len(g), 0)))
         return _compact(self._entries.with_source(entries.source))
@@ -51,7 +51,7 @@ def _compact(entries: Entries) -> RowTensor:
     """Sum the entries if they outnumber the rows: joined to another gradient, they would be grouped anew."""
     if entries.count < _SUM_FROM * entries.n_rows:
         return from_entries(entries)
-    sums = entries.summed(accumulator(entries.dtype))
+    sums = entries.summed(dtypes.accumulator(entries.dtype))
     return from_entries(
         Entries(sums.indices, sums.n_rows, sums.source, dtype=entries.dtype, is_coalesced=True)
     )
@@ -77,7 +77,7 @@ def planned_product(a: Any, use: tuple[Any, ...], table: Any, rows: Callable[[],
         out = kept.plan.multiply(table)
     else:
         columns, offsets, weights = rows()
-        out, bags = planned_bag(table, columns, offsets, weights=weights)
+        out, bags = BagPlan.run(table, columns, offsets, weights=weights)
         forget = _kept.pop  # the module's names may be gone when the callback runs at exit
         kept = _Kept(weakref.ref(a, lambda _: forget(key, None)), checksum, Plan(bags))
     _kept[key] = kept

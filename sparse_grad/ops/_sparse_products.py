@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import common_dtype
+from rowtensor.lowlevel import dtypes
 from sparse_grad.autodiff._authoring import (
     TracedSparse,
     cast,
@@ -61,7 +61,7 @@ def _matmul(a: Any, b: Any) -> Any:
     if dense.ndim not in (1, 2):
         raise ValueError(f"@ multiplies a sparse matrix by a vector or a matrix, got shape {dense.shape}")
     product = _product(sparse, dense.T, True).T if is_reflected else _product(sparse, dense, False)
-    return cast(product, common_dtype(sparse, dense))
+    return cast(product, dtypes.common_dtype(sparse, dense))
 
 
 def _check_matrix(a: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import accumulator, is_half
+from rowtensor.lowlevel import dtypes
 from sparse_grad.autodiff._authoring import cast, implements, is_traced, primitive
 
 from ._support import entries_where, masked, narrow, widen
@@ -32,9 +32,11 @@ def spread(g: Any, shape: tuple[int, ...], axis: Any = None, keepdims: bool = Fa
 def _widening(method: str) -> Any:
     def forward(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
         result_dtype = a.dtype if dtype is None else np.dtype(dtype)
-        if not is_half(result_dtype):
+        if not dtypes.is_half(result_dtype):
             return getattr(a, method)(axis, dtype, keepdims=keepdims)
-        return getattr(a, method)(axis, accumulator(result_dtype), keepdims=keepdims).astype(result_dtype)
+        return getattr(a, method)(axis, dtypes.accumulator(result_dtype), keepdims=keepdims).astype(
+            result_dtype
+        )
 
     return forward
 
@@ -50,7 +52,7 @@ def _mean(out: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bo
     shape = a.shape
     count = max(a.size // max(out.size, 1), 1)
     # A count above 65504 would be infinite in float16.
-    return lambda g: spread(cast(g, accumulator(g.dtype)) / count, shape, axis, keepdims)
+    return lambda g: spread(cast(g, dtypes.accumulator(g.dtype)) / count, shape, axis, keepdims)
 
 
 @implements(np.sum)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import accumulator, is_half, is_inexact
+from rowtensor.lowlevel import dtypes
 from sparse_grad.autodiff._authoring import cast, plain, primitive, record
 
 from ._shape import as_operand
@@ -45,7 +45,7 @@ def divide_or_zero(numerator: Any, denominator: Any) -> Any:
 def as_inexact(x: Any, name: str) -> Any:
     """Return `x` as a floating or complex array, traced or not. Integers become float64."""
     x = as_operand(x)
-    if is_inexact(x.dtype):
+    if dtypes.is_inexact(x.dtype):
         return x
     if x.dtype.kind not in "biu":
         raise TypeError(f"{name} must hold numbers, got dtype {x.dtype}")
@@ -62,12 +62,12 @@ def as_floating(x: Any, name: str) -> Any:
 
 def widen(x: Any) -> Any:
     """Return half-precision values in float32, and others as they are."""
-    return cast(x, accumulator(x.dtype)) if is_half(x.dtype) else x
+    return cast(x, dtypes.accumulator(x.dtype)) if dtypes.is_half(x.dtype) else x
 
 
 def narrow(result: Any, dtype: np.dtype[Any]) -> Any:
     """Undo `widen` for a result that was computed from values of `dtype`."""
-    return cast(result, dtype) if is_half(dtype) else result
+    return cast(result, dtype) if dtypes.is_half(dtype) else result
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:

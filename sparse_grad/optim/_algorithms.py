@@ -1,8 +1,8 @@
 """The optimizers' public signatures. Each names its algorithm, which `rowtensor` describes once."""
 
-from rowtensor.lowlevel import Directory, arguments_of, rules
+from rowtensor.lowlevel import arguments_of, rules
 
-from ._arguments import Params
+from ._arguments import Directory, Params
 from ._optimizer import Optimizer
 from ._settings import LearningRate
 

@@ -1,16 +1,18 @@
 """Bring what users pass to an optimizer, Parameters and gradients, into one form."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import as_values, cast, is_half, is_inexact
+from rowtensor.lowlevel import as_values, dtypes
 from sparse_grad.autodiff import Gradients, Parameter
 from sparse_grad.autodiff._transforms import _is_module
 
+Directory = str | os.PathLike[str] | None
 Params = Any  # a Parameter, a Module, or an iterable of those or of groups
 Group = tuple[list[Parameter], dict[str, Any]]  # its Parameters, and its other keys
 
@@ -67,14 +69,16 @@ def as_gradient(grad: Any, name: str) -> np.ndarray | RowTensor:
         grad = widened(grad).to_row_tensor()
     elif not isinstance(grad, RowTensor):
         grad = as_values(grad, f"the gradient of {name}")
-    return grad if is_inexact(grad.dtype) else grad.astype(np.float64)
+    return grad if dtypes.is_inexact(grad.dtype) else grad.astype(np.float64)
 
 
 def widened(grad: Any) -> Any:
     """A half-precision gradient in float32, so that its duplicates add up in that. Others as they are."""
-    if not is_half(grad.dtype):
+    if not dtypes.is_half(grad.dtype):
         return grad
-    return cast(grad, np.dtype(np.float32)) if isinstance(grad, np.ndarray) else grad.astype(np.float32)
+    return (
+        dtypes.cast(grad, np.dtype(np.float32)) if isinstance(grad, np.ndarray) else grad.astype(np.float32)
+    )
 
 
 def _listed(params: Params) -> list[Any]:

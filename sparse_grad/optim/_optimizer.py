@@ -10,21 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import (
-    Directory,
-    RowState,
-    RowStore,
-    Rule,
-    Step,
-    locked,
-    rules,
-    stored_state,
-    uninterrupted,
-)
+from rowtensor.lowlevel import RowState, RowStore, Rule, Step, StoredArray, locked, rules, uninterrupted
 from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
 
-from ._arguments import Params, as_gradient, describe, in_order, parse_groups
+from ._arguments import Directory, Params, as_gradient, describe, in_order, parse_groups
 from ._saved import (
     as_count,
     as_fingerprints,
@@ -221,7 +211,7 @@ class Optimizer(ABC):  # noqa: B024
         """
         with locked(stores := self._stores):
             arrays = {
-                f"{i}.{slot}": stored_state(stores[i], array)
+                f"{i}.{slot}": StoredArray.state_of(stores[i], array)
                 for i, state in enumerate(self.state)
                 for slot, array in state.items()
             }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowtensor.lowlevel import as_int, is_floating
+from rowtensor.lowlevel import as_int, dtypes
 from sparse_grad.autodiff import Parameter
 
 from ._arguments import describe
@@ -37,7 +37,7 @@ def check_outline(state: Any, kind: str) -> None:
 
 def as_state_like(array: np.ndarray, saved: Any, key: str) -> np.ndarray:
     saved = np.asanyarray(saved)
-    if not is_floating(saved.dtype):
+    if not dtypes.is_floating(saved.dtype):
         raise TypeError(f"state {key!r} must be floating, got {saved.dtype}")
     if saved.shape != array.shape:
         raise ValueError(f"state {key!r} has shape {saved.shape}, expected {array.shape}")

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rowtensor.lowlevel import BestItems, RowLists, Sketch
+from rowtensor.lowlevel import factors
 
 from ._blas import in_blocks
 
@@ -93,7 +93,7 @@ def best_items(
 
     def rank(block: slice) -> None:
         some = queries[block]
-        kept = BestItems(_lists(excluded, owners[block], len(items)), k, queries.dtype)
+        kept = factors.BestItems(_lists(excluded, owners[block], len(items)), k, queries.dtype)
         width = _BLOCK_SCORES // max(len(some), 1 if items.dtype == queries.dtype else items.shape[1])
         for first in range(0, len(items), width):
             part = slice(first, first + width)
@@ -118,7 +118,7 @@ def best_items(
 def best_for_one(
     query: np.ndarray,
     items: np.ndarray,
-    sketch: Sketch,
+    sketch: factors.Sketch,
     k: int,
     excluded: scipy.sparse.csr_array | None,
     rows: np.ndarray,
@@ -132,7 +132,7 @@ def best_for_one(
         return scores if bias is None else scores + bias[part]
 
     bounds, met = adjusted(sketch.upper_bounds(query[0]), slice(None)), _lists(excluded, rows, len(items))
-    likely = BestItems(met, 4 * k + 32, np.float32)
+    likely = factors.BestItems(met, 4 * k + 32, np.float32)
     if likely.offer(bounds[None]):
         (found,), (their_bounds,) = likely.result()
         found = np.sort(found[found >= 0])
@@ -143,11 +143,11 @@ def best_for_one(
     return best_items(query, items, k, excluded, rows=rows, scale=scale, bias=bias)
 
 
-def _lists(matrix: scipy.sparse.csr_array | None, rows: np.ndarray, n_items: int) -> RowLists:
+def _lists(matrix: scipy.sparse.csr_array | None, rows: np.ndarray, n_items: int) -> factors.RowLists:
     if matrix is None:
-        return RowLists(np.zeros(len(rows) + 1, np.int64), [], n_items)
+        return factors.RowLists(np.zeros(len(rows) + 1, np.int64), [], n_items)
     if len(rows) == 1:  # SciPy's indexing would take a tenth of the whole query
         items = matrix.indices[matrix.indptr[rows[0]] : matrix.indptr[rows[0] + 1]]
-        return RowLists([0, len(items)], items, n_items)
+        return factors.RowLists([0, len(items)], items, n_items)
     part = matrix[rows]
-    return RowLists(part.indptr, part.indices, n_items)
+    return factors.RowLists(part.indptr, part.indices, n_items)

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowtensor.lowlevel import bfloat16
+from rowtensor.lowlevel import dtypes
 
 KERNEL_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
     torch.float16: np.dtype(np.float16),
-    torch.bfloat16: bfloat16,
+    torch.bfloat16: dtypes.bfloat16,
 }
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -26,12 +26,12 @@ def check_cpu(tensor: Tensor, name: str) -> None:
 def as_array(tensor: Tensor) -> np.ndarray:
     """View a CPU tensor. Don't keep the view: `share_memory_` frees the memory under it."""
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(bfloat16)
+        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(dtypes.bfloat16)
     return tensor.numpy(force=True)
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
     """View a writable array."""
-    if array.dtype == bfloat16:
+    if array.dtype == dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowtensor.lowlevel import Entries, RowStore, entries_of, planned_bag, planned_lookup
+from rowtensor.lowlevel import BagPlan, Entries, LookupPlan, RowStore
 
 from ._arrays import as_array, as_tensor
 from ._gradients import sparse_gradient
@@ -33,7 +33,7 @@ class Lookup(torch.autograd.Function):
         wraps: bool,
         sparse: bool,
     ) -> Tensor:
-        out, plan = planned_lookup(store, ids, wrap=wraps)
+        out, plan = LookupPlan.run(store, ids, wrap=wraps)
         ctx.saved = target, plan.table_shape, plan.indices, padding_idx, by_frequency, sparse
         return as_tensor(out)
 
@@ -84,7 +84,7 @@ class Bag(torch.autograd.Function):
         sparse: bool,
     ) -> Tensor:
         weights = None if sample_weights is None else as_array(sample_weights)
-        out, plan = planned_bag(store, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
+        out, plan = BagPlan.run(store, ids, offsets, mode=mode, weights=weights, padding_idx=padding_idx)
         ctx.saved = target, sample_weights, plan, sparse
         if table is not None:
             ctx.save_for_backward(table)
@@ -96,7 +96,7 @@ class Bag(torch.autograd.Function):
         source = as_array(_strided(dout))
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
-            gradients[0] = _table_gradient(entries_of(plan.gradient(source)), target, dout.dtype, sparse)
+            gradients[0] = _table_gradient(Entries.of(plan.gradient(source)), target, dout.dtype, sparse)
         if ctx.needs_input_grad[1]:
             gradients[1] = as_tensor(plan.weights_gradient(as_array(ctx.saved_tensors[0]), source))
         if torch.is_grad_enabled():

@@ -11,21 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rowtensor.lowlevel import (
-    KEYED_INIT,
-    MAX_CANDIDATES,
-    MAX_ROWS,
-    MIN_COUNT,
-    NO_ROW,
-    KeyedStore,
-    as_keys,
-    check_bag,
-    entries_of,
-    new_allocator,
-    no_rows,
-    planned_bag,
-    planned_lookup,
-)
+from rowtensor.lowlevel import BagPlan, Entries, KeyedStore, LookupPlan
 from sparse_grad import _migrations
 
 from ._arrays import KERNEL_DTYPES, as_array, as_tensor, check_cpu
@@ -51,12 +37,12 @@ class KeyedLayer(nn.Module):
         self,
         dim: int,
         *,
-        min_count: int = MIN_COUNT,
-        max_rows: int | None = MAX_ROWS,
-        init: Init = KEYED_INIT,
+        min_count: int = KeyedStore.MIN_COUNT,
+        max_rows: int | None = KeyedStore.MAX_ROWS,
+        init: Init = KeyedStore.INIT,
         dtype: torch.dtype | None = None,
         seed: int | np.random.Generator | None = None,
-        max_candidates: int = MAX_CANDIDATES,
+        max_candidates: int = KeyedStore.MAX_CANDIDATES,
     ) -> None:
         super().__init__()
         dtype = torch.get_default_dtype() if dtype is None else dtype
@@ -64,8 +50,8 @@ class KeyedLayer(nn.Module):
             raise TypeError(f"dtype must be one of {', '.join(map(str, KERNEL_DTYPES))}, got {dtype!r}")
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        allocator = new_allocator(min_count, max_rows, max_candidates, init, seed)
-        self.weight = KeyedWeight(TensorStore(no_rows(dim, KERNEL_DTYPES[dtype]), allocator))
+        allocator = KeyedStore.new_allocator(min_count, max_rows, max_candidates, init, seed)
+        self.weight = KeyedWeight(TensorStore(KeyedStore.no_rows(dim, KERNEL_DTYPES[dtype]), allocator))
 
     def __len__(self) -> int:
         return len(self._store().allocator)
@@ -117,7 +103,7 @@ class KeyedLayer(nn.Module):
             ledger.release_if_dropped(weight)
             admitted = ledger.lookups.admit(store, keys)
         with store.finding(keys) if admitted is None else nullcontext(admitted.rows) as rows:
-            out, plan = read(store, rows, padding_idx=NO_ROW)
+            out, plan = read(store, rows, padding_idx=KeyedStore.NO_ROW)
         if collector is None and sample_weights is None:
             return as_tensor(out)
         return _Read.apply(collector, sample_weights, ledger, out, plan, admitted)
@@ -168,7 +154,7 @@ class KeyedEmbedding(KeyedLayer):
     @also_runtime_errors
     def forward(self, input: Keys) -> Tensor:
         """Return the vectors of these integers or texts, with shape `(*input.shape, dim)`."""
-        return self._read(_keys(input), planned_lookup)
+        return self._read(_keys(input), LookupPlan.run)
 
 
 class KeyedEmbeddingBag(KeyedLayer):
@@ -180,14 +166,14 @@ class KeyedEmbeddingBag(KeyedLayer):
         *,
         mode: str = "sum",
         include_last_offset: bool = False,
-        min_count: int = MIN_COUNT,
-        max_rows: int | None = MAX_ROWS,
-        init: Init = KEYED_INIT,
+        min_count: int = KeyedStore.MIN_COUNT,
+        max_rows: int | None = KeyedStore.MAX_ROWS,
+        init: Init = KeyedStore.INIT,
         dtype: torch.dtype | None = None,
         seed: int | np.random.Generator | None = None,
-        max_candidates: int = MAX_CANDIDATES,
+        max_candidates: int = KeyedStore.MAX_CANDIDATES,
     ) -> None:
-        check_bag(np.empty((0, 0), np.int64), None, mode, None)
+        BagPlan.check(np.empty((0, 0), np.int64), None, mode, None)
         policy: dict[str, Any] = {
             "min_count": min_count,
             "max_rows": max_rows,
@@ -207,8 +193,8 @@ class KeyedEmbeddingBag(KeyedLayer):
         if per_sample_weights is not None:
             _check_sample_weights(per_sample_weights, keys, self.weight, self.mode)  # type: ignore[arg-type]
             weights = as_array(per_sample_weights)
-        check_bag(keys, boundaries, self.mode, weights)  # before any key is admitted
-        read = partial(planned_bag, offsets=boundaries, mode=self.mode, weights=weights)
+        BagPlan.check(keys, boundaries, self.mode, weights)  # before any key is admitted
+        read = partial(BagPlan.run, offsets=boundaries, mode=self.mode, weights=weights)
         return self._read(keys, read, per_sample_weights)
 
     def extra_repr(self) -> str:
@@ -239,7 +225,7 @@ class _Read(torch.autograd.Function):
             ledger.lookups.note_gradient(admitted)
         source, gradients = as_array(_strided(dout)), list[Tensor | None]([None] * 6)
         if ctx.needs_input_grad[0]:
-            gradients[0] = collected(entries_of(plan.gradient(source)).dated(moment).as_of(moment), collector)
+            gradients[0] = collected(Entries.of(plan.gradient(source)).dated(moment).as_of(moment), collector)
         if ctx.needs_input_grad[1]:
             store = ledger.synced()
             if store.version != version or moment.lost(plan.indices) is not None:
@@ -255,4 +241,4 @@ def _keys(keys: Keys) -> np.ndarray:
     if isinstance(keys, Tensor):
         check_cpu(keys, "input")
         keys = as_array(keys)
-    return as_keys(keys)
+    return KeyedStore.as_keys(keys)

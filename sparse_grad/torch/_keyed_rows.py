@@ -13,7 +13,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 from xxhash import xxh3_128_digest
 
-from rowtensor.lowlevel import Claim, KeyedStore
+from rowtensor.lowlevel import KeyedStore
 
 from ._internals import is_in_backward, is_in_function_forward
 
@@ -21,7 +21,7 @@ from ._internals import is_in_backward, is_in_function_forward
 class Admitted:
     """The rows of one lookup in training. Its graph keeps it, and so their claim, alive."""
 
-    def __init__(self, rows: np.ndarray, moment: Any, claim: Claim) -> None:
+    def __init__(self, rows: np.ndarray, moment: Any, claim: Any) -> None:
         self.rows, self.moment, self.claim = rows, moment, claim
         self.is_ambiguous = self.is_done = False
 
@@ -31,7 +31,7 @@ class TrainingLookups:
 
     def __init__(self) -> None:
         self._by_keys: weakref.WeakValueDictionary[bytes, Admitted] = weakref.WeakValueDictionary()
-        self._in_gradient: list[Claim] = []
+        self._in_gradient: list[Any] = []
 
     def admit(self, store: KeyedStore, keys: np.ndarray) -> Admitted | None:
         """Return the rows of a lookup in training mode, or None if no gradient can come of it."""

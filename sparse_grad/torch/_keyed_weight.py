@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rowtensor.lowlevel import MOST_ROWS, Entries, GrowingState, KeyedStore, Moment
+from rowtensor.lowlevel import Entries, GrowingState, KeyedStore, Moment
 
 from ._accumulation import take_over_accumulation
 from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_array, as_tensor, check_cpu
@@ -226,7 +226,7 @@ class _Collect(torch.autograd.Function):
     def forward(ctx: Any, weight: KeyedWeight) -> Tensor:
         ctx.weight, ctx.shape, ctx.dtype = weight, weight.shape, weight.dtype
         dtype = torch.float32 if weight.dtype in HALF_DTYPES else weight.dtype
-        return torch.zeros((), dtype=dtype, device="cpu").expand(MOST_ROWS, weight.shape[1])
+        return torch.zeros((), dtype=dtype, device="cpu").expand(KeyedStore.MOST_ROWS, weight.shape[1])
 
     @staticmethod
     def backward(ctx: Any, gradient: RowGradient) -> Tensor:

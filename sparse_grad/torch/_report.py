@@ -5,7 +5,7 @@ import weakref
 
 from torch import Tensor, nn
 
-from rowtensor.lowlevel import WARNED_BYTES, DensifyWarning
+from rowtensor.lowlevel import DensifyWarning, dense_cost
 
 from ._guarded import released
 from ._internals import is_distributed, is_held
@@ -70,7 +70,7 @@ def _any_ledger(parameter: Tensor) -> Ledger | None:
 
 
 def _warn_if_large(table: Tensor, name: str | None, reason: str) -> None:
-    if table.numel() * table.element_size() >= WARNED_BYTES:
+    if table.numel() * table.element_size() >= dense_cost.WARNED_BYTES:
         warnings.warn(f"every step passes over the whole of {name}: {reason}", DensifyWarning, stacklevel=2)
 
 

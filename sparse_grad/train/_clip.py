@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import Measure, as_values, cast, entries_of, from_entries, is_inexact, measure
+from rowtensor.lowlevel import Entries, as_values, dtypes, from_entries, measure
 from sparse_grad.autodiff import Gradients
 from sparse_grad.autodiff._tree import leaves, map_tree
 from sparse_grad.optim._arguments import widened
@@ -51,7 +51,7 @@ def clip_by_value(grads: Any, low: float | None, high: float | None) -> Any:
 
     def clipped_array(array: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):  # a bound beyond the dtype's range is no bound
-            return cast(np.asarray(np.clip(widened(array), low, high)), array.dtype)
+            return dtypes.cast(np.asarray(np.clip(widened(array), low, high)), array.dtype)
 
     def clipped(grad: Any) -> Any:
         grad = _checked(grad)
@@ -61,7 +61,7 @@ def clip_by_value(grads: Any, low: float | None, high: float | None) -> Any:
             return clipped_array(grad)
         if not low <= 0 <= high:
             raise ValueError(f"low={low} and high={high} exclude 0, so a sparse gradient would turn dense")
-        sums = entries_of(grad).summed()
+        sums = Entries.of(grad).summed()
         return from_entries(sums.with_row_values(clipped_array(sums.values())), like=grad)
 
     return _mapped(grads, clipped)
@@ -73,7 +73,7 @@ def all_finite(grads: Any, *, reducer: Reducer | None = None) -> bool:
     With sharded Parameters the answer is for all ranks: pass the `reducer` that returned `grads`.
     """
     grads = _mapped(grads, _checked)
-    marks = [0.0 if grad is None or _measured(grad).finite else math.inf for grad in leaves(grads)]
+    marks = [0.0 if grad is None or _measured(grad)[1] else math.inf for grad in leaves(grads)]
     return _over_ranks(grads, marks, reducer, "all_finite") == 0
 
 
@@ -95,22 +95,23 @@ def norm_of(grad: Any) -> float:
 def scaled(grad: Any, factor: float) -> Any:
     """`grad * factor` in the dtype of `grad`. A sparse gradient keeps its values and its grouping."""
     if not isinstance(grad, np.ndarray):
-        return from_entries(entries_of(grad).scaled(factor), like=grad)
+        return from_entries(Entries.of(grad).scaled(factor), like=grad)
     # A Python float would be rounded to float32 first, and a tiny one would lose its digits there.
     exact = np.float64(factor) if factor < _SMALLEST_FLOAT32 else factor
-    return cast(np.asarray(widened(grad) * exact), grad.dtype)
+    return dtypes.cast(np.asarray(widened(grad) * exact), grad.dtype)
 
 
-def _measured(grad: Any) -> Measure:
+def _measured(grad: Any) -> tuple[float, bool]:
+    """The norm, and whether every element is finite."""
     if isinstance(grad, COOTensor):  # as a column, so that no row is filled in
-        grad = from_entries(entries_of(grad))
+        grad = from_entries(Entries.of(grad))
     return measure(grad)
 
 
 def _checked(grad: Any) -> Any:
     if not isinstance(grad, RowTensor | COOTensor):
         grad = as_values(grad, "each gradient")
-    return grad if is_inexact(grad.dtype) else grad.astype(np.float64)
+    return grad if dtypes.is_inexact(grad.dtype) else grad.astype(np.float64)
 
 
 def _mapped(grads: Any, function: Callable[[Any], Any]) -> Any:

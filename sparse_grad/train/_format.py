@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from xxhash import xxh3_64 as new_checksum
 
-from rowtensor.lowlevel import bfloat16
+from rowtensor.lowlevel import dtypes
 
 FORMAT = "rowtensor"
 VERSION = "1"
@@ -27,7 +27,7 @@ _MAX_AXES = 64
 
 _DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
-    "BF16": bfloat16,
+    "BF16": dtypes.bfloat16,
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
@@ -76,7 +76,7 @@ def name_of(path: Path) -> str:
 
 
 def little_endian(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.byteorder == "|" or dtype == bfloat16 else dtype.newbyteorder("<")
+    return dtype if dtype.byteorder == "|" or dtype == dtypes.bfloat16 else dtype.newbyteorder("<")
 
 
 def is_storable(dtype: np.dtype) -> bool:

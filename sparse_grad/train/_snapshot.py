@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from rowtensor.lowlevel import PLAIN, KeyedStore, Layout, RowStore, StoredArray, empty, locked, logging_reads
+from rowtensor.lowlevel import KeyedStore, Layout, RowStore, StoredArray, empty, locked
 from sparse_grad.autodiff import Parameter
 
 from ._atomic import replacing
@@ -44,7 +44,7 @@ class Snapshot:
         if not parts:
             raise TypeError("name at least one part, as in model=model")
         self.parts = parts
-        with logging_reads() as read:
+        with RowStore.logging_reads() as read:
             self.states = {name: state_of(name, part) for name, part in parts.items()}
         self.leaves: dict[str, np.ndarray | Parameter] = {}
         self.arrays: dict[str, np.ndarray] = {}
@@ -82,7 +82,7 @@ class Snapshot:
             if isinstance(array, StoredArray):
                 if array.store is not None:
                     (state_for if array.is_state else self.tables)[name] = array.store
-                if array.store is not None or array.layout != PLAIN:
+                if array.store is not None or array.layout != Layout():
                     self.layouts[name] = array.layout
             elif (store := by_rows.get(id(array))) is not None:
                 self.tables[name], self.layouts[name] = store, store.layout

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rowtensor.lowlevel import RowStore, unreplicated_stores
+from rowtensor.lowlevel import RowStore
 from sparse_grad import _job
 from sparse_grad.autodiff import Gradients
 from sparse_grad.autodiff._tree import leaves
@@ -23,7 +23,9 @@ def likely_placements(gradients: Sequence[Any]) -> list[str]:
     """For gradients that have lost their Parameters, the placement of a Parameter of the same shape."""
 
     def by_shape() -> list[str]:
-        spread = {s.shape: p for s in list(unreplicated_stores) if (p := placement_in_job(s)) != "replicated"}
+        spread = {
+            s.shape: p for s in list(RowStore.unreplicated) if (p := placement_in_job(s)) != "replicated"
+        }
         return [spread.get(getattr(gradient, "shape", None), "replicated") for gradient in gradients]  # type: ignore[arg-type]
 
     if set(placements := by_shape()) <= {"replicated"}:
@@ -34,7 +36,7 @@ def likely_placements(gradients: Sequence[Any]) -> list[str]:
 
 def check_needs_no_reducer(grads: Any, call: str) -> None:
     """Refuse gradients from which the ranks would reach different results for Parameters that they share."""
-    if not unreplicated_stores or not _job.running_with_others():
+    if not RowStore.unreplicated or not _job.running_with_others():
         return
     items = leaves(grads, lambda item: isinstance(item, Gradients))
     known = [param._store for item in items if isinstance(item, Gradients) for param in item.params]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import accumulator
+from rowtensor.lowlevel import dtypes
 from sparse_grad.autodiff import Parameter
 from sparse_grad.autodiff._accumulate import Sum
 
@@ -14,7 +14,7 @@ class Total:
     """Adds arrays and RowTensors of float32 or wider. The sum is sparse if all the terms are."""
 
     def __init__(self, param: Parameter) -> None:
-        self._sum = Sum((0, param.shape, accumulator(param.dtype)), _MIN_BYTES_TO_COALESCE)
+        self._sum = Sum((0, param.shape, dtypes.accumulator(param.dtype)), _MIN_BYTES_TO_COALESCE)
         self._empty: RowTensor | None = None
         self._has_terms = False
 

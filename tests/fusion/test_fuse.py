@@ -16,7 +16,7 @@ import pytest
 import rowtensor as rt
 import sparse_grad as sg
 from rowtensor._kernels.cpu import built_sets
-from rowtensor.lowlevel import entries_of
+from rowtensor.lowlevel import Entries
 from sparse_grad.fusion._fuser import Fuser
 from sparse_grad.fusion._program import program_for
 from tests.fusion.programs import assert_close, assert_same_as_plain, digest, results
@@ -60,7 +60,7 @@ def test_looked_up_rows_are_never_written(passes):
     model = SkipGram()
     _, _, _, contexts = results(model.fused, model.parameters(), *batch())
     assert max(np.prod(shape) for shapes in passes for shape in shapes) == 37 * 24
-    assert entries_of(contexts).source.shape == (37, 24)
+    assert Entries.of(contexts).source.shape == (37, 24)
     assert_same_as_plain(model, model.parameters(), *batch())
 
 

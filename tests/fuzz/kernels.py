@@ -17,12 +17,9 @@ import numpy as np
 import rowtensor as rt
 from rowtensor import _rules
 from rowtensor._kernels import apply_updates
-from rowtensor._lookups.bag import planned_bag
-from rowtensor._lookups.lookup import planned_lookup
-from rowtensor._lookups.segments import planned_segments
 from rowtensor._sparse.measure import measure
 from rowtensor._table.updates import prepare_update
-from rowtensor.lowlevel import BestItems, RowLists, best_of_draws, short_addition, solve_rows
+from rowtensor.lowlevel import BagPlan, LookupPlan, SegmentPlan, factors, short_addition
 from tests.rowtensor import formulas, oracles
 from tests.rowtensor.rules import new_state
 from tests.rowtensor.samples import (
@@ -115,7 +112,7 @@ def lookup_case(draw):
     dout = draw.values(ids.shape + table.shape[1:], table.dtype)
 
     def call(table, ids, dout):
-        gradient = planned_lookup(table, ids, **options)[1].gradient(dout)
+        gradient = LookupPlan.run(table, ids, **options)[1].gradient(dout)
         return rt.embedding_lookup(table, ids, **options), gradient.to_dense()
 
     def expect():
@@ -147,7 +144,7 @@ def bag_case(draw):
     valid &= weights is None or (weights.shape == ids.shape and mode != "max")
 
     def call(table, ids, offsets, weights, dout):
-        plan = planned_bag(table, ids, offsets, **options)[1]
+        plan = BagPlan.run(table, ids, offsets, **options)[1]
         results = [rt.embedding_bag(table, ids, offsets, **options), plan.gradient(dout).to_dense()]
         return (
             results if weights is None else [*results, plan.weights_gradient(table, dout).astype(table.dtype)]
@@ -171,7 +168,7 @@ def segment_case(draw):
 
     def call(data, ids, dout):
         out = getattr(rt, f"segment_{kind}")(data, ids, count)
-        return out, planned_segments(kind, data, ids, count)[1].gradient(dout)
+        return out, SegmentPlan.run(kind, data, ids, count)[1].gradient(dout)
 
     def expect():
         return oracles.segment(kind, data, ids, count), oracles.segment_gradient(kind, data, ids, dout)
@@ -305,8 +302,8 @@ def solve_case(draw):
     terms = {"weights": np.ones(len(columns)), "targets": targets[mask], "diagonal": np.full(width, width)}
 
     def call(table, offsets, columns):
-        lists = RowLists(offsets, columns, mask.shape[1])
-        solve_rows(solutions, table, lists, **terms, ridges=np.ones(len(mask)), steps=60)
+        lists = factors.RowLists(offsets, columns, mask.shape[1])
+        factors.solve_rows(solutions, table, lists, **terms, ridges=np.ones(len(mask)), steps=60)
         return [solutions]
 
     def expect():
@@ -325,9 +322,11 @@ def selection_case(draw):
     sharing, k, cut = draw.one_of([1, 2, 63, 64, 65]), draw.one_of([1, 2, 12]), draw.one_of([0, 1, 5])
 
     def call(queries, items, offsets, columns):
-        lists = RowLists(offsets, columns, len(items))
-        drawn = best_of_draws(queries, rows, items, lists, 401, 0, sharing=sharing)  # which miss no item
-        best = BestItems(lists, k, np.float32)
+        lists = factors.RowLists(offsets, columns, len(items))
+        drawn = factors.best_of_draws(
+            queries, rows, items, lists, 401, 0, sharing=sharing
+        )  # which miss no item
+        best = factors.BestItems(lists, k, np.float32)
         for block in np.hsplit(scores, [cut]):
             best.offer(block.copy())
         return np.where(drawn < 0, -np.inf, scores[rows, drawn]), best.result()[1]

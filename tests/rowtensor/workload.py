@@ -6,10 +6,8 @@ from functools import cache
 import numpy as np
 
 import rowtensor as rt
-from rowtensor._lookups.bag import planned_bag
-from rowtensor._lookups.lookup import planned_lookup
-from rowtensor._lookups.segments import planned_segments
 from rowtensor._sparse.measure import measure
+from rowtensor.lowlevel import BagPlan, LookupPlan, SegmentPlan
 from tests.rowtensor.rules import RULES, updated
 from tests.rowtensor.samples import BFLOAT16, offsets_for
 
@@ -30,7 +28,7 @@ def _inputs(dtype, width):
 
 def _results(dtype, width):
     ids, offsets, table, data, weights = _inputs(dtype, width)
-    out, plan = planned_lookup(table, ids, padding_idx=3)
+    out, plan = LookupPlan.run(table, ids, padding_idx=3)
     gradient = plan.gradient(data) * 0.3
     yield "lookup", [out, gradient.coalesce().values, gradient.to_dense(), table + gradient]
     yield "norm", [measure(gradient).norm, measure(data).norm]
@@ -41,13 +39,13 @@ def _results(dtype, width):
         ("mean", abs(weights)),
         ("max", None),
     ]:
-        out, plan = planned_bag(table, ids, offsets, mode=mode, weights=factors)
+        out, plan = BagPlan.run(table, ids, offsets, mode=mode, weights=factors)
         name = f"bag {mode}" if factors is None else f"weighted bag {mode}"
         yield name, [out, plan.gradient(table).to_dense()]
         if factors is not None:
             yield f"weights of bag {mode}", [plan.weights_gradient(table, table)]
     for kind in ("sum", "mean", "prod", "max", "min"):
-        out, plan = planned_segments(kind, data, ids - 1, N_ROWS)
+        out, plan = SegmentPlan.run(kind, data, ids - 1, N_ROWS)
         yield f"segment {kind}", [out, plan.gradient(table)]
     for name, rule in RULES.items():
         yield name, updated(rule, table, gradient, rounding=(1, 2, 3))

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 import sparse_grad as sg
-from rowtensor.lowlevel import RowLists, best_of_draws
+from rowtensor.lowlevel import factors
 
 from .base import Dataset
 from .ranking import Factors, RankingModel
@@ -60,13 +60,13 @@ class BPR(RankingModel):
     def _train(self, data: Dataset, run: Run) -> Generator[float, None, None]:
         net, pairs = self.network_, self._pairs().tocoo()
         users, items, weights = pairs.row, pairs.col, pairs.data / pairs.data.mean()
-        met = RowLists(self._seen.indptr, self._seen.indices, len(self._items))
+        met = factors.RowLists(self._seen.indptr, self._seen.indices, len(self._items))
         candidates = self._candidates()
 
         def batch(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
             user, seed = users[rows], int(rng.integers(2**63))
             # As many rows share their candidates as there are of those, so that each is used about once.
-            negative = best_of_draws(
+            negative = factors.best_of_draws(
                 net.users.weight.data, user, self._item_vectors(), met, candidates, seed, sharing=candidates
             )
             # A user may have met all the candidates, and then has nothing to learn from them.
@@ -99,10 +99,11 @@ class BPR(RankingModel):
     def _new_user(self, items: np.ndarray) -> np.ndarray:
         """Train one more vector by the same loss, while the items stay as they are."""
         vectors, rng = self._item_vectors(), np.random.default_rng(0)
-        met, rows = RowLists([0, len(items)], items, len(vectors)), np.zeros(_NEW_USER_BATCH, np.int64)
+        met = factors.RowLists([0, len(items)], items, len(vectors))
+        rows = np.zeros(_NEW_USER_BATCH, np.int64)
         path, squares = np.zeros((_NEW_USER_STEPS + 1, vectors.shape[1]), np.float32), 1e-30
         for step, user in enumerate(path[:-1]):
-            negatives = best_of_draws(user[None], rows, vectors, met, self._candidates(), step)
+            negatives = factors.best_of_draws(user[None], rows, vectors, met, self._candidates(), step)
             gaps = vectors[rng.choice(items, len(rows))] - vectors[negatives]
             pulls = expit(-gaps @ user) * (negatives >= 0)
             gain = pulls @ gaps / len(rows) - self._fitted_settings["l2"] * user

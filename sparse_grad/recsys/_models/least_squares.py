@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rowtensor.lowlevel import RowLists, empty, solve_rows
+from rowtensor.lowlevel import empty, factors
 from sparse_grad import distributed as dist
 
 from .._blas import in_blocks, serial_blas
@@ -114,7 +114,7 @@ class _Side:
             vectors, confidences = vectors[mine], confidences[mine]
         self.vectors = empty(vectors.shape, np.dtype(np.float32))
         self.vectors[:] = vectors
-        self.lists = RowLists(confidences.indptr, confidences.indices, confidences.shape[1])
+        self.lists = factors.RowLists(confidences.indptr, confidences.indices, confidences.shape[1])
         self.targets, self.weights = confidences.data, confidences.data - 1
 
     def rotate(self, basis: np.ndarray) -> None:
@@ -164,7 +164,7 @@ class Alternation:
             spectrum, basis = map(self._agreed, np.linalg.eigh(products))
         for each in (side, other):
             each.rotate(basis.astype(np.float32))
-        objectives = solve_rows(
+        objectives = factors.solve_rows(
             side.vectors,
             self._joined(other.vectors),
             side.lists,

@@ -13,7 +13,7 @@ import pandas as pd
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rowtensor.lowlevel import Sketch
+from rowtensor.lowlevel import factors
 
 from .._cache import cached
 from .._columns.cells import Column
@@ -108,8 +108,8 @@ class UserItemModel(Model):
         return self._network.items.weight.data[:-1]
 
     @cached
-    def _sketch(self) -> Sketch:
-        return Sketch(self._item_vectors())
+    def _sketch(self) -> factors.Sketch:
+        return factors.Sketch(self._item_vectors())
 
     @cached
     def _neighbourhood(self) -> tuple[scipy.sparse.csr_array, np.ndarray]:

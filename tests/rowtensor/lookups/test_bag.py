@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._lookups.bag import planned_bag
+from rowtensor.lowlevel import BagPlan
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import (
     FLOATS,
@@ -33,7 +33,7 @@ def check(rng, table, ids, offsets, mode, weighted, padding_idx=None, arrange=np
         None if a is None else arrange(a) for a in (table, ids, offsets, weights, dout)
     )
     compare = assert_close if mode == "mean" else assert_same
-    out, plan = planned_bag(table, ids, offsets, **options)
+    out, plan = BagPlan.run(table, ids, offsets, **options)
     compare(out, expected)
     assert_same(rt.embedding_bag(table, ids, offsets, **options), out)
     gradient = plan.gradient(dout)
@@ -126,7 +126,7 @@ def test_the_mean_of_an_empty_bag_is_zero():
 
 @pytest.mark.parametrize("weights", [[0.0, 0.0], [1.0, -1.0]])
 def test_a_mean_whose_weights_sum_to_zero(weights):
-    out, plan = planned_bag(W, [0, 1], [0, 2], mode="mean", weights=weights)
+    out, plan = BagPlan.run(W, [0, 1], [0, 2], mode="mean", weights=weights)
     gradient = plan.gradient(np.ones_like(out)).coalesce()
     assert out.tolist() == [[0]]
     assert (gradient.indices.tolist(), gradient.values.tolist()) == ([0, 1], [[0], [0]])
@@ -137,7 +137,7 @@ def test_a_mean_whose_weights_sum_to_zero(weights):
 @pytest.mark.parametrize("width", [1, 19])
 def test_max_of_special_values(dtype, width):
     table = np.repeat(np.array([[1], [np.nan], [-np.inf], [1]], dtype), width, axis=1)
-    out, plan = planned_bag(table, [[0, 1], [1, 0], [2, 2], [3, 0]], mode="max")
+    out, plan = BagPlan.run(table, [[0, 1], [1, 0], [2, 2], [3, 0]], mode="max")
     assert_same(out, table[[1, 1, 2, 3]])
     assert plan.gradient(np.ones_like(out)).to_dense()[:, -1].tolist() == [0, 2, 1, 1]
 
@@ -145,7 +145,7 @@ def test_max_of_special_values(dtype, width):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_precision_sums_in_float32(dtype):
     ids = np.zeros((1, 4096), int)
-    out, plan = planned_bag(np.ones((1, 3), dtype), ids)
+    out, plan = BagPlan.run(np.ones((1, 3), dtype), ids)
     assert_same(out, np.full((1, 3), 4096, dtype))
     assert_same(plan.gradient(np.ones_like(out)).to_dense(), out)
     large = np.full((1, 3), 2**15, dtype)
@@ -155,7 +155,7 @@ def test_half_precision_sums_in_float32(dtype):
 def test_the_gradient_is_not_expanded():
     rng = np.random.default_rng(0)
     table, ids = np.ones((10, 256), np.float32), rng.integers(0, 10, (20, 500))
-    out, plan = planned_bag(table, ids)
+    out, plan = BagPlan.run(table, ids)
     expanded = ids.size * table[0].nbytes
     with allocating_less_than(expanded // 4):
         gradient = plan.gradient(np.ones_like(out))
@@ -168,7 +168,7 @@ def test_the_gradient_is_not_expanded():
 
 def test_buffers_may_be_refilled():
     ids, offsets, weights = np.array([2, 0, 1]), np.array([0, 2, 3]), np.array([1.0, 2.0, 3.0])
-    out, plan = planned_bag(W, ids, offsets, weights=weights)
+    out, plan = BagPlan.run(W, ids, offsets, weights=weights)
     ids[:], offsets[:], weights[:] = 10**9, 10**9, np.nan
     assert plan.gradient(np.array([[1.0], [10.0]])).to_dense().ravel().tolist() == [2, 30, 1]
     assert plan.weights_gradient(W, np.ones_like(out)).tolist() == [10, 2, 4]
@@ -178,11 +178,11 @@ def test_buffers_may_be_refilled():
 def test_each_field_has_its_own_rows(mode):
     table, fields = np.arange(1.0, 11.0).reshape(5, 2), np.array([0, 2, 5])
     offsets = np.array([0, 2, 4, 4, 6])
-    out, plan = planned_bag(table, [1, 0, 2, -1, 0, 1], offsets, mode=mode, fields=fields, padding_idx=-1)
+    out, plan = BagPlan.run(table, [1, 0, 2, -1, 0, 1], offsets, mode=mode, fields=fields, padding_idx=-1)
     assert_close(out, oracles.bag(table, np.array([1, 0, 4, -1, 2, 3]), offsets, mode, padding_idx=-1))
     assert (plan.indices.tolist(), plan.bags.tolist()) == ([1, 0, 4, 2, 3], [0, 0, 1, 3, 3])
     with pytest.raises(IndexError, match="2"):
-        planned_bag(table, [2, 0], [0, 1, 2], mode=mode, fields=fields)
+        BagPlan.run(table, [2, 0], [0, 1, 2], mode=mode, fields=fields)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_bad_arguments(ids, offsets, options, error, message):
 
 
 def test_gradients_check_shapes():
-    out, plan = planned_bag(W, [[0, 2]], weights=[[1.0, 1.0]])
+    out, plan = BagPlan.run(W, [[0, 2]], weights=[[1.0, 1.0]])
     for call in (
         lambda: plan.gradient(out[:0]),
         lambda: plan.weights_gradient(W, out[:0]),
@@ -236,7 +236,7 @@ def test_a_sum_of_bools_counts():
 @pytest.mark.parametrize("size", [2.0**-200, 2.0**-140, 2.0**126, 2.0**200])
 def test_a_weighted_mean_does_not_depend_on_the_size_of_the_weights(dtype, size):
     table, weights = np.array([2, 6, 10], dtype), [[3 * size, size], [1, 1], [size, -size]]
-    out, plan = planned_bag(table, [[0, 1], [1, 2], [0, 2]], mode="mean", weights=weights)
+    out, plan = BagPlan.run(table, [[0, 1], [1, 2], [0, 2]], mode="mean", weights=weights)
     assert_same(out, np.array([3, 8, 0], dtype))
     assert_same(plan.gradient(np.ones(3, dtype)).to_dense(), np.array([0.75, 0.75, 0.5], dtype))
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._lookups.segments import planned_segments
 from rowtensor._sparse.groups import group_by_row
+from rowtensor.lowlevel import SegmentPlan
 from tests.rowtensor.samples import threads
 
 ORDERS = {
@@ -87,6 +87,6 @@ def test_segments_in_many_chunks(kind, n, width, count):
         slopes[ids >= 0] = ties * (dout[kept] / folded(np.add, 0, ties)[kept])
     for thread_count in (1, 3):
         with threads(thread_count):
-            out, plan = planned_segments(kind, data, ids, count)
+            out, plan = SegmentPlan.run(kind, data, ids, count)
             assert np.array_equal(out, expected)
             assert np.array_equal(plan.gradient(dout), slopes)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._lookups.lookup import planned_lookup
+from rowtensor.lowlevel import LookupPlan
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import DTYPES, FLOATS, ID_DTYPES, LAYOUTS, assert_same, values
 
@@ -16,7 +16,7 @@ def test_lookup_and_its_gradient(dtype, row_shape, ids_shape):
     rng = np.random.default_rng(0)
     table, ids = values(rng, (6, *row_shape), dtype), rng.integers(0, 6, ids_shape)
     assert_same(rt.embedding_lookup(table, ids), table[ids])
-    out, plan = planned_lookup(table, ids)
+    out, plan = LookupPlan.run(table, ids)
     assert_same(out, table[ids])
     dout = values(rng, out.shape, dtype)
     expected = oracles.scatter(ids.ravel(), dout.reshape(ids.size, *row_shape), table.shape)
@@ -39,7 +39,7 @@ def test_layouts(layout, dtype):
     arrange = LAYOUTS[layout]
     for shape in [(6,), (6, 5), (6, 2, 3)]:
         table, ids = values(rng, shape, dtype), rng.integers(0, 6, (3, 4))
-        out, plan = planned_lookup(arrange(table), arrange(ids))
+        out, plan = LookupPlan.run(arrange(table), arrange(ids))
         assert_same(out, table[ids])
         expected = oracles.scatter(ids.ravel(), out.reshape(-1, *shape[1:]), shape)
         assert_same(plan.gradient(arrange(out)).to_dense(), expected)
@@ -74,47 +74,47 @@ def test_shards_and_padding(row_offset, padding):
     counts = (ids >= start) & (ids < start + 4) & (ids != padding_idx)
     dout = values(rng, (40, 2), np.float64)
     dout[~counts] = np.nan
-    gradient = planned_lookup(TABLE, ids, **options)[1].gradient(dout)
+    gradient = LookupPlan.run(TABLE, ids, **options)[1].gradient(dout)
     assert_same(gradient.indices, ids[counts] - start)
     assert_same(gradient.values, dout[counts])
 
 
 def test_a_shard_with_known_answers():
-    out, plan = planned_lookup(TABLE, [[5, 2], [8, 5]], row_offset=4)
+    out, plan = LookupPlan.run(TABLE, [[5, 2], [8, 5]], row_offset=4)
     assert out.tolist() == [[[2, 3], [0, 0]], [[0, 0], [2, 3]]]
     gradient = plan.gradient(np.ones_like(out)).coalesce()
     assert (gradient.indices.tolist(), gradient.values.tolist()) == ([1], [[2, 2]])
 
 
 def test_only_padding_gives_a_gradient_with_no_rows():
-    out, plan = planned_lookup(TABLE + 1, [0, 0], padding_idx=0)
+    out, plan = LookupPlan.run(TABLE + 1, [0, 0], padding_idx=0)
     assert not out.any()
     assert plan.gradient(np.ones_like(out)).values.shape == (0, 2)
 
 
 def test_negative_ids_wrap_on_request():
-    out, plan = planned_lookup(TABLE, [-1, 0, -4], wrap=True)
+    out, plan = LookupPlan.run(TABLE, [-1, 0, -4], wrap=True)
     assert_same(out, TABLE[[3, 0, 0]])
     assert plan.indices.tolist() == [3, 0, 0]
     with pytest.raises(IndexError, match="-5"):
-        planned_lookup(TABLE, [-5], wrap=True)
+        LookupPlan.run(TABLE, [-5], wrap=True)
 
 
 def test_each_field_has_its_own_rows():
     table, fields = np.arange(1.0, 10.0), np.array([0, 2, 5, 9])
-    out, plan = planned_lookup(table, [[1, 2, 3], [0, -1, 0]], fields=fields, padding_idx=-1)
+    out, plan = LookupPlan.run(table, [[1, 2, 3], [0, -1, 0]], fields=fields, padding_idx=-1)
     assert out.tolist() == [[2, 5, 9], [1, 0, 6]]
     assert (plan.indices.tolist(), plan.positions.tolist()) == ([1, 4, 8, 0, 5], [0, 1, 2, 3, 5])
     with pytest.raises(IndexError, match="3"):
-        planned_lookup(table, [[0, 3, 0]], fields=fields)
+        LookupPlan.run(table, [[0, 3, 0]], fields=fields)
     with pytest.raises(ValueError, match="field"):
-        planned_lookup(table, [[0, 0]], fields=fields)
+        LookupPlan.run(table, [[0, 0]], fields=fields)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_the_id_buffer_may_be_refilled(dtype):
     ids = np.array([3, 1], dtype)
-    out, plan = planned_lookup(TABLE, ids)
+    out, plan = LookupPlan.run(TABLE, ids)
     ids[:] = 10**9
     assert plan.gradient(out).to_dense().tolist() == [[0, 0], [2, 3], [0, 0], [6, 7]]
 
@@ -157,7 +157,7 @@ def test_the_first_bad_id_of_a_large_batch_is_named():
 
 def test_an_upstream_gradient_of_the_wrong_shape():
     with pytest.raises(ValueError, match="shape"):
-        planned_lookup(TABLE, [0, 1, 2])[1].gradient(np.ones((2, 2)))
+        LookupPlan.run(TABLE, [0, 1, 2])[1].gradient(np.ones((2, 2)))
 
 
 @pytest.mark.parametrize("width", [64, 68, 67])

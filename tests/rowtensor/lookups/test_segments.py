@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._lookups.segments import planned_segments
+from rowtensor.lowlevel import SegmentPlan
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import FLOATS, HALVES, ID_DTYPES, LAYOUTS, assert_close, assert_same, values
 
@@ -15,7 +15,7 @@ def reduce(kind, *args):
 
 
 def gradient(kind, data, ids, num_segments=None, dout=None):
-    out, plan = planned_segments(kind, data, ids, num_segments)
+    out, plan = SegmentPlan.run(kind, data, ids, num_segments)
     return plan.gradient(np.ones_like(out) if dout is None else dout)
 
 
@@ -157,7 +157,7 @@ def test_a_very_long_segment(kind):
 
 def test_the_id_buffer_may_be_refilled():
     ids = np.array([1, 0, 1])
-    _, plan = planned_segments("sum", [1.0, 2.0, 4.0], ids)
+    _, plan = SegmentPlan.run("sum", [1.0, 2.0, 4.0], ids)
     ids[:] = 10**9
     assert plan.gradient(np.array([2.0, 5.0])).tolist() == [5, 2, 5]
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor.lowlevel import BestItems, RowLists, Sketch, best_of_draws, solve_rows
+from rowtensor.lowlevel import factors
 
 
 def lists_of(mask):
-    return RowLists(np.append(0, np.cumsum(mask.sum(axis=1))), np.nonzero(mask)[1], mask.shape[1])
+    return factors.RowLists(np.append(0, np.cumsum(mask.sum(axis=1))), np.nonzero(mask)[1], mask.shape[1])
 
 
 def problem(rows, width):
@@ -35,7 +35,7 @@ def on_threads(compute):
 def test_solutions_and_objectives(width, steps):
     solutions, table, mask, terms = problem(12, width)
     lists = lists_of(mask)
-    objectives = solve_rows(solutions, table, lists, **terms, steps=steps)
+    objectives = factors.solve_rows(solutions, table, lists, **terms, steps=steps)
     for row, x in enumerate(solutions):
         entries, y = slice(*lists.offsets[row : row + 2]), table[mask[row]]
         a = np.diag(terms["diagonal"] + terms["ridges"][row]) + y.T * terms["weights"][entries] @ y
@@ -51,8 +51,8 @@ def test_threads_change_no_bit():
 
     def compute():
         x = start.copy()
-        objectives = solve_rows(x, table, lists, **terms, steps=3)
-        draws = best_of_draws(x, range(2000), table, lists, 5, 1, sharing=3)
+        objectives = factors.solve_rows(x, table, lists, **terms, steps=3)
+        draws = factors.best_of_draws(x, range(2000), table, lists, 5, 1, sharing=3)
         return x.tobytes(), objectives.tobytes(), draws.tobytes()
 
     one, three = on_threads(compute)
@@ -64,20 +64,27 @@ def test_many_draws_find_the_best_unlisted_item(sharing):
     queries, items, mask, _ = problem(30, 7)
     expected = np.where(mask.all(axis=1), -1, np.where(mask, -np.inf, queries @ items.T).argmax(axis=1))
     rows = np.arange(150)[::-1] % 30
-    found = best_of_draws(queries, rows, items, lists_of(mask), 500, 0, sharing=sharing)
+    found = factors.best_of_draws(queries, rows, items, lists_of(mask), 500, 0, sharing=sharing)
     np.testing.assert_array_equal(found, expected[rows])
 
 
 def test_only_the_queries_of_a_group_share_their_draws():
-    arguments = np.ones((1, 1)), np.zeros(40, int), np.ones((10**5, 1)), RowLists([0, 0], [], 10**5), 1, 0
-    groups = best_of_draws(*arguments, sharing=4).reshape(10, 4)
+    arguments = (
+        np.ones((1, 1)),
+        np.zeros(40, int),
+        np.ones((10**5, 1)),
+        factors.RowLists([0, 0], [], 10**5),
+        1,
+        0,
+    )
+    groups = factors.best_of_draws(*arguments, sharing=4).reshape(10, 4)
     assert (groups == groups[:, :1]).all()
     assert len(set(groups[:, 0])) == 10
 
 
 def test_one_draw_is_uniform_and_follows_the_seed():
-    arguments = np.ones((1, 2)), np.zeros(10_000, int), np.ones((10, 2)), RowLists([0, 1], [9], 10), 1
-    first, second = (best_of_draws(*arguments, seed) for seed in (0, 2**64 - 1))
+    arguments = np.ones((1, 2)), np.zeros(10_000, int), np.ones((10, 2)), factors.RowLists([0, 1], [9], 10), 1
+    first, second = (factors.best_of_draws(*arguments, seed) for seed in (0, 2**64 - 1))
     np.testing.assert_allclose(np.bincount(first + 1), np.full(10, 1000), atol=120)
     assert np.mean(first == second) < 0.12
 
@@ -90,7 +97,7 @@ def test_best_items_are_those_of_a_stable_sort(dtype, k):
         rng.integers(-9, 9, (9, 400)).astype(dtype),
         rng.random((9, 400)) < np.arange(9)[:, None] / 8,
     )
-    best = BestItems(lists_of(mask), k, dtype)
+    best = factors.BestItems(lists_of(mask), k, dtype)
     assert all(best.offer(block.copy()) for block in np.split(scores, [1, 1, 150], axis=1))
     scores[mask] = -np.inf
     order = np.argsort(-scores, kind="stable")[:, :k]
@@ -105,7 +112,7 @@ def test_a_sketch_bounds_dot_products_closely(width, scale):
     rng = np.random.default_rng(0)
     vectors = (rng.normal(size=(1100, width)) * scale).astype(np.float32)
     vectors[0], vectors[1] = 0, scale
-    sketch = Sketch(vectors)
+    sketch = factors.Sketch(vectors)
     for query in (vectors[0], vectors[1], vectors[2]):
         slack = sketch.upper_bounds(query) - vectors.astype(float) @ query
         assert (slack >= 0).all()
@@ -116,12 +123,16 @@ def test_bad_arguments_never_reach_a_kernel():
     solutions, table, mask, terms = problem(4, 3)
     lists = lists_of(mask)
     for error, message, call in [
-        (ValueError, "offsets must rise", lambda: RowLists([0, 2, 1], [0], 1)),
-        (IndexError, "columns must be", lambda: RowLists([0, 1], [1], 1)),
-        (ValueError, "table must", lambda: solve_rows(solutions, table[1:], lists, **terms, steps=1)),
-        (ValueError, "solutions must", lambda: solve_rows(solutions[::-1], table, lists, **terms, steps=1)),
-        (IndexError, "rows must be", lambda: best_of_draws(solutions, [4], table, lists, 1, 0)),
-        (ValueError, "scores must", lambda: BestItems(lists, 1, np.float64).offer(solutions)),
+        (ValueError, "offsets must rise", lambda: factors.RowLists([0, 2, 1], [0], 1)),
+        (IndexError, "columns must be", lambda: factors.RowLists([0, 1], [1], 1)),
+        (ValueError, "table must", lambda: factors.solve_rows(solutions, table[1:], lists, **terms, steps=1)),
+        (
+            ValueError,
+            "solutions must",
+            lambda: factors.solve_rows(solutions[::-1], table, lists, **terms, steps=1),
+        ),
+        (IndexError, "rows must be", lambda: factors.best_of_draws(solutions, [4], table, lists, 1, 0)),
+        (ValueError, "scores must", lambda: factors.BestItems(lists, 1, np.float64).offer(solutions)),
     ]:
         with pytest.raises(error, match=message):
             call()

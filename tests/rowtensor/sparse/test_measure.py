@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._lookups.bag import planned_bag
 from rowtensor._sparse.measure import measure
+from rowtensor.lowlevel import BagPlan
 from tests.rowtensor import oracles
 from tests.rowtensor.samples import DTYPES, FLOATS, LAYOUTS, values
 
@@ -54,7 +54,7 @@ def test_the_gradient_of_a_bag(mode):
     rng = np.random.default_rng(0)
     table, ids, dout = values(rng, (6, 5)), rng.integers(0, 6, (7, 3)), values(rng, (7, 5))
     expected, _ = oracles.bag_gradients(table, ids, None, dout, mode)
-    assert measure(planned_bag(table, ids, mode=mode)[1].gradient(dout)).norm == norm(expected)
+    assert measure(BagPlan.run(table, ids, mode=mode)[1].gradient(dout)).norm == norm(expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

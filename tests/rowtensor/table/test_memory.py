@@ -11,9 +11,9 @@ import pytest
 
 import rowtensor as rt
 from rowtensor._kernels import apply_updates
-from rowtensor._lookups.bag import planned_bag
 from rowtensor._sparse.measure import measure
 from rowtensor._table.updates import prepare_update
+from rowtensor.lowlevel import BagPlan
 from tests.rowtensor.rules import RULES, new_state, updated
 from tests.rowtensor.samples import assert_same, run_python
 
@@ -65,7 +65,7 @@ def test_a_table_of_more_than_2_to_the_31_elements(layout, huge_buffer):
 
     assert_same(rt.embedding_lookup(frozen, [last, 1, 0]), rows(3, 1, 0))
     assert_same(rt.embedding_bag(frozen, [[1, last]], mode="max"), rows(3))
-    out, plan = planned_bag(frozen, [[last, 1, last]], weights=[[1.0, 2.0, 3.0]])
+    out, plan = BagPlan.run(frozen, [[last, 1, last]], weights=[[1.0, 2.0, 3.0]])
     assert_same(out, rows(14))
     assert plan.weights_gradient(frozen, rows(1)).tolist() == [[n * table[0].size for n in (3, 1, 3)]]
 
@@ -102,7 +102,7 @@ def step_under_rising_memory_limits():
     rt.set_num_threads(3)
 
     def gradient():
-        out, plan = planned_bag(start, ids)
+        out, plan = BagPlan.run(start, ids)
         return plan.gradient(out)
 
     def step():

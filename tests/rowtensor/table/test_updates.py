@@ -6,8 +6,8 @@ import pytest
 import rowtensor as rt
 from rowtensor import _rules
 from rowtensor._kernels import apply_updates
-from rowtensor._lookups.bag import planned_bag
 from rowtensor._table.updates import prepare_update
+from rowtensor.lowlevel import BagPlan
 from tests.rowtensor import oracles
 from tests.rowtensor.rules import RULES, new_state, updated
 from tests.rowtensor.samples import (
@@ -92,7 +92,7 @@ def test_factored_gradients(rule):
     rng = np.random.default_rng(0)
     table, extra = sample()
     ids, weights, dout = rng.integers(0, 5, (4, 3)), values(rng, (4, 3)), values(rng, (4, 19))
-    gradient = (planned_bag(table, ids, weights=weights)[1].gradient(dout) * 2 - extra) / 4
+    gradient = (BagPlan.run(table, ids, weights=weights)[1].gradient(dout) * 2 - extra) / 4
     expanded = rt.RowTensor(gradient.indices, gradient.values.copy(), table.shape)
     assert_all_same(updated(rule, table, gradient), updated(rule, table, expanded))
 

@@ -163,7 +163,7 @@ def test_the_report_gives_a_reason_for_each_table(monkeypatch):
 
 
 def test_a_large_table_that_turns_dense_warns_once(monkeypatch):
-    monkeypatch.setattr("sparse_grad.torch._report.WARNED_BYTES", ROWS * WIDTH * 8)
+    monkeypatch.setattr("rowtensor.lowlevel.dense_cost.WARNED_BYTES", ROWS * WIDTH * 8)
     model, optimizer = build(partial(Bare, LOOKUPS["index"]))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

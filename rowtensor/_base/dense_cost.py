@@ -13,7 +13,7 @@ class DensifyWarning(UserWarning):
     """A sparse gradient of 64 MiB or more costs as a dense one. Filter it as an error for a strict mode."""
 
 
-def warn_of_dense_cost(message: str) -> None:
+def warn(message: str) -> None:
     """Blame the user's line: Python shows a warning once for each line that it is attributed to."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGES):
