@@ -18,7 +18,7 @@ import sparse_grad as sg
 from rowtensor._kernels.cpu import built_sets
 from rowtensor.lowlevel import Entries
 from sparse_grad.fusion._fuser import Fuser
-from sparse_grad.fusion._program import program_for
+from tests.costs import tracing_memory, work_of
 from tests.fusion.programs import assert_close, assert_same_as_plain, digest, results
 
 
@@ -328,23 +328,30 @@ def test_floating_point_errors_are_raised_if_asked_for():
 
 
 def test_other_batch_sizes_need_no_new_program():
-    program_for.cache_clear()
-    model = SkipGram()
-    results(model.fused, model.parameters(), *batch())
-    built = program_for.cache_info().misses
+    def extra_work_at_first(width, size):
+        model, arguments = SkipGram(width), batch(size)
+        first, again = (work_of(lambda: results(model.fused, model.parameters(), *arguments)) for _ in (1, 2))
+        return first / again - 1
+
+    extra_work_at_first(29, 37)
+    assert extra_work_at_first(131, 37) > 0.2  # for a width that no other test has compiled
     for size in (2, 24, 499):
-        results(model.fused, model.parameters(), *batch(size))
-    assert program_for.cache_info().misses == built > 0
-    assert program_for.cache_info().maxsize is not None
+        assert extra_work_at_first(131, size) < 0.1  # some checks of shapes are remembered too
 
 
-def test_a_long_chain_is_computed_a_bounded_number_of_times(monkeypatch):
-    work = []
-    monkeypatch.setattr(
-        "sparse_grad.fusion._lazy.program_for",
-        lambda steps, stored: work.append(len(steps)) or program_for(steps, stored),
-    )
+def test_old_programs_are_forgotten():
+    def run(widths):
+        for width in widths:
+            sg.grad(sg.fuse(lambda x: np.tanh(x * x).sum(1).sum()))(np.ones((2, width)))
 
+    with tracing_memory() as held:
+        run(range(2, 302))
+        full = held()
+        run(range(302, 602))
+        assert held() < 1.3 * full
+
+
+def test_a_long_chain_is_computed_a_bounded_number_of_times():
     def chain(links):
         def loss(x):
             for _ in range(links):
@@ -352,9 +359,8 @@ def test_a_long_chain_is_computed_a_bounded_number_of_times(monkeypatch):
                 assert np.isfinite(x.sum())
             return x.sum()
 
-        work.clear()
         assert_close(sg.grad(sg.fuse(loss))(table().data), sg.grad(loss)(table().data), 1e-12)
-        return sum(work)
+        return work_of(lambda: sg.grad(sg.fuse(loss))(table().data))
 
     assert chain(400) < 12 * chain(40)
 

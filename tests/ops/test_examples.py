@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparse_grad as sg
 from examples import lightgcn, sasrec
-from rowtensor import RowTensor, _kernels, to_dense
+from rowtensor import RowTensor, to_dense
 
 
 def test_sasrec_learns_from_the_last_item_but_one():
@@ -38,16 +38,12 @@ def test_lightgcn_learns():
     assert lightgcn.recall(lightgcn.train(100)) > 0.8
 
 
-def test_lightgcn_groups_its_graph_once_and_has_the_dense_gradient(monkeypatch):
-    rng, sizes, group = np.random.default_rng(0), [], _kernels.group_by_row
+def test_lightgcn_has_the_dense_gradient_every_time(monkeypatch):
+    rng = np.random.default_rng(0)
     users, items = lightgcn.sample_interactions(rng, 8)
     model = lightgcn.LightGCN(users, items, rng)
     gradient = sg.grad(lambda: model.loss(users[:50], items[:50], items[-50:]), wrt=model.nodes)
-    monkeypatch.setattr(
-        _kernels, "group_by_row", lambda ids, *rest: sizes.append(len(ids)) or group(ids, *rest)
-    )
     found = [gradient().to_dense() for _ in range(3)]
-    assert sum(size >= model.graph.nnz for size in sizes) == 1
     assert_array_equal(found[0], found[2])
     monkeypatch.setattr(sg, "sparse_matmul", lambda a, x: a.toarray() @ x)
     assert_allclose(found[2], gradient(), atol=1e-8)

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rowtensor as rt
 import sparse_grad as sg
-from sparse_grad.ops import _sparse_plans
+from tests.costs import tracing_memory
+from tests.rowtensor.samples import allocating_less_than
 
 DENSE = np.array([[1.0, 2, 0], [0, 3, 4], [5, 0, 6]])
 TABLE = np.sin(np.arange(6.0)).reshape(3, 2)
@@ -70,11 +71,22 @@ def test_half_precision_sums_are_rounded_once():
     assert_array_equal(gradient.to_dense(), table, strict=True)
 
 
+def test_a_later_product_allocates_nothing_for_each_entry():
+    a, table = scipy.sparse.csr_array(np.ones((60, 60))), np.ones((60, 1))
+    gradient = sg.grad(lambda x: np.sin(sg.sparse_matmul(a, x)).sum())
+    first = gradient(table).to_dense()
+    with allocating_less_than(4 * a.nnz):
+        later = gradient(table).to_dense()
+    assert_array_equal(later, first)
+
+
 def test_plans_are_few_and_go_with_their_matrices():
-    _sparse_plans._kept.clear()
-    matrices = [scipy.sparse.csr_array(DENSE) for _ in range(20)]
-    for i in range(20):
-        sg.sparse_matmul(matrices[i], TABLE)
-    assert len(_sparse_plans._kept) == 8
-    matrices.clear()
-    assert not _sparse_plans._kept
+    matrices = [scipy.sparse.csr_array(np.ones((1000, 3))) for _ in range(40)]
+    with tracing_memory() as held:
+        sg.sparse_matmul(matrices[0], TABLE)
+        one = held()
+        for i in range(40):
+            sg.sparse_matmul(matrices[i], TABLE)
+        assert 2 * one < held() < 9 * one
+        matrices.clear()
+        assert held() < one / 2

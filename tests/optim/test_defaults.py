@@ -39,9 +39,9 @@ def train(optimizer):
     return optimizer
 
 
-def lags(table):
+def lags(table, start=1):
     """Whether a row that no step listed has yet to decay, seen by a way that holds nothing."""
-    return bool(table._store.unsettled[-1, 0] == 1)
+    return bool(table._store.unsettled[-1, 0] == start)
 
 
 @pytest.mark.parametrize("shape", [(20, 2), SHAPE])
@@ -141,10 +141,11 @@ def test_training_and_saving_hold_nothing(wrap, tmp_path):
 
     optimizer = sg.optim.AdamW([layer, weights])
     for _ in range(2):
+        unlisted = float(layer.weight.data[-1, 0])
         _, pullback = sg.vjp(wrap(loss), wrt=optimizer.params)
         optimizer.step(pullback(1.0))
         sg.TrainStep(wrap(loss), optimizer)()
-        assert layer.weight._store.backlog.steps == 2
+        assert lags(layer.weight, unlisted)
         sg.save(tmp_path / "file", layer=layer, optimizer=optimizer)
         sg.load(tmp_path / "file", layer=layer, optimizer=optimizer)
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sparse_grad as sg
 from rowtensor import RowTensor
 from sparse_grad import optim
+from tests.optim.table import CASES
 
 
 def zeros(*shape, dtype=np.float64):
@@ -207,3 +208,11 @@ def test_state_is_changed_in_place_and_never_replaced():
         optimizer.state[0] = {"sum": np.zeros(2)}
     optimizer.step([np.full(2, 3.0)])
     assert param.data.tolist() == pytest.approx([-0.6, -0.6])
+
+
+@pytest.mark.parametrize("name", sorted({case.name for case in CASES}))
+def test_every_hyperparameter_has_a_range(name):
+    group = getattr(optim, name)([P]).param_groups[0]
+    for key in group.keys() - {"params"}:
+        with pytest.raises((TypeError, ValueError), match=f"{key} must be"):
+            group[key] = np.nan

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparse_grad as sg
 from rowtensor.lowlevel import locked
+from tests.costs import work_of
 from tests.rowtensor.samples import run_python
 
 
@@ -178,20 +178,16 @@ def test_a_generator_goes_on_with_new_children(seed, other_seed, in_module, tmp_
     assert len({(rng.random(), rng.spawn(1)[0].random()) for rng in rngs}) == 1
 
 
-def test_loading_a_module_compares_few_arrays(monkeypatch):
-    def calls(count):
-        model, events = sg.nn.Module(), []
+def test_loading_a_module_takes_work_in_proportion_to_its_arrays():
+    def work(count):
+        model = sg.nn.Module()
         model.parts = [sg.Parameter(np.full(2, float(i))) for i in range(count)]
         state = dict(zip(model.state_dict(), reversed(model.state_dict().values()), strict=True))
-        sys.setprofile(lambda *_: events.append(1))
-        try:
-            model.load_state_dict(state)
-        finally:
-            sys.setprofile(None)
+        done = work_of(lambda: model.load_state_dict(state))
         assert [part.data[0] for part in model.parts] == list(range(count))[::-1]
-        return len(events)
+        return done
 
-    assert calls(500) < 11 * calls(50)
+    assert work(500) < 11 * work(50)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be other users")

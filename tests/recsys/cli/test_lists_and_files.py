@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from sparse_grad.__main__ import main
-from sparse_grad.recsys import Model
+from sparse_grad.recsys import ALS, BPR, Model, TwoTower
 from sparse_grad.recsys._cli import saved
 from tests.recsys import samples
 
@@ -78,7 +78,8 @@ def test_predict_scores_each_row(run):
 )
 def test_flags_choose_the_model(run, flags, kind):
     PLAYS.assign(rating=np.arange(90) % 5).to_csv("rated.csv", index=False)
-    assert run(f"train {flags} --epochs 1 --out model --json")["model"] == Model.load("model")._kind == kind
+    assert run(f"train {flags} --epochs 1 --out model --json")["model"] == kind
+    assert type(Model.load("model")) is {"als": ALS, "bpr": BPR, "two-tower": TwoTower}[kind]
 
 
 def test_a_ratings_model_says_what_it_ranks_by(run):

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from sparse_grad.recsys import FactorizationMachine
+from tests.costs import work_of
 
 CLEAN = b"user,item,rating\n" + b"1,2,3\n" * 1000
 
@@ -56,21 +57,12 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
         assert expected in line
 
 
-def test_calls_grow_linearly_with_the_columns(read):
-    def calls(width):
+def test_the_work_grows_linearly_with_the_columns(read):
+    def work(width):
         frame = pd.DataFrame(np.random.default_rng(0).choice(["a", "b"], (12, width))).add_prefix("Feature ")
-        content, count = frame.assign(click=np.arange(12) % 2).to_csv(index=False), 0
+        content = frame.assign(click=np.arange(12) % 2).to_csv(index=False)
+        model = FactorizationMachine(epochs=1)
+        return work_of(lambda: model.fit(read(content)).evaluate(read(content.lower())))
 
-        def profile(*_):
-            nonlocal count
-            count += 1
-
-        sys.setprofile(profile)
-        try:
-            FactorizationMachine(epochs=1).fit(read(content)).evaluate(read(content.lower()))
-        finally:
-            sys.setprofile(None)
-        return count
-
-    few, more, many = (calls(width) for width in (40, 40, 200))
+    few, more, many = (work(width) for width in (40, 40, 200))
     assert many < 5 * min(few, more)

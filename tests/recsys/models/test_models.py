@@ -47,7 +47,7 @@ def test_order_case_and_container_of_columns_change_nothing(kind):
 def test_early_stopping_trains_again_on_all_rows_for_the_best_epochs(kind):
     data = DATA[kind]
     model = kind(patience=1).fit(data)
-    name, sign = kind._watched
+    name, sign = {MatrixFactorization: ("rmse", 1), BPR: ("ndcg@10", -1)}.get(kind, ("logloss", 1))
     assert model.epochs_ == 1 + np.argmin([sign * entry[name] for entry in model.history_])
     assert len(model.history_) < model.max_epochs
     np.testing.assert_array_equal(model.predict(data), kind(epochs=model.epochs_).fit(data).predict(data))

@@ -99,19 +99,16 @@ def test_keys_that_share_half_a_hash_stay_apart():
     keys = np.arange(500_000)  # about 30 pairs do
     index = rt.KeyIndex()
     assert np.array_equal(index.add(keys), keys)
-    assert len(np.unique(index._slots >> 32)) <= len(keys)
     assert index.remove(keys[::2]) == 250_000
     assert np.array_equal(index.find(keys), np.where(keys % 2, keys, -1))
 
 
 @pytest.mark.parametrize("stride", [1, 2**20, 2**32, 2**44, 2**32 + 1])
-def test_patterned_keys_lie_near_their_first_slot(stride):
+def test_patterned_keys_crowd_no_more_than_random_ones(stride):
     index = rt.KeyIndex()
     index.add(np.arange(2**16) * stride)
-    slots = index._slots
-    places = np.flatnonzero(slots)
-    homes = (slots[places] >> (65 - len(slots).bit_length())).astype(np.int64)
-    assert ((places - homes) % len(slots)).mean() < 0.6  # 0.5 for random keys in a half-full table
+    runs = np.diff(np.flatnonzero(index._slots == 0)) - 1  # of taken slots, which a search has to pass
+    assert np.mean(runs * (runs + 1) / 2) < 3.5  # 3 for random keys in a half-full table
 
 
 def test_an_add_without_memory_adds_nothing(monkeypatch):
