@@ -94,6 +94,8 @@ class GrowingStore(RowStore):
             return gradient
         then, moment = shape[0], Moment.of(shape)
         if moment and moment.tenancy is self.tenancy:
+            if (then, moment.changes) == (rows, self.tenancy.changes):
+                return gradient
             return RowTensor._wrap(gradient._entries.as_of(self.moment()))  # type: ignore[union-attr]
         if then >= rows:
             return gradient

@@ -110,12 +110,16 @@ class Sum(Accumulator):
             else:
                 gradient.add_into(self._buffer())
         elif type(gradient) in SPARSE_TYPES and gradient.shape == node[1]:
-            if self.sparse is None:
-                self.sparse = RunningSum(self.coalesce_from)
-            self.sparse.add(gradient)
+            self.add_sparse(gradient)
         else:
             self.reached += math.prod(self.shape)
             self._add_dense(gradient, op)
+
+    def add_sparse(self, gradient: Any) -> None:
+        """Add a sparse gradient that needs no unbroadcasting."""
+        if self.sparse is None:
+            self.sparse = RunningSum(self.coalesce_from)
+        self.sparse.add(gradient)
 
     def _add_dense(self, gradient: Any, op: str) -> None:
         if type(gradient) is not np.ndarray:

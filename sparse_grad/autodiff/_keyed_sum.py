@@ -33,10 +33,13 @@ class KeyedSum(Accumulator):
 
     def total(self, is_input: bool = False) -> Any:
         """Return the sum, or None if nothing was added."""
+        parts = [_dated(part.total(is_input), part.shape) for part in self.sums]
+        if len(parts) < 2:
+            return parts[0] if parts else None
         total = RunningSum()
-        for part in self.sums:
-            total.add(_dated(part.total(is_input), part.shape))
-        return total.total() if self.sums else None
+        for part in parts:
+            total.add(part)
+        return total.total()
 
 
 def _dated(gradient: Any, shape: Any) -> Any:

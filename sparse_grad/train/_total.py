@@ -14,17 +14,21 @@ class Total:
     """Adds arrays and RowTensors of float32 or wider. The sum is sparse if all the terms are."""
 
     def __init__(self, param: Parameter) -> None:
-        self._sum = Sum((0, param.shape, dtypes.accumulator(param.dtype)), _MIN_BYTES_TO_COALESCE)
+        self._node = (0, param.shape, dtypes.accumulator(param.dtype))
+        self._sum: Sum | None = None
         self._empty: RowTensor | None = None
-        self._has_terms = False
 
     def add(self, grad: Any) -> None:
-        if isinstance(grad, RowTensor) and not len(grad.indices):
+        if type(grad) is RowTensor and not len(grad.indices):
             self._empty = grad  # added to a dense sum, it would count as being made dense
+            return
+        if self._sum is None:
+            self._sum = Sum(self._node, _MIN_BYTES_TO_COALESCE)
+        if type(grad) is RowTensor:
+            self._sum.add_sparse(grad)
         else:
-            self._sum.add(grad, (0, grad.shape, grad.dtype), "TrainStep")
-            self._has_terms = True
+            self._sum.add(grad, self._node, "TrainStep")
 
     def result(self) -> Any:
         """The sum, or None if nothing was added."""
-        return self._sum.total() if self._has_terms else self._empty
+        return self._empty if self._sum is None else self._sum.total()
