@@ -44,16 +44,12 @@ fuzz: $(VENV)/extra-test  ## A long run of each fuzzer
 installs:  ## Install the sdist, a wheel and the git URL into clean environments
 	.ci/installs
 
-bench: $(VENV)/extra-test $(VENV)/with-torch  ## All benchmarks, beside the peers
+bench: $(VENV)/extra-test $(VENV)/with-torch  ## All benchmarks, beside the peers; rewrites the manual's figures
 	$(BIN)/python -m bench.setup
-	$(BIN)/python -m bench $(ARGS)
-	$(BIN)/python -m bench.deferred steps
-	$(BIN)/python -m bench.accelerate
+	$(BIN)/python -m bench --record $(ARGS)
 
-bench-quick: $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the harness only
-	$(BIN)/python -m bench --quick
-	$(BIN)/python -m bench.deferred steps --quick
-	$(BIN)/python -m bench.accelerate --quick
+bench-quick: $(VENV)/extra-test $(VENV)/with-torch  ## Tiny sizes: checks the harness only. One thread, since idle ones spin on a busy machine
+	$(BIN)/python -m bench --quick --threads 1
 
 clean:
 	rm -rf build dist *.egg-info rowtensor/_kernels/*.so rowtensor/_kernels/for_* sparse_grad/*/*.so $(VENV)/extra-*

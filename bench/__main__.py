@@ -1,70 +1,72 @@
-"""Time rowtensor beside its peers, and beside the limit that memory sets.
+"""Measure rowtensor beside its peers. docs/performance.md has the method and the figures.
 
 suites:
-  steps      lookup, backward and update: five workloads, four optimizers
-  variants   the same at other widths, with ragged bags and with int32 ids
-  ops        coalesce; segment sum, product and maximum with their gradients
-  allreduce  the sparse mean over two ranks of one thread, against gloo
-  training   the tape's cost per op, an MLP, clipping with a loss scale, DLRMs
-  keyed      a table called with raw keys, against TFRA; its limit is a plain table
-  models     whole steps of nine models, with and without sg.fuse
-  batch256   the same at a batch of 256
-  sweeps     an Adagrad step over rows, batch, width, skew, threads and dtype
+  pytorch      stock PyTorch models with and without sgt.accelerate
+  deferred     BPR in NumPy with deferred, lazy and swept updates
+  users        the same with fewer and more users
+  curve        their losses on Gowalla (needs --data)
+  models       whole steps of nine models, with and without sg.fuse
+  batch256     the same at a batch of 256
+  training     the tape's cost per op, an MLP, clipping with a loss scale, DLRMs
+  steps        lookup, backward and update: four workloads, four optimizers
+  small        the same at a batch of 256
+  variants     the same at other widths, with ragged bags and with int32 ids
+  keyed        a table called with raw keys, against TFRA
+  sweeps       an Adagrad step over rows, batch, width, skew, dtype and threads
+  ops          coalesce; segment sum, product and maximum with their gradients
+  allreduce    the sparse mean over two ranks, against gloo
+  traffic      its bytes, beside the cost model's
+  checkpoints  sg.save and sg.load
+  memory       long runs of deferred steps and of new keys
+  ranking      the ranking models on Gowalla, against implicit (needs --data)
+  quality      sparse-grad train at its defaults, against Surprise (needs --data)
+  reading      ten million ratings from a file
 
 examples:
   python -m bench.setup                          install the peers
-  python -m bench steps --chart steps.png
   python -m bench bag-zipf/adam 'lookup-*/sgd' --engines ours,limit
-  python -m bench steps --load all.json --markdown steps.md
+  python -m bench keyed --record                 renew one suite in the manual
+  python -m bench steps --against ../before --only-ours
 
-method:
-  Each engine has its own process and the same threads and inputs. Where there
-  are several ways to call it, the fastest is found first; the table names it.
-  The PyTorch, FBGEMM, TensorFlow and MindSpore processes, drop-ins included,
-  get a malloc that keeps freed memory, and PyTorch gets huge pages. Our NumPy
-  engine runs with its defaults. bench/engines/ holds every engine's code.
+"differs" is the relative L2 difference from the first engine's result. GB/s counts
+only the bytes that a step must move. CONTENDED marks an engine whose threads queued
+for a core for over a tenth of the time: something else was running, or it runs more
+threads than there are cores.
 
-  Before timing, an engine's output and its changes to the parameters must
-  match the first engine's to a relative L2 difference ("differs") of 1e-3, or
-  1e-2 in networks with ReLUs.
-
-  Engines then take turns, in an order that reverses each round, with the others
-  stopped by SIGSTOP so that no idle thread spins. A round is the mean of its
-  calls, allocation included, after a few untimed ones. The table gives the
-  median of the rounds, half their range as the spread, and the speed-up over the
-  fastest peer. Engines that don't fit in memory together run in successive groups.
-  CONTENDED marks an engine whose threads queued for a core for over a tenth of
-  the time: something else was running, or it runs more threads than there are cores.
-
-  Peak memory is resident memory beyond inputs, tables and optimizer state, with
-  the default malloc. GB/s counts only the bytes that a step must move.
-
-The exit status is 1 if an engine failed or disagreed. A missing peer is reported.
+The exit status is 1 if an engine failed or disagreed. Missing peers and data are reported.
 """
 
 import argparse
 import contextlib
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-from bench import machine, tables
 from bench.cases import Case, select
-from bench.engines import ENGINES
-from bench.results import CaseResult, Results
-from bench.runner import Runner, Settings
+from bench.engines import ENGINES, OTHER
+from bench.harness import machine
+from bench.harness.results import Results, Settings
+from bench.harness.runner import Runner
+from bench.report import pages, text
 
-_QUICK_SELECTION = (
-    "steps",
-    "variants/adagrad",
-    "ops",
-    "allreduce",
-    "training",
-    "keyed",
-    "models/fm",
-    "sweeps",
+# Some of every suite, and every kind of workload.
+QUICK_SELECTION = (
+    *(
+        "pytorch",
+        "deferred",
+        "users/100000/adam",
+        "curve",
+        "models/fm",
+        "batch256/fm",
+        "training",
+        "small/sgd",
+    ),
+    *("steps/sgd", "steps/bag-zipf", "bag-ragged", "bag-int32/adagrad", "bag-width10/adagrad"),
+    *("keyed", "sweeps/dtype", "sweeps/threads", "ops", "allreduce/zipf"),
+    *("traffic/zipf/2", "checkpoints", "memory", "ranking", "quality/mf", "reading"),
 )
 
 
@@ -77,45 +79,75 @@ def _parser() -> argparse.ArgumentParser:
     add("selection", nargs="*", help="parts of case names, joined by / to narrow; * matches (default: all)")
     add("--list", action="store_true", help="list the selected cases and their engines")
     add("--quick", action="store_true", help="tiny sizes: checks the harness, measures nothing of use")
+    add("--data", type=Path, metavar="DIR", help="the public data; cases that lack theirs are skipped")
     add("--engines", metavar="A,B", help=f"in place of each case's own, from: {', '.join(ENGINES)}")
+    add("--only-ours", action="store_true", help="leave out the peers and the limits")
+    add(
+        "--against",
+        type=Path,
+        metavar="DIR",
+        help="run our engines from this built checkout too, and compare",
+    )
     add("--threads", type=int, metavar="N", default=machine.cores(), help="default: all cores")
     add("--rounds", type=int, metavar="N", default=5, help="default: 5")
-    add("--seconds", type=float, metavar="S", default=0.15, help="of an engine's round (default: 0.15)")
+    add("--seconds", type=float, metavar="S", default=0.1, help="of an engine's round (default: 0.1)")
     add("--default-malloc", action="store_true", help="leave every engine's allocator as it is")
-    add("--json", type=Path, metavar="FILE", help="write every figure")
-    add("--markdown", type=Path, metavar="FILE", help="write a table for each suite")
-    add("--chart", type=Path, metavar="FILE", help="draw the first selected suite, as .png or .svg")
-    add("--load", type=Path, metavar="FILE", help="report on an earlier --json file; run nothing")
+    output = parser.add_mutually_exclusive_group().add_argument
+    output("--json", type=Path, metavar="FILE", help="write every figure")
+    output(
+        "--record", action="store_true", help="put the figures in bench/results.json, and rewrite the manual"
+    )
+    output("--pages", action="store_true", help="rewrite the manual from bench/results.json; run nothing")
     return parser
 
 
-def _cases(options: argparse.Namespace) -> list[Case]:
-    """The cases to run. Raises ValueError for any option that would fail later, after the long part."""
+def _check(options: argparse.Namespace) -> None:
+    """Raise ValueError for any option that would fail later, after the long part."""
     for name in ("threads", "rounds", "seconds"):
         if not getattr(options, name) > 0:
             raise ValueError(f"--{name} must be positive, not {getattr(options, name)}")
-    for path in filter(None, (options.json, options.markdown, options.chart)):
-        if not path.parent.is_dir():
-            raise ValueError(f"can't write {path}: there is no directory {path.parent}")
-    if options.chart and options.chart.suffix not in (".png", ".svg"):
-        raise ValueError(f"--chart must end in .png or .svg, not {options.chart}")
-    if options.load and not options.load.is_file():
-        raise ValueError(f"there is no file {options.load} to load")
-    cases = select(options.selection or (_QUICK_SELECTION if options.quick else ()), machine.cores())
-    if options.engines:
-        engines = tuple(dict.fromkeys(options.engines.split(",")))
-        if unknown := [engine for engine in engines if engine not in ENGINES]:
-            raise ValueError(f"there is no engine {unknown[0]!r}; choose from {', '.join(ENGINES)}")
-        cases = [replace(case, engines=engines) for case in cases]
-    return [replace(case, workload=case.workload.shrunk()) for case in cases] if options.quick else cases
+    if options.json and not options.json.parent.is_dir():
+        raise ValueError(f"can't write {options.json}: there is no directory {options.json.parent}")
+    if options.data and not options.data.is_dir():
+        raise ValueError(f"--data must be a directory, not {options.data}")
+    if options.against and not any(options.against.glob("rowtensor/_kernels/*.so")):
+        raise ValueError(
+            f"--against must be a checkout with its kernels built in place, not {options.against}"
+        )
+    if unknown := [name for name in (options.engines or "ours").split(",") if name not in ENGINES]:
+        raise ValueError(f"there is no engine {unknown[0]!r}; choose from {', '.join(ENGINES)}")
+    if options.record and (options.engines or options.only_ours or options.against):
+        raise ValueError("--record needs each case's own engines, so no --engines, --only-ours or --against")
 
 
-def _measure(cases: list[Case], settings: Settings, versions: dict[str, str]) -> Iterator[CaseResult]:
-    with contextlib.closing(Runner(settings)) as runner:
-        for case in cases:
-            result = runner.run(case)
-            versions.update(runner.versions)
-            yield result
+def _cases(options: argparse.Namespace) -> Iterator[Case]:
+    for case in select(options.selection or (QUICK_SELECTION if options.quick else ()), machine.cores()):
+        engines = list(dict.fromkeys(options.engines.split(",")) if options.engines else case.engines)
+        ours = [name for name in engines if ENGINES[name].role == "ours"]
+        others = [] if options.only_ours else [name for name in engines if name not in ours]
+        if options.against:
+            engines = [name + suffix for name in ours for suffix in ("", OTHER)] + others
+        elif options.only_ours:
+            engines = ours
+        if engines:
+            workload = case.workload.shrunk() if options.quick else case.workload
+            yield replace(case, workload=workload, engines=tuple(engines))
+
+
+def _results(options: argparse.Namespace) -> Results:
+    """What the run adds its cases to. A part of a run joins the recorded figures only if it is like them."""
+    rounds, seconds = (2, 0.001) if options.quick else (options.rounds, options.seconds)
+    settings = Settings(options.threads, rounds, seconds, options.default_malloc, options.quick)
+    fresh = Results(machine.describe(), settings)
+    if not options.record or not pages.RESULTS.exists():
+        return fresh
+    recorded = Results.load(pages.RESULTS)
+    if differences := recorded.differences(fresh):
+        if options.selection:
+            raise ValueError(f"only a whole run can be recorded here, since {'; '.join(differences)}")
+        return fresh
+    known = (case.name for case in select((), machine.cores()))
+    return replace(recorded, cases={name: recorded[name] for name in known if name in recorded.cases})
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -123,38 +155,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
     try:
-        cases = _cases(options)
+        _check(options)
+        cases, results = list(_cases(options)), _results(options)
     except ValueError as error:
         parser.error(str(error))
     if options.list:
         print("\n".join(f"{case.name:<32} {', '.join(case.engines)}" for case in cases))
         return 0
+    if options.pages:
+        pages.rewrite()
+        return 0
 
-    if options.load:
-        results = Results.load(options.load)
-        names = {case.name for case in cases}
-        source = iter([case for case in results.cases if case.name in names or not options.selection])
-        results.cases = []
-    else:
-        rounds, seconds = (2, 0.001) if options.quick else (options.rounds, options.seconds)
-        settings = Settings(options.threads, rounds, seconds, options.default_malloc)
-        results = Results(machine.describe(), asdict(settings) | {"quick": options.quick})
-        source = _measure(cases, settings, results.versions)
-
-    print(tables.HEADER)
-    for case in source:
-        print("\n".join(tables.case_lines(case)), flush=True)
-        results.cases.append(case)
-        if options.json:  # After each case, so that an interrupted run keeps its figures.
-            results.save(options.json)
-    print(f"\n{tables.summary(results)}")
-    if options.markdown:
-        options.markdown.write_text(tables.markdown(results), encoding="utf-8")
-    if options.chart and any(case.timed for case in results.cases):
-        from bench.chart import draw  # Matplotlib is slow to import.
-
-        draw(results, options.chart)
-    return int(any(t.status == "failed" for case in results.cases for t in case.timings.values()))
+    start, failed, path = time.monotonic(), [], pages.RESULTS if options.record else options.json
+    data, other = (folder and folder.resolve() for folder in (options.data, options.against))
+    print(text.HEADER)
+    with contextlib.closing(Runner(results.settings, data, other, results.versions)) as runner:
+        for case in cases:
+            result = runner.run(case)
+            print("\n".join(text.case_lines(case.name, result)), flush=True)
+            results.add(case.name, result)
+            if path:  # After each case, so that an interrupted run keeps its figures.
+                results.save(path)
+            if any(each.status == "failed" for each in result.engines.values()):
+                failed.append(case.name)
+    if options.record:
+        pages.rewrite()
+    if options.against:
+        print(f"\nOur time over that of {options.against}: geometric mean (range)")
+        print("\n".join(text.comparison_lines(results)))
+    print(f"\nIt took {time.monotonic() - start:.0f} s.", *(["Failed:", *failed] if failed else []))
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

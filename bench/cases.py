@@ -1,24 +1,20 @@
-"""The catalogue of cases, and how to select from it. A new case is one more line in `_catalogue`."""
+"""The catalogue of cases, and how to select from it. The first part of a case's name is its suite."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
-from bench.keyed import Keyed
-from bench.models import MODELS
-from bench.workloads import (
-    CRITEO_ROWS,
-    OPTIMIZERS,
-    Allreduce,
-    Chain,
-    Coalesce,
-    Dlrm,
-    GuardedStep,
-    Mlp,
-    Segment,
-    Step,
-    Workload,
-)
+from bench.workloads import CRITEO_ROWS, OPTIMIZERS, ZIPF, Workload
+from bench.workloads.checkpoints import Checkpoint
+from bench.workloads.keyed import Keyed, KeyStream
+from bench.workloads.loops import Bpr, Curve, History, ManyTables, NextItem
+from bench.workloads.models import MODELS
+from bench.workloads.ops import Allreduce, Coalesce, Segment
+from bench.workloads.recommenders import Quality, Ranking, Reading
+from bench.workloads.steps import GuardedStep, TableStep
+from bench.workloads.traffic import Traffic
+from bench.workloads.training import Chain, Dlrm, Mlp
 
 
 @dataclass(frozen=True)
@@ -31,15 +27,14 @@ class Case:
     threads: int | None = None
 
 
-_LOOKUP = Step()
-_BAG = Step(size=4096, bag=32)
-LARGE_STEPS = {
+_LOOKUP = TableStep()
+_BAG = TableStep(size=4096, bag=32)
+_STEPS = {
     "lookup-zipf": _LOOKUP,
-    "lookup-uniform": Step(skew=0),
+    "lookup-uniform": TableStep(skew=0),
     "bag-zipf": _BAG,
-    "criteo26": Step(rows=CRITEO_ROWS, width=16, size=2048),
+    "criteo26": TableStep(rows=CRITEO_ROWS, width=16, size=2048),
 }
-STEPS = {**LARGE_STEPS, "small": Step(rows=(100_000,), width=32, size=256)}
 _VARIANTS = {
     **{f"lookup-width{width}": replace(_LOOKUP, width=width) for width in (8, 10, 100, 128)},
     **{f"bag-width{width}": replace(_BAG, width=width) for width in (8, 10, 100, 128)},
@@ -47,35 +42,87 @@ _VARIANTS = {
     "lookup-int32": replace(_LOOKUP, id_dtype="int32"),
     "bag-int32": replace(_BAG, id_dtype="int32"),
 }
-_WIDTHS = (8, 9, 10, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 100, 127, 128, 129, 192, 255, 256)
+_CAPPED = tuple(min(rows, 1_000_000) for rows in CRITEO_ROWS)
+# SGD's rates are large enough for the first updates, which are compared, to stand out from rounding.
+_BPR = {
+    "adam": Bpr((1_000_000, 200_000), 1000),
+    "adamw": Bpr((1_000_000, 200_000), 1000, "AdamW", {"weight_decay": 0.01}),
+    "momentum": Bpr((1_000_000, 200_000), 1000, "SGD", {"lr": 1, "momentum": 0.9, "weight_decay": 1e-4}),
+}
+_COUPLED = replace(_BPR["adam"], settings={"weight_decay": 1e-6})
+
+
+def _loops() -> Iterator[Case]:
+    one_line = ("pytorch", "accelerate")
+    for name, bpr in _BPR.items():
+        yield Case(f"pytorch/bpr-{name}", bpr, (*one_line, "drop-in", "drop-in-lazy"))
+    yield Case("pytorch/bpr-coupled", replace(_COUPLED, steps=100), one_line)
+    dlrm = ManyTables(tuple(sorted(_CAPPED, reverse=True)), 300, width=16)
+    yield Case("pytorch/dlrm-adam", dlrm, one_line)
+    yield Case("pytorch/least", Bpr((2**16, 2**16), 500, width=16), one_line)
+    yield Case("pytorch/too-small", Bpr((6000, 4000), 500, width=16), one_line)
+    yield Case("pytorch/tied", NextItem((20_000,), 100), one_line)
+    yield Case("pytorch/penalized", Bpr((100_000, 100_000), 150, width=16, penalty=1e-4), one_line)
+    for optimizer, lr in (("SGD", 0.1), ("Adagrad", 1e-3)):
+        sparse = replace(dlrm, steps=150, optimizer=optimizer, settings={"lr": lr}, is_sparse=True)
+        yield Case(f"pytorch/sparse-{optimizer.lower()}", sparse, (*one_line, "drop-in"))
+
+    for name, bpr in (_BPR | {"coupled": _COUPLED}).items():
+        yield Case(f"deferred/{name}", bpr, ("ours", "lazy", "swept", "pytorch"))
+    for users in (100_000, 10_000_000):
+        for name, bpr in _BPR.items():
+            yield Case(f"users/{users}/{name}", replace(bpr, rows=(users, 200_000)), ("ours", "lazy"))
+    yield Case("curve/gowalla", Curve(), ("swept", "ours", "lazy"))
+
+
+def _steps() -> Iterator[Case]:
+    rivals = ("ours", "pytorch", "fbgemm")
+    for name, step in _STEPS.items():
+        for optimizer in OPTIMIZERS:
+            yield Case(
+                f"steps/{name}/{optimizer}", replace(step, optimizer=optimizer), (*rivals, "limit", "drop-in")
+            )
+    for optimizer in OPTIMIZERS:
+        small = TableStep(rows=(100_000,), width=32, size=256, optimizer=optimizer)
+        yield Case(f"small/{optimizer}", small, (*rivals, "drop-in"))
+    for name, step in _VARIANTS.items():
+        for optimizer in ("adagrad", "rowwise"):
+            yield Case(f"variants/{name}/{optimizer}", replace(step, optimizer=optimizer), rivals)
+    yield Case("keyed/zipf", Keyed(), ("ours", "tfra", "ready-rows"))
+    yield Case("keyed/uniform", Keyed(skew=0), ("ours", "tfra", "ready-rows"))
+    yield Case("keyed/new", Keyed(grows=True), ("ours", "tfra"))
 
 
 def _sweeps(cores: int) -> Iterator[Case]:
-    ours = ("ours",)
-    for rows in (100_000, 400_000, 1_000_000, 4_000_000, 10_000_000, 40_000_000):
-        yield Case(f"sweeps/rows/{rows}", Step(rows=(rows,), width=32), ours)
-    for size in (2**power for power in range(6, 19)):
-        yield Case(f"sweeps/batch/{size}", Step(size=size), ours)
-    for width in _WIDTHS:
-        yield Case(f"sweeps/width/{width}", Step(rows=(1_000_000,), width=width), ours)
-    for skew in (0, 0.5, 0.8, 1.05, 1.3, 1.6, 2, 4):
-        yield Case(f"sweeps/skew/{skew}", Step(skew=skew), ours)
+    sweeps: dict[str, dict[Any, TableStep]] = {
+        "rows": {n: TableStep(rows=(n,), width=32) for n in (100_000, 1_000_000, 10_000_000, 40_000_000)},
+        "batch": {n: TableStep(size=n) for n in (4**power for power in range(3, 10))},
+        "width": {
+            n: TableStep(rows=(1_000_000,), width=n) for n in (8, 15, 16, 17, 32, 63, 64, 100, 128, 256)
+        },
+        "skew": {skew: TableStep(skew=skew) for skew in (0, 0.8, 1.05, 1.3, 2)},
+        "dtype": {dtype: TableStep(dtype=dtype) for dtype in ("float16", "bfloat16", "float32", "float64")},
+    }
+    for swept, steps in sweeps.items():
+        for value, step in steps.items():
+            yield Case(f"sweeps/{swept}/{value}", step, ("ours",))
     for threads in sorted({cores, *(2**power for power in range(cores.bit_length()))}):
-        yield Case(f"sweeps/threads/{threads}", _LOOKUP, ours, threads)
-    for dtype in ("float16", "bfloat16", "float32", "float64"):
-        yield Case(f"sweeps/dtype/{dtype}", Step(dtype=dtype), ours)
+        yield Case(f"sweeps/threads/{threads}", _LOOKUP, ("ours",), threads)
 
 
-def _catalogue(cores: int) -> Iterator[Case]:
-    rivals = ("ours", "pytorch", "fbgemm")
-    for suite, steps, engines in (
-        ("steps", STEPS, (*rivals, "limit", "drop-in")),
-        ("variants", _VARIANTS, rivals),
-    ):
-        for name, step in steps.items():
-            for optimizer in OPTIMIZERS:
-                yield Case(f"{suite}/{name}/{optimizer}", replace(step, optimizer=optimizer), engines)
+def _training() -> Iterator[Case]:
+    for name, model in MODELS.items():
+        yield Case(f"models/{name}", model, ("fused", "ours", "pytorch", "floor"))
+    for name, model in MODELS.items():
+        yield Case(f"batch256/{name}", replace(model, size=256), ("fused", "ours"))
+    yield Case("training/tape", Chain(), ("ours", "autograd"))
+    yield Case("training/mlp", Mlp(), ("ours", "by-hand"))
+    yield Case("training/clip-and-scale", GuardedStep(size=4096, bag=32), ("ours", "plain"))
+    yield Case("training/convert-adamw", Dlrm(rows=_CAPPED, optimizer="adamw"), ("drop-in", "pytorch"))
+    yield Case("training/dlrm", Dlrm(), ("ours", "drop-in", "pytorch"))
 
+
+def _operations() -> Iterator[Case]:
     frameworks = ("ours", "pytorch", "tensorflow", "mindspore")
     yield Case("ops/coalesce", Coalesce(), frameworks)
     for kind in ("sum", "prod", "max"):
@@ -84,22 +131,42 @@ def _catalogue(cores: int) -> Iterator[Case]:
     yield Case("allreduce/zipf", Allreduce(), ("ours-mpi", "gloo"), threads=1)
     yield Case("allreduce/uniform", Allreduce(skew=0), ("ours-mpi", "gloo"), threads=1)
     yield Case("allreduce/full", Allreduce(rows=20_000, skew=0), ("ours-mpi", "gloo"), threads=1)
+    for name, rows, skew in (("zipf", 1_000_000, ZIPF), ("uniform", 1_000_000, 0), ("full", 20_000, 0)):
+        for ranks in (2, 4, 8):
+            yield Case(
+                f"traffic/{name}/{ranks}", Traffic(rows, skew, ranks), ("ours-mpi", "formulas"), threads=1
+            )
+        for ranks in (64, 1024):
+            yield Case(f"traffic/{name}/{ranks}", Traffic(rows, skew, ranks), ("formulas",), threads=1)
 
-    capped = tuple(min(rows, 1_000_000) for rows in CRITEO_ROWS)
-    yield Case("training/tape", Chain(), ("ours", "autograd"))
-    yield Case("training/mlp", Mlp(), ("ours", "by-hand"))
-    yield Case("training/clip-and-scale", GuardedStep(size=4096, bag=32), ("ours", "plain"))
-    yield Case("training/convert-adamw", Dlrm(rows=capped, optimizer="adamw"), ("drop-in", "pytorch"))
-    yield Case("training/dlrm", Dlrm(), ("ours", "drop-in", "pytorch"))
+    for call in ("save", "load"):
+        yield Case(f"checkpoints/256MiB/{call}", Checkpoint(call, 1, 1 << 20), ("ours",))
+        yield Case(f"checkpoints/16MiB/{call}", Checkpoint(call, 1, 1 << 16), ("ours",))
+        yield Case(f"checkpoints/arrays/{call}", Checkpoint(call, 1000, 64), ("ours",))
+        yield Case(f"checkpoints/numbers/{call}", Checkpoint(call, numbers=100_000), ("ours",))
 
-    yield Case("keyed/zipf", Keyed(), ("ours", "tfra", "ready-rows"))
-    yield Case("keyed/uniform", Keyed(skew=0), ("ours", "tfra", "ready-rows"))
-    yield Case("keyed/new", Keyed(grows=True), ("ours", "tfra"))
-    for name, model in MODELS.items():
-        yield Case(f"models/{name}/adagrad", model, ("fused", "ours", "pytorch", "floor"))
-    for name, model in MODELS.items():
-        yield Case(f"batch256/{name}", replace(model, size=256), ("fused", "ours"))
-    yield from _sweeps(cores)
+    yield Case("memory/history", History(), ("ours",))
+    yield Case("memory/keys", KeyStream(20_000_000, 16), ("ours",))
+    yield Case("memory/max-rows", KeyStream(50_000_000, 64, max_rows=1_000_000), ("ours",))
+
+
+def _recommenders() -> Iterator[Case]:
+    ours = ("recsys",)
+    tuned = {"dim": 256, "l2": 60, "alpha": 50, "epochs": 5}
+    yield Case("ranking/als-tuned", Ranking("ALS", tuned), (*ours, "implicit"))
+    yield Case("ranking/als", Ranking("ALS"), ours)
+    yield Case("ranking/two-tower", Ranking("TwoTower"), ours)
+    yield Case("ranking/bpr", Ranking("BPR", {"epochs": 30}), ours)
+    for data in ("movielens", "movietweetings", "insteval"):
+        yield Case(f"quality/{data}/mf", Quality(data, "mf", seeds=3), (*ours, "surprise"))
+    for data, model in (
+        ("movielens", "als"),
+        ("movietweetings", "als"),
+        ("criteo", "fm"),
+        ("criteo", "dlrm"),
+    ):
+        yield Case(f"quality/{data}/{model}", Quality(data, model), ours)
+    yield Case("reading/ratings", Reading(10_000_000), ours)
 
 
 def matches(name: str, term: str) -> bool:
@@ -109,7 +176,7 @@ def matches(name: str, term: str) -> bool:
 
 def select(terms: Sequence[str], cores: int) -> list[Case]:
     """The cases that match any of `terms`, or all of them if there are no terms."""
-    cases = list(_catalogue(cores))
+    cases = [*_loops(), *_training(), *_steps(), *_sweeps(cores), *_operations(), *_recommenders()]
     for term in terms:
         if not any(matches(case.name, term) for case in cases):
             raise ValueError(f"no case matches {term!r}; --list shows the names")

@@ -1,68 +1,82 @@
 """The engines. Each is a module with a `VERSION`, and a function for each `Workload.task` that it can do.
 
-Such a function takes the workload and its batches, and returns a `Trial`. Only the engine's own process
-imports the module.
+Such a function takes the workload and its batches, and returns a `Trial` or a `Job`. Only the engine's own
+process imports the module. Ours use only public names, so that they run on other checkouts too.
 """
 
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
-from bench import ROOT
+OTHER = "@other"  # Ends the name of an engine that runs the library of another checkout.
 
 
 @dataclass(frozen=True)
 class Engine:
-    """How to start an engine and how to show it.
+    """How to start an engine.
 
     Attributes:
-        role: "ours", "peer" (speed-ups are over the fastest of these) or "limit".
+        role: Speed-ups are over the fastest "peer". A "limit" does less than the whole work.
         needs: The packages without which the engine is missing.
+        options: Keywords for the module's functions. A task that doesn't take them is unsupported.
         tuned_malloc: Whether malloc keeps freed memory while the engine is timed.
-        venv: The engine's own environment in the checkout, if it has one.
-        mpi: Whether its ranks start under mpiexec.
+        venv: The name of the engine's own environment, if it has one.
+        launcher: How it gets a process for each rank, if it needs one.
     """
 
     module: str
-    role: str
-    title: str
-    colour: str
+    role: Literal["ours", "peer", "limit"]
     needs: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     tuned_malloc: bool = False
     venv: str | None = None
-    mpi: bool = False
+    launcher: Literal["mpi", "processes"] | None = None
 
     @property
     def python(self) -> Path:
         """The interpreter that runs the engine."""
-        return ROOT / self.venv / "bin" / "python" if self.venv else Path(sys.executable)
+        return Path(sys.prefix, "peers", self.venv, "bin", "python") if self.venv else Path(sys.executable)
 
 
-def _in_pytorch(module: str, role: str, title: str, colour: str, *needs: str) -> Engine:
+def _in_pytorch(module: str, role: Any, *needs: str, **fields: Any) -> Engine:
     environment = {"THP_MEM_ALLOC_ENABLE": "1"}
-    return Engine(module, role, title, colour, ("torch", *needs), environment, tuned_malloc=True)
+    return Engine(module, role, ("torch", *needs), environment=environment, tuned_malloc=True, **fields)
 
 
-def _in_own_venv(name: str, title: str, colour: str, package: str | None = None) -> Engine:
-    return Engine(name, "peer", title, colour, (package or name,), tuned_malloc=True, venv=f".venv-{name}")
+def _in_own_venv(name: str, package: str | None = None) -> Engine:
+    return Engine(name, "peer", (package or name,), tuned_malloc=True, venv=name)
 
 
 ENGINES = {
-    "ours": Engine("ours", "ours", "rowtensor", "#0b5cad"),
-    "fused": Engine("fused", "ours", "rowtensor with sg.fuse", "#083d75"),
-    "ours-mpi": Engine("ours_mpi", "ours", "rowtensor on MPI", "#0b5cad", ("mpi4py",), mpi=True),
-    "drop-in": _in_pytorch("drop_in", "ours", "rowtensor's PyTorch drop-ins", "#6cb2ee"),
-    "pytorch": _in_pytorch("pytorch", "peer", "PyTorch", "#e8743b"),
-    "fbgemm": _in_pytorch("fbgemm", "peer", "FBGEMM", "#f2bd5c", "fbgemm_gpu"),
-    "gloo": _in_pytorch("gloo", "peer", "PyTorch on gloo", "#e8743b"),
-    "tensorflow": _in_own_venv("tensorflow", "TensorFlow", "#f2bd5c"),
-    "mindspore": _in_own_venv("mindspore", "MindSpore", "#b5546f"),
-    "tfra": _in_own_venv("tfra", "TFRA", "#f2bd5c", "tensorflow_recommenders_addons"),
-    "autograd": Engine("autograd", "peer", "HIPS autograd", "#b5546f", ("autograd",)),
-    "by-hand": Engine("by_hand", "peer", "NumPy by hand", "#5aa469"),
-    "plain": Engine("plain", "peer", "our plain step", "#8a7cc2"),
-    "ready-rows": Engine("ready_rows", "limit", "our plain table on ready rows", "#b6bec7"),
-    "limit": Engine("limit", "limit", "memory traffic alone", "#b6bec7"),
-    "floor": Engine("floor", "limit", "lookups, updates and products alone", "#b6bec7"),
+    "ours": Engine("ours", "ours"),
+    "fused": Engine("ours", "ours", options={"fuse": True}),
+    "lazy": Engine("ours", "ours", options={"lazy": True}),
+    "swept": Engine("ours", "ours", options={"deferred": False}),
+    "ours-mpi": Engine("ours_mpi", "ours", ("mpi4py",), launcher="mpi"),
+    "recsys": Engine("recsys", "ours", ("pandas", "pyarrow")),
+    "accelerate": _in_pytorch("drop_in", "ours", options={"accelerate": True}),
+    "drop-in": _in_pytorch("drop_in", "ours"),
+    "drop-in-lazy": _in_pytorch("drop_in", "ours", options={"lazy": True}),
+    "pytorch": _in_pytorch("pytorch", "peer"),
+    "fbgemm": _in_pytorch("fbgemm", "peer", "fbgemm_gpu"),
+    "gloo": _in_pytorch("gloo", "peer", launcher="processes"),
+    "tensorflow": _in_own_venv("tensorflow"),
+    "mindspore": _in_own_venv("mindspore"),
+    "tfra": _in_own_venv("tfra", "tensorflow_recommenders_addons"),
+    "surprise": _in_own_venv("surprise"),
+    "implicit": Engine("implicit", "peer", ("implicit",)),
+    "autograd": Engine("autograd", "peer", ("autograd",)),
+    "by-hand": Engine("by_hand", "peer"),
+    "plain": Engine("ours", "peer", options={"guarded": False}),
+    "ready-rows": Engine("ready_rows", "limit"),
+    "limit": Engine("limit", "limit"),
+    "floor": Engine("floor", "limit"),
+    "formulas": Engine("formulas", "limit"),
 }
+
+
+def engine_named(name: str) -> Engine:
+    """The engine of this name, in whichever checkout."""
+    return ENGINES[name.removesuffix(OTHER)]

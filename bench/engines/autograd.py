@@ -7,8 +7,8 @@ import autograd
 import autograd.numpy
 import numpy as np
 
-from bench.trial import Trial, training_result
-from bench.workloads import Chain
+from bench.harness.trial import Trial, training_result
+from bench.workloads.training import Chain
 
 VERSION = f"autograd {version('autograd')}"
 

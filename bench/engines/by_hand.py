@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bench.machine import blas
-from bench.trial import Trial, training_result
-from bench.workloads import LR, Mlp, dense_weights
+from bench.harness.machine import blas
+from bench.harness.trial import Trial, training_result
+from bench.workloads import LR
+from bench.workloads.training import Mlp, dense_weights
 
 VERSION = blas()
 

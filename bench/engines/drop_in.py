@@ -1,11 +1,16 @@
-"""Stock PyTorch's code and settings, with the layers and optimizers of `sparse_grad.torch`."""
+"""Stock PyTorch's code and settings, with `sgt.accelerate` or the layers and optimizers of `sgt`."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from bench.engines import pytorch
-from bench.trial import Trial
-from bench.workloads import Dlrm, Step, StepBatch
+import torch
+
+from bench.engines import pytorch, torch_loops
+from bench.harness.trial import Trial
+from bench.workloads.loops import Loop
+from bench.workloads.steps import StepBatch, TableStep
+from bench.workloads.training import Dlrm
 
 VERSION = pytorch.VERSION
 
@@ -15,7 +20,7 @@ def _drop_ins() -> Any:
     return import_module("sparse_grad.torch")
 
 
-def step(work: Step, batches: list[StepBatch]) -> Trial:
+def step(work: TableStep, batches: list[StepBatch]) -> Trial:
     """A step with our classes in place of PyTorch's."""
     sgt = _drop_ins()
     return pytorch.step(work, batches, sgt, sgt.optim)
@@ -27,3 +32,16 @@ def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
     sgt.convert(model)
     optimizer = sgt.optim.AdamW if work.optimizer == "adamw" else sgt.optim.Adagrad
     return pytorch.train_dlrm(work, batches, model, optimizer(model.parameters(), lr=work.lr, eps=work.eps))
+
+
+def loop(work: Loop, batches: list[Any], accelerate: bool = False, lazy: bool = False) -> Trial:
+    """The one line on top of `fused=True`, or else `convert` and our optimizer. `state_dict` flushes."""
+    sgt, model = _drop_ins(), torch_loops.model_of(work)
+    if accelerate:
+        stock = getattr(torch.optim, work.optimizer)(model.parameters(), fused=True, **work.settings)
+        optimizer = sgt.accelerate(model, stock)
+    else:
+        sgt.convert(model)
+        mode = {} if work.is_sparse else {"lazy" if lazy else "deferred": True}
+        optimizer = getattr(sgt.optim, work.optimizer)(model.parameters(), **work.settings, **mode)
+    return replace(torch_loops.train(work, batches, model, optimizer, lazy), flush=model.state_dict)

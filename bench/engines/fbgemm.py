@@ -16,10 +16,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
-from bench.data import fill_table
 from bench.engines.pytorch import new_table, tensors
-from bench.trial import Run, Trial, Unsupported, step_result
-from bench.workloads import EPS, LR, Step, StepBatch
+from bench.harness.trial import Run, Trial, Unsupported
+from bench.workloads import EPS, LR
+from bench.workloads.data import fill_table
+from bench.workloads.steps import StepBatch, TableStep, step_result
 
 VERSION = f"fbgemm-gpu-cpu {version('fbgemm-gpu-cpu')}"
 _OPTIMIZERS = {
@@ -29,7 +30,7 @@ _OPTIMIZERS = {
 }
 
 
-def step(work: Step, batches: list[StepBatch]) -> Trial:
+def step(work: TableStep, batches: list[StepBatch]) -> Trial:
     """A forward pass, and the backward pass with its fused update."""
     if work.optimizer not in _OPTIMIZERS:
         raise Unsupported("no Adam on the CPU")

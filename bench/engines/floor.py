@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import sparse_grad as sg
-from bench.data import random_values
 from bench.engines import ours
-from bench.models import Model
-from bench.trial import Result, Run, Trial
+from bench.harness.trial import Result, Run, Trial
+from bench.workloads.data import random_values
+from bench.workloads.models import Model
 
 VERSION = ""
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from bench.engines import pytorch
-from bench.trial import Trial, sparse_result
-from bench.workloads import Allreduce
+from bench.harness.trial import Trial
+from bench.workloads.ops import Allreduce, sparse_result
 
 VERSION = pytorch.VERSION
 

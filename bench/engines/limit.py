@@ -16,10 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import ROOT, machine
-from bench.data import HUGE_PAGE, aligned, fill_table
-from bench.trial import Result, Run, Trial, Unsupported, step_result
-from bench.workloads import LR, Step, StepBatch
+from bench import ROOT
+from bench.harness import machine
+from bench.harness.trial import Result, Run, Trial, Unsupported
+from bench.workloads import LR
+from bench.workloads.data import HUGE_PAGE, aligned, fill_table
+from bench.workloads.steps import StepBatch, TableStep, step_result
 
 _SOURCE = Path(__file__).with_name("limit.c")
 _COMPILER = [
@@ -38,7 +40,7 @@ _ARRAYS = "table state out dout ids offsets rows starts sources output_shares gr
 VERSION = shlex.join(_COMPILER)
 
 
-class _Step(ctypes.Structure):
+class _Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _ARRAYS.split()),
         *((name, ctypes.c_int32) for name in ("threads", "state_width", "ahead", "stream", "bags")),
@@ -62,7 +64,7 @@ def _shares(cumulative_cost: np.ndarray, threads: int) -> np.ndarray:
     return np.searchsorted(cumulative_cost, np.arange(threads + 1) * cumulative_cost[-1] // threads)
 
 
-def _grouped(work: Step, batch: StepBatch, threads: int) -> dict[str, np.ndarray]:
+def _grouped(work: TableStep, batch: StepBatch, threads: int) -> dict[str, np.ndarray]:
     """The index arrays of the C structure."""
     ids, offsets = work.fused_ids(batch), work.bag_offsets(batch)
     order = np.argsort(ids, kind="stable")
@@ -81,7 +83,7 @@ def _grouped(work: Step, batch: StepBatch, threads: int) -> dict[str, np.ndarray
     return {name: np.pad(array, (0, max(_AHEAD)), "edge").astype(np.int32) for name, array in arrays.items()}
 
 
-def step(work: Step, batches: list[StepBatch]) -> Trial:
+def step(work: TableStep, batches: list[StepBatch]) -> Trial:
     """The traffic of a step. Its output is checked in every case, and its update where that is SGD's."""
     if work.dtype != "float32":
         raise Unsupported("only float32")
@@ -95,7 +97,9 @@ def step(work: Step, batches: list[StepBatch]) -> Trial:
         def pointer(batch: StepBatch, indices: dict[str, np.ndarray]) -> object:
             arrays = {"table": table, "state": state, "out": out, "dout": batch.dout, **indices}
             addresses = {name: array.ctypes.data for name, array in arrays.items()}
-            arguments = _Step(**addresses, **settings, state_width=work.state_width, bags=work.bag, lr=LR)
+            arguments = _Arguments(
+                **addresses, **settings, state_width=work.state_width, bags=work.bag, lr=LR
+            )
             arguments.arrays = arrays  # Keeps them alive.
             return ctypes.pointer(arguments)
 

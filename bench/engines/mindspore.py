@@ -7,8 +7,8 @@ from typing import Any
 
 import mindspore as ms
 
-from bench.trial import Run, Trial, segment_result
-from bench.workloads import Segment
+from bench.harness.trial import Run, Trial
+from bench.workloads.ops import Segment, segment_result
 
 VERSION = f"mindspore {ms.__version__}"
 

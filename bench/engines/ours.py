@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,12 +11,18 @@ import numpy as np
 
 import rowtensor as rt
 import sparse_grad as sg
-from bench.data import fill_table
-from bench.keyed import Keyed
-from bench.machine import blas
-from bench.models import Model
-from bench.trial import Run, Trial, dlrm_result, segment_result, sparse_result, step_result, training_result
-from bench.workloads import EPS, LR, Chain, Coalesce, Dlrm, Mlp, Segment, Step, StepBatch, dense_weights
+from bench.harness import memory
+from bench.harness.machine import blas
+from bench.harness.trial import Job, Report, Result, Run, Trial, Unsupported, timed, training_result
+from bench.workloads import EPS, LR
+from bench.workloads.checkpoints import Checkpoint
+from bench.workloads.data import fill_table
+from bench.workloads.keyed import Keyed, KeyStream
+from bench.workloads.loops import Bpr, Curve, History, Loop
+from bench.workloads.models import Model
+from bench.workloads.ops import Coalesce, Segment, segment_result, sparse_result
+from bench.workloads.steps import StepBatch, TableStep, step_result
+from bench.workloads.training import Chain, Dlrm, Mlp, dense_weights, dlrm_result
 
 with contextlib.redirect_stdout(io.StringIO()) as _config:
     rt.show_config()
@@ -32,7 +39,7 @@ def state_of(optimizer: Any) -> list[np.ndarray]:
     return [value for value in optimizer.state_dict().values() if isinstance(value, np.ndarray)]
 
 
-def _layer(work: Step) -> Any:
+def _layer(work: TableStep) -> Any:
     layer: Any
     if len(work.rows) > 1:
         layer = sg.nn.EmbeddingCollection(work.rows, work.width, init=0, dtype=work.dtype)
@@ -48,14 +55,14 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _inputs(work: Step, batches: list[StepBatch]) -> list[tuple[tuple[np.ndarray, ...], np.ndarray]]:
+def _inputs(work: TableStep, batches: list[StepBatch]) -> list[tuple[tuple[np.ndarray, ...], np.ndarray]]:
     return [
         ((ids,) if offsets is None else (ids, offsets), read_only(dout.astype(work.dtype, copy=False)))
         for ids, offsets, dout in batches
     ]
 
 
-def step(work: Step, batches: list[StepBatch]) -> Trial:
+def step(work: TableStep, batches: list[StepBatch]) -> Trial:
     """`vjp`, the pullback and the optimizer's step."""
     layer, inputs = _layer(work), _inputs(work, batches)
     params = layer.parameters()
@@ -89,8 +96,10 @@ def keyed(work: Keyed, batches: list[StepBatch]) -> Trial:
     return work.trial(batches, np.asarray, run, clear, lambda keys: layer.vectors(keys))
 
 
-def guarded_step(work: Step, batches: list[StepBatch]) -> Trial:
+def guarded_step(work: TableStep, batches: list[StepBatch], guarded: bool = True) -> Trial:
     """`TrainStep`. It needs a loss, so it also pays for one whose gradient is `dout`."""
+    if not guarded:
+        return step(work, batches)
     layer, inputs = _layer(work), _inputs(work, batches)
     optimizer = _OPTIMIZERS[work.optimizer](layer.parameters(), lr=LR)
 
@@ -168,7 +177,7 @@ def mlp(work: Mlp, batches: list[Any]) -> Trial:
 
 def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
     """A DLRM step, written in NumPy."""
-    table = _layer(Step(rows=work.rows, width=work.shape[1]))
+    table = _layer(TableStep(rows=work.rows, width=work.shape[1]))
     bottom, top, pairs = _mlp(work.bottom, sg.ops.relu), _mlp(work.top), work.pairs
 
     def loss(numbers: np.ndarray, ids: np.ndarray, clicks: np.ndarray) -> Any:
@@ -199,7 +208,9 @@ _OPS = SimpleNamespace(
 
 def parts_of(work: Model) -> tuple[list[Any], list[Any], Any]:
     """The embedding layers, the networks and the optimizer of a model."""
-    layers = [_layer(Step(rows=table.rows, width=table.width, bag=table.is_bag)) for table in work.tables]
+    layers = [
+        _layer(TableStep(rows=table.rows, width=table.width, bag=table.is_bag)) for table in work.tables
+    ]
     for layer in layers:
         if isinstance(layer, sg.nn.EmbeddingBag):
             layer.mode = "mean"
@@ -208,13 +219,102 @@ def parts_of(work: Model) -> tuple[list[Any], list[Any], Any]:
     return layers, networks, sg.optim.Adagrad(params, lr=work.lr, eps=work.eps)
 
 
-def model(work: Model, batches: list[Any], wrap: Any = lambda loss: loss) -> Trial:
-    """A step of a whole model, on the plain tape."""
+def model(work: Model, batches: list[Any], fuse: bool = False) -> Trial:
+    """A step of a whole model, on the plain tape or with `sg.fuse` around the loss."""
     layers, networks, optimizer = parts_of(work)
 
     def loss(*batch: np.ndarray) -> Any:
         rows = [layer(ids) for layer, ids in zip(layers, batch, strict=False)]
         return work.loss(_OPS, networks, *rows, *batch[len(layers) :])
 
-    run = _training(wrap(loss), optimizer, batches)
+    run = _training(sg.fuse(loss) if fuse else loss, optimizer, batches)
     return Trial({"": run}, work.result(batches[0], layers[0].weight), state=partial(state_of, optimizer))
+
+
+def _bpr(tables: list[Any], optimizer: Any, batches: list[Any]) -> Run:
+    users, items = tables
+
+    def loss(user: np.ndarray, liked: np.ndarray, other: np.ndarray) -> Any:
+        return np.mean(np.logaddexp(0, -(users(user) * (items(liked) - items(other))).sum(1)))
+
+    return _training(loss, optimizer, batches)
+
+
+def loop(work: Loop, batches: list[Any], lazy: bool = False, deferred: bool | None = None) -> Trial:
+    """BPR on the plain tape. A sweep costs the same at every step, so it needs no long run."""
+    if not isinstance(work, Bpr) or work.penalty:
+        raise Unsupported("only plain BPR")
+    tables = [_layer(TableStep(rows=(rows,), width=work.width)) for rows in work.rows]
+    optimizer = getattr(sg.optim, work.optimizer)(tables, **work.settings, **_mode(lazy, deferred))
+    trial = Trial({"": _bpr(tables, optimizer, batches)}, work.result(batches[0], tables[0], lazy))
+    if deferred is False:
+        return replace(trial, state=partial(state_of, optimizer))
+    return replace(trial, flush=optimizer.flush)
+
+
+def _mode(lazy: bool, deferred: bool | None) -> dict[str, Any]:
+    return {"lazy": True} if lazy else {"deferred": deferred}
+
+
+def curve(work: Curve, batches: list[Any], lazy: bool = False, deferred: bool | None = None) -> Job:
+    """Every loss must be that of the sweep, unless the optimizer is lazy."""
+    users, *items = np.max(batches, axis=(0, 2)) + 1
+    tables = [sg.nn.Embedding(int(rows), 64, seed=seed) for seed, rows in enumerate((users, max(items)))]
+    optimizer = sg.optim.Adam(tables, **_mode(lazy, deferred))
+    step = _bpr(tables, optimizer, batches)
+
+    def run(_: int) -> Report:
+        losses, seconds = timed(lambda: np.array([step(number) for number in range(work.steps)]))
+        figures = {
+            "seconds": seconds + timed(optimizer.flush)[1],
+            "loss": losses.reshape(-1, work.window).mean(1),
+        }
+        return Report(figures, {} if lazy else {"losses": losses})
+
+    return Job(run)
+
+
+def history(work: History, batches: list[Any]) -> Job:
+    """What is resident after each part of the run."""
+    optimizer = sg.optim.AdamW(_layer(TableStep(rows=work.shape[:1], width=work.shape[1])))
+    rng, values = np.random.default_rng(0), np.ones((4, work.shape[1]), np.float32)
+
+    def run(_: int) -> Report:
+        for ids in rng.integers(work.shape[0], size=(work.steps // work.parts, len(values))):
+            optimizer.step([rt.RowTensor(ids, values, work.shape)])
+        return Report({"resident bytes": memory.resident()})
+
+    return Job(run, work.parts)
+
+
+def key_stream(work: KeyStream, batches: list[Any]) -> Job:
+    """For each part of the stream, the mean step, and what a key takes beyond its row and state."""
+    layer = sg.nn.KeyedEmbedding(work.width, max_rows=work.max_rows, seed=0)
+    optimizer, dout = sg.optim.Adagrad(layer), read_only(np.ones((work.size, work.width), np.float32))
+    before = memory.resident()
+
+    def step(keys: np.ndarray) -> None:
+        optimizer.step(sg.vjp(layer, keys, wrt=optimizer.params)[1](dout))
+
+    def run(number: int) -> Report:
+        seconds = np.mean([timed(step, keys)[1] for keys in work.part(number)])
+        peak, resident = memory.peak() or 0, memory.resident()
+        kept, most = ((total - before) / len(layer) - 2 * 4 * work.width for total in (resident, peak))
+        return Report({"seconds": seconds, "resident bytes": resident, "per key": kept, "peak per key": most})
+
+    return Job(run, work.parts)
+
+
+def checkpoint(work: Checkpoint, batches: list[Any]) -> Trial:
+    """`sg.save` or `sg.load`. The result is what the file then gives to contents that were zeroed."""
+    contents, call = work.contents(), getattr(sg, work.call)
+    sg.save("checkpoint", part=contents)
+
+    def result(run: Run) -> Result:
+        run(0)
+        name = next(iter(contents))
+        loaded = {key: 0 * value for key, value in contents.items()}
+        sg.load("checkpoint", part=loaded)
+        return {name: np.array(loaded[name][-64:])}
+
+    return Trial({"": lambda _: call("checkpoint", part=contents)}, result)

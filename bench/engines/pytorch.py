@@ -5,6 +5,7 @@ offsets, and bags come flat with their offsets.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -14,10 +15,15 @@ import torch
 import torch._dynamo  # The first optimizer would import this, again in every case.
 from torch import nn
 
-from bench.data import fill_table
-from bench.models import Model, Table
-from bench.trial import Trial, Unsupported, dlrm_result, segment_result, sparse_result, step_result
-from bench.workloads import EPS, LR, Coalesce, Dlrm, Segment, Step, StepBatch, dense_weights, first_rows
+from bench.engines import torch_loops
+from bench.harness.trial import Trial, Unsupported
+from bench.workloads import EPS, LR, first_rows
+from bench.workloads.data import fill_table
+from bench.workloads.loops import Loop
+from bench.workloads.models import Model, Table
+from bench.workloads.ops import Coalesce, Segment, segment_result, sparse_result
+from bench.workloads.steps import StepBatch, TableStep, step_result
+from bench.workloads.training import Dlrm, dense_weights, dlrm_result
 
 VERSION = f"torch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
 _OPTIMIZERS = {"sgd": "SGD", "adagrad": "Adagrad", "rowwise": "RowWiseAdagrad", "adam": "SparseAdam"}
@@ -43,7 +49,7 @@ def _state(optimizer: torch.optim.Optimizer) -> list[np.ndarray]:
 
 
 def step(
-    work: Step, batches: list[StepBatch], layers: ModuleType = nn, optim: ModuleType = torch.optim
+    work: TableStep, batches: list[StepBatch], layers: ModuleType = nn, optim: ModuleType = torch.optim
 ) -> Trial:
     """A step with the embedding classes of `layers` and the optimizers of `optim`."""
     if not hasattr(optim, _OPTIMIZERS[work.optimizer]):
@@ -212,3 +218,11 @@ def model(work: Model, batches: list[Any]) -> Trial:
 
     result = work.result(batches[0], layers[0].weight.detach().numpy())
     return Trial({"": run}, result, state=partial(_state, optimizers[0]))
+
+
+def loop(work: Loop, batches: list[Any]) -> Trial:
+    """With `sparse=True` where the optimizer allows it, and else `fused=True`. Nothing is deferred."""
+    model = torch_loops.model_of(work, work.is_sparse)
+    settings = work.settings | ({} if work.is_sparse else {"fused": True})
+    optimizer = getattr(torch.optim, work.optimizer)(model.parameters(), **settings)
+    return replace(torch_loops.train(work, batches, model, optimizer), state=partial(_state, optimizer))

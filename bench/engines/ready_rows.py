@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from bench.engines import ours
-from bench.keyed import Keyed
-from bench.trial import Result, Run, Trial, Unsupported
-from bench.workloads import StepBatch
+from bench.harness.trial import Result, Run, Trial, Unsupported
+from bench.workloads.keyed import Keyed
+from bench.workloads.steps import StepBatch
 
 VERSION = ""
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bench.trial import Run, Trial, segment_result, sparse_result
-from bench.workloads import Coalesce, Segment
+from bench.harness.trial import Run, Trial
+from bench.workloads.ops import Coalesce, Segment, segment_result, sparse_result
 
 VERSION = f"tensorflow {tf.__version__}"
 

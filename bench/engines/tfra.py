@@ -7,9 +7,9 @@ import tensorflow as tf
 import tensorflow_recommenders_addons as tfra
 import tf_keras
 
-from bench.keyed import Keyed
-from bench.trial import Trial
+from bench.harness.trial import Trial
 from bench.workloads import EPS, LR
+from bench.workloads.keyed import Keyed
 
 VERSION = f"tfra {tfra.__version__}, tensorflow {tf.__version__}"
 

@@ -3,10 +3,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bench import data
-from bench.cases import STEPS, select
-from bench.keyed import Keyed
-from bench.workloads import Dlrm, Step, StepBatch
+from bench import __main__ as driver
+from bench.cases import select
+from bench.workloads import data
+from bench.workloads.keyed import Keyed
+from bench.workloads.steps import StepBatch, TableStep
+from bench.workloads.training import Dlrm
 
 
 @pytest.mark.parametrize("rows", [3, 4096, 300_000])
@@ -37,14 +39,14 @@ def test_a_table_is_filled_alike_by_any_number_of_threads(monkeypatch):
 
 
 def test_batches_repeat_across_processes_and_differ_across_ranks_and_numbers():
-    step = Step().shrunk()
+    step = TableStep().shrunk()
     first, again, other_rank = step.batches(0), step.batches(0), step.batches(1)
     assert np.array_equal(first[3].dout, again[3].dout)
     assert len({batch.ids.tobytes() for batch in first + other_rank}) == 16
 
 
 def test_ragged_bags_keep_the_number_of_ids():
-    batch = Step(size=500, bag=32, ragged=True, id_dtype="int32").batch(np.random.default_rng(0))
+    batch = TableStep(size=500, bag=32, ragged=True, id_dtype="int32").batch(np.random.default_rng(0))
     lengths = np.diff(batch.offsets)
     assert (len(lengths), lengths.sum(), lengths.min()) == (500, len(batch.ids), 0)
     assert batch.ids.shape == (16_000,)
@@ -52,7 +54,7 @@ def test_ragged_bags_keep_the_number_of_ids():
 
 
 def test_traffic_counts_a_repeated_row_once():
-    step = Step(rows=(10,), width=4, size=3, optimizer="adam", dtype="float16")
+    step = TableStep(rows=(10,), width=4, size=3, optimizer="adam", dtype="float16")
     batch = StepBatch(np.array([7, 7, 2]), None, np.zeros((3, 4)))
     gathered, out_and_dout, table, state = 2 * 8, 2 * 3 * 8, 2 * 2 * 8, 2 * 2 * 32
     assert step.units(batch) == {"id": 3, "byte": gathered + out_and_dout + table + state}
@@ -69,12 +71,22 @@ def test_selection_matches_whole_parts_of_names():
         return [case.name for case in select(terms, cores=6)]
 
     assert names("adam/bag-zipf") == ["steps/bag-zipf/adam"]
-    assert names("steps/sgd") == [f"steps/{name}/sgd" for name in STEPS]
-    assert names("segment-m*", "mlp") == ["ops/segment-max", "training/mlp"]
+    assert names("steps/sgd") == [
+        f"steps/{name}/sgd" for name in ("lookup-zipf", "lookup-uniform", "bag-zipf", "criteo26")
+    ]
+    assert names("segment-m*", "mlp") == ["training/mlp", "ops/segment-max"]
     assert [case.threads for case in select(["sweeps/threads"], cores=6)] == [1, 2, 4, 6]
     assert len(set(names())) == len(names())
     with pytest.raises(ValueError, match="no case matches 'bag'"):
         names("steps", "bag")
+
+
+def test_the_help_and_the_quick_run_leave_out_no_suite():
+    everything, quick = select((), 2), select(driver.QUICK_SELECTION, 2)
+    suites = {case.name.split("/")[0] for case in everything}
+    assert suites == {case.name.split("/")[0] for case in quick}
+    assert all(f"\n  {suite} " in driver.__doc__ for suite in suites)
+    assert {type(case.workload) for case in quick} == {type(case.workload) for case in everything}
 
 
 def test_a_growing_keyed_table_meets_each_key_once_in_a_period():

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sparse_grad as sg
-from bench.traffic import metered_world
+from bench.engines.ours_mpi import metered_world
 from rowtensor import COOTensor, RowTensor
 from sparse_grad import distributed as dist
 from sparse_grad.distributed import _cost, _group

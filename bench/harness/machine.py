@@ -39,7 +39,6 @@ def describe() -> dict[str, Any]:
         "cores": cores(),
         "L3": _find("/sys/devices/system/cpu/cpu0/cache/index3/size", r"(\S+)"),
         "huge pages": _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
-        "load at start": round(os.getloadavg()[0], 2),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "numpy": np.__version__,

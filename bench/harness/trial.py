@@ -1,16 +1,16 @@
-"""What an engine hands to the harness: ways to run a workload, and how to read the result."""
+"""What an engine hands to the harness: a `Trial`, which the harness times, or a `Job`, which reports."""
 
+import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from bench.workloads import Dlrm, Step, StepBatch, first_rows
-
 Run = Callable[[int], Any]
 Result = dict[str, np.ndarray]
 Reader = Callable[[Run], Result]
+UNTIMED_STEPS = 4  # The batches that `Trial.result` may use, where none may repeat.
 _SAMPLE = 4096
 
 
@@ -18,15 +18,21 @@ class Unsupported(Exception):
     """The engine lacks a feature that the workload needs."""
 
 
+class Missing(Exception):
+    """The engine lacks a package that the workload needs."""
+
+
 @dataclass
 class Trial:
-    """A workload that is set up in one engine.
+    """A workload that is set up in one engine, to be timed.
 
     Attributes:
         methods: Ways to do one call on the batch of a given number. The fastest is checked and timed.
         result: Makes the first calls with a method, and returns arrays that all engines must agree on.
         reset: Undoes the calls that chose among several methods.
         state: The tables and optimizer state that the engine may allocate or touch only once it runs.
+        flush: Does all work that calls have deferred. With it the trial is one long run, in which no batch
+            repeats and which ends with this call.
         close: Frees what the death of the process wouldn't.
         pooled: Whether calls draw on a pool that is already resident, which hides their memory.
     """
@@ -35,11 +41,42 @@ class Trial:
     result: Reader
     reset: Callable[[], object] = lambda: None
     state: Callable[[], Iterable[np.ndarray]] = list
+    flush: Callable[[], object] | None = None
     close: Callable[[], object] = lambda: None
     pooled: bool = False
 
 
-def _watched_rows(ids: np.ndarray, rows: int) -> np.ndarray:
+@dataclass
+class Report:
+    """What one turn of an engine found.
+
+    Attributes:
+        figures: Numbers or series by name. "seconds" is the one that speed-ups compare.
+        result: Arrays that all engines must agree on.
+        method: The way that the engine chose, if it had a choice.
+    """
+
+    figures: dict[str, Any] = field(default_factory=dict)
+    result: Result = field(default_factory=dict)
+    method: str = ""
+
+
+@dataclass
+class Job:
+    """A workload that takes its own figures, such as quality, bytes or memory, in each of a few `runs`."""
+
+    run: Callable[[int], Report]
+    runs: int = 1
+    close: Callable[[], object] = lambda: None
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of a call, and its seconds."""
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+def watched_rows(ids: np.ndarray, rows: int) -> np.ndarray:
     """A sample of the ids as they come, so hot rows are in it, and the rows after them, mostly unlisted."""
     sample = ids.ravel()[:_SAMPLE].astype(np.int64)
     return np.union1d(sample, (sample + 1) % rows)
@@ -58,34 +95,5 @@ def training_result(steps: int, **parameters: Callable[[], np.ndarray]) -> Reade
             run(number % 2)
         changes = {name: read().astype(np.float64) - before[name] for name, read in parameters.items()}
         return {"output": output, **changes}
-
-    return result
-
-
-def step_result(step: Step, batch: StepBatch, table: Any) -> Reader:
-    """The result of a `Step` that updates `table`."""
-    rows = _watched_rows(step.fused_ids(batch), len(table))
-    return training_result(step.checked_steps, table=lambda: table[rows])
-
-
-def dlrm_result(dlrm: Dlrm, ids: np.ndarray, table: Any, first_weight: np.ndarray) -> Reader:
-    """The result of a `Dlrm`: the loss, and the two parameters that are farthest from it."""
-    rows = _watched_rows(ids + first_rows(dlrm.rows), len(table))
-    return training_result(3, table=lambda: table[rows], weight=lambda: first_weight)
-
-
-def sparse_result(run: Run) -> Result:
-    """The result of a call that returns distinct indices, in any order, and their values."""
-    indices, values = map(np.asarray, run(0))
-    order = np.argsort(indices.ravel())
-    return {"indices": indices.ravel()[order], "values": values[order]}
-
-
-def segment_result(ids: np.ndarray) -> Reader:
-    """The result of a call that returns (output, gradient). Engines differ on what an empty segment is."""
-
-    def result(run: Run) -> Result:
-        output, gradient = map(np.asarray, run(0))
-        return {"output": output[np.unique(ids)], "gradient": np.array(gradient)}
 
     return result

@@ -1,12 +1,15 @@
-"""Seeded ids, values and tables, identical in every engine's process."""
+"""Seeded ids, values and tables, identical in every engine's process, and the files of public data."""
 
+import gzip
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+DATA_VARIABLE = "ROWTENSOR_BENCH_DATA"  # How an engine's process learns of `--data`.
 HUGE_PAGE = 2 << 20
 _SPREAD = 2654435761
 _EXACT_RANKS = 4096
@@ -64,3 +67,15 @@ def fill_table(table: np.ndarray) -> np.ndarray:
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(fill, np.array_split(np.arange(0, len(table), _TILE_ROWS), threads)))
     return table
+
+
+def public_file(name: str) -> Path:
+    """Where an engine finds one of `Workload.files`."""
+    return Path(os.environ[DATA_VARIABLE], name)
+
+
+def read_pairs(name: str) -> np.ndarray:
+    """Rows of (user, item), from a public file in which a line is a user's number and their items'."""
+    with gzip.open(public_file(name), "rt") as file:
+        lines = [list(map(int, line.split())) for line in file]
+    return np.array([(line[0], item) for line in lines for item in line[1:]])

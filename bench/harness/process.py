@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from bench import ROOT
-from bench.engines import ENGINES
+from bench.engines import engine_named
+from bench.harness.results import Settings
+from bench.workloads import Workload
+from bench.workloads.data import DATA_VARIABLE
 
 _TIMEOUT_SECONDS = 600
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -30,13 +33,13 @@ class EngineError(Exception):
         self.status = status
 
 
-def _commands(name: str, ranks: int, address: Path) -> list[list[str]]:
-    engine = ENGINES[name]
+def _commands(name: str, ranks: int, address: Path, checkout: Path) -> list[list[str]]:
+    engine = engine_named(name)
     # A failed install leaves an environment in which the worker could not even start.
-    if engine.venv and not any((ROOT / engine.venv).glob(f"lib/*/site-packages/{engine.needs[0]}")):
+    if engine.venv and not any(engine.python.parents[1].glob(f"lib/*/site-packages/{engine.needs[0]}")):
         raise EngineError("missing", f"it is not installed; run `python -m bench.setup {name}`")
-    command = [str(engine.python), "-m", "bench.worker", name, str(address)]
-    if not engine.mpi:
+    command = [str(engine.python), "-m", "bench.harness.worker", name, str(address), str(checkout)]
+    if engine.launcher != "mpi":
         return [command] * ranks
     mpiexec = shutil.which("mpiexec", path=str(Path(sys.executable).parent)) or shutil.which("mpiexec")
     if mpiexec is None:
@@ -45,9 +48,11 @@ def _commands(name: str, ranks: int, address: Path) -> list[list[str]]:
 
 
 class Worker:
-    """The processes of one engine, one for each rank, at one thread count."""
+    """The processes of one engine, one for each rank, on `checkout`'s library."""
 
-    def __init__(self, name: str, threads: int, ranks: int) -> None:
+    def __init__(
+        self, name: str, threads: int, ranks: int, checkout: Path = ROOT, data: Path | None = None
+    ) -> None:
         self._name, self._threads, self._ranks = name, threads, ranks
         self._directory = Path(tempfile.mkdtemp(prefix="bench-"))
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -55,21 +60,22 @@ class Worker:
         self._case_pids: list[int] = []
         self.version: str | None = None
         try:
-            self._start()
+            self._start(checkout, data)
         except BaseException:
             self.close()
             raise
 
-    def _start(self) -> None:
+    def _start(self, checkout: Path, data: Path | None) -> None:
         environment = {key: value for key, value in os.environ.items() if key not in _UNSET_VARIABLES}
         environment |= dict.fromkeys(_THREAD_VARIABLES, str(self._threads))
-        environment |= ENGINES[self._name].environment | {"TMPDIR": str(self._directory)}
+        environment |= engine_named(self._name).environment | {"TMPDIR": str(self._directory)}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment[DATA_VARIABLE] = str(data or "")
         address = self._directory / "socket"
         with socket.socket(socket.AF_UNIX) as listener, open(self._directory / "log", "wb") as log:
             listener.bind(str(address))
             listener.listen()
-            for command in _commands(self._name, self._ranks, address):
+            for command in _commands(self._name, self._ranks, address, checkout):
                 process = subprocess.Popen(  # Not in the checkout: some peers leave files where they run.
                     command,
                     cwd=self._directory,
@@ -90,7 +96,7 @@ class Worker:
         return EngineError("failed", f"{output}\n{what}".strip())
 
     def send(self, method: str, *arguments: object) -> None:
-        """Start a method of the case's `Session` on every rank."""
+        """Start a method of the case's session on every rank."""
         for connection in self._connections:
             connection.send((method, arguments))
 
@@ -117,13 +123,13 @@ class Worker:
         self.send(method, *arguments)
         return self.receive()
 
-    def begin_case(self, workload: object) -> None:
+    def begin_case(self, workload: Workload, settings: Settings) -> None:
         """Fork the case's processes and let them start building; `receive` waits for that."""
         if self.version is None:  # Only now, so that several engines can be importing at once.
             self.version = self.receive()[0]
         self._case_pids = self.call("fork")
         for rank, connection in enumerate(self._connections):
-            connection.send(("build", (workload, rank)))
+            connection.send(("build", (workload, settings, rank)))
 
     def _signal(self, number: int) -> None:
         for pid in self._case_pids:

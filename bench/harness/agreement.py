@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.trial import Result
+from bench.harness.trial import Result
 
 
 def difference(reference: Result, other: Result) -> float:

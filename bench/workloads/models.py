@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bench.data import random_ids, random_values
-from bench.trial import Reader, Result, Run, training_result
+from bench.harness.trial import Reader, Result, Run, training_result
 from bench.workloads import CRITEO_ROWS, ZIPF, Workload, first_rows
+from bench.workloads.data import random_ids, random_values
 
 _PAIRS = np.flatnonzero(np.tri(len(CRITEO_ROWS) + 1, k=-1))
 
@@ -136,12 +136,10 @@ class Model(Workload):
 _MILLION = (1_000_000,)
 _FIELDS = tuple(min(rows, 2_000_000) for rows in CRITEO_ROWS)
 _USERS, _ITEMS = Table(_MILLION, 64), Table((200_000,), 64)
-LOOKUP_HEAVY = {
+MODELS = {
     "factorization": Model("factorization", 8192, (_USERS, _ITEMS)),
     "skip-gram": Model("skip_gram", 4096, (Table(_MILLION, 128), Table(_MILLION, 128, 6)), (6,)),
     "fm": Model("factorization_machine", 4096, (Table(_FIELDS, 16), Table(_FIELDS, 1))),
-}
-DENSE_HEAVY = {
     "two-towers": Model(
         "two_towers",
         1024,
@@ -153,8 +151,6 @@ DENSE_HEAVY = {
     "dlrm": Model(
         "dlrm", 2048, (Table(_FIELDS, 16),), (1,), ((13, 512, 256, 64, 16), (367, 512, 256, 1)), 13
     ),
-}
-OTHERS = {
     "translation": Model(
         "translation", 4096, (Table(_MILLION, 100), Table((1000,), 100), Table(_MILLION, 100, 5)), None
     ),
@@ -162,4 +158,3 @@ OTHERS = {
     "neumf": Model("neumf", 8192, (_USERS, _ITEMS) * 2, (1,), ((128, 64, 32), (96, 1))),
     "attention": Model("attention", 2048, (Table(_MILLION, 48, 30), Table(_MILLION, 48))),
 }
-MODELS = LOOKUP_HEAVY | DENSE_HEAVY | OTHERS

@@ -1,4 +1,4 @@
-"""The workload of a table that is called with raw keys."""
+"""Tables that are called with raw keys."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from bench.trial import Result, Run, Trial
-from bench.workloads import Step, StepBatch
+from bench.harness.trial import Result, Run, Trial
+from bench.workloads import Workload
+from bench.workloads.steps import StepBatch, TableStep
 
 
 def keys_of(numbers: np.ndarray) -> np.ndarray:
@@ -20,7 +21,7 @@ def keys_of(numbers: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Keyed(Step):
+class Keyed(TableStep):
     """A lookup by key, its backward pass and an Adagrad update, in a table that has all its keys.
 
     If it `grows`, every key is new instead, and the table starts again from none each time that it is full.
@@ -75,3 +76,27 @@ class Keyed(Step):
             for part in stream:
                 step(part, nothing)
         return Trial({"": run}, result, pooled=True)  # filling the table has warmed every pool
+
+
+@dataclass(frozen=True)
+class KeyStream(Workload):
+    """Adagrad steps on `keys` keys that are all new, for the memory that they leave in the table."""
+
+    task: ClassVar[str] = "key_stream"
+    parts: ClassVar[int] = 10
+
+    keys: int
+    width: int
+    max_rows: int | None = None
+    size: int = 65_536
+
+    def part(self, number: int) -> Iterator[np.ndarray]:
+        """The batches of one of the stream's equal parts."""
+        starts = np.array_split(range(0, self.keys, self.size), self.parts)[number]
+        return (keys_of(np.arange(start, start + self.size)) for start in starts)
+
+    def held_bytes(self) -> int:
+        return 8 * self.width * (self.max_rows or self.keys)
+
+    def shrunk(self) -> KeyStream:
+        return replace(self, keys=20_000, max_rows=self.max_rows and 1000, size=64)

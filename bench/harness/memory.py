@@ -55,3 +55,9 @@ def keep_freed_memory() -> None:
     if _MEASURABLE:
         _LIBC.mallopt(_M_MMAP_MAX, 0)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def resident() -> int:
+    """What is resident now, as `peak` counts it. The peak starts again from here."""
+    restart_peak()
+    return peak() or 0

@@ -1,0 +1,1 @@
+"""Results for readers: lines for the terminal, and the tables, figures and charts of the manual."""

@@ -1,0 +1,47 @@
+"""Keeps the manual in step with the recorded results.
+
+A page has markers such as `<!--bench speedup models fused-->4.1<!--/-->`. The first word names a function of
+`figures`, or is `table` before the name of one of `tables`. The text between the comments is rewritten. In a
+sentence a marker must not begin a line, or GitHub would not read that line as Markdown.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+from bench import ROOT
+from bench.harness.results import Results
+from bench.report import figures, tables
+
+RESULTS = ROOT / "bench" / "results.json"
+_MARKER = re.compile(r"<!--bench ([^>\n]+)-->.*?<!--/-->", re.DOTALL)
+
+
+def paths() -> list[Path]:
+    """The pages that may have markers."""
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def filled(page: str, results: Results) -> str:
+    """The text of a page, with every marker's text made from `results`."""
+
+    def fill(marker: re.Match[str]) -> str:
+        name, *arguments = shlex.split(marker[1])
+        if name == "table":
+            text = f"\n\n{tables.markdown(results, *arguments)}\n\n"
+        else:
+            text = getattr(figures, name)(results, *arguments) or "(not measured)"
+        return f"<!--bench {marker[1]}-->{text}<!--/-->"
+
+    return _MARKER.sub(fill, page)
+
+
+def rewrite() -> None:
+    """Rewrite the pages and draw their charts."""
+    from bench.report import charts  # Matplotlib is slow to import.
+
+    results = Results.load(RESULTS)
+    for path in paths():
+        path.write_text(filled(path.read_text(encoding="utf-8"), results), encoding="utf-8")
+    charts.draw_models(results, ROOT / "docs" / "models.png")
+    charts.draw_curve(results, ROOT / "docs" / "deferred.png")
