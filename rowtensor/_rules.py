@@ -379,3 +379,5 @@ RMSPROP = _RMSprop()
 ADADELTA = _Adadelta()
 FTRL = _Ftrl()
 PROXIMAL_ADAGRAD = _ProximalAdagrad()
+
+ADDITION = SGD.rule({"lr": -1.0}, 1)  # w += g

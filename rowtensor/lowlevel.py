@@ -29,12 +29,11 @@ from ._lookups.segments import SegmentPlan
 # Updating rows: for the optimizers.
 from . import _rules as rules
 from ._base.checks import arguments_of
-from ._rules import Rule
 from ._table.step import Step
 from ._table.store import RowState
 
-# Plain SGD without grouping the rows: for PyTorch's optimizers.
-from ._kernels import Addition, Update, apply_updates, short_addition
+# Plain SGD without grouping the rows: for PyTorch's CPU back end.
+from ._kernels import short_addition
 
 # Making a write whole, against other threads and Ctrl-C: for steps, loads and admissions.
 from ._kernels import locked, uninterrupted

@@ -22,6 +22,6 @@ def pytest_sessionfinish(session):
         return
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     for report in reporter.stats.get("skipped", []):
-        if report.nodeid.startswith("tests/torch_dropins"):
+        if report.nodeid.startswith("tests/torch/"):
             reporter.write_line(f"\n--require-torch: {report.nodeid} was skipped", red=True)
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

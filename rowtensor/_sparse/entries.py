@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from .. import _kernels
 from .._base.dtypes import accumulator, cast, is_floating, share_kernel
 from .._base.memory import empty, packed, zeros
-from .._rules import SGD
+from .._rules import ADDITION
 from .groups import group_by_row, sum_groups
 from .moments import Moment
 
@@ -230,18 +230,14 @@ class Entries:
         sum_groups(self.groups(), self.source, dense, scale=self.scale, scatters=True)
         return dense
 
-    def addition(self, dense: np.ndarray, factor: float) -> _kernels.Update:
-        """`dense += factor * self`, ready to apply. `dense` is writable and shares our kernel."""
-        groups, source = self.groups(), packed(self.source)
-        rule = SGD.rule({"lr": -factor}, 1)
-        return _kernels.Update(rule, dense, (), groups, source, self.scale, False, None)
-
     def add_into(self, dense: np.ndarray) -> None:
         """`dense += self`, touching only the listed rows."""
         if share_kernel(dense.dtype, self.dtype):
             if not dense.flags.writeable:
                 raise ValueError("cannot add into a read-only array")
-            _kernels.apply_updates([self.addition(dense, 1.0)])
+            groups, source = self.groups(), packed(self.source)
+            addition = _kernels.Update(ADDITION, dense, (), groups, source, self.scale, False, None)
+            _kernels.apply_updates([addition])
         else:
             sums = self.summed(accumulator(self.dtype))
             dense[sums.indices] += sums.source

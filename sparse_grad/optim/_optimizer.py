@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowtensor import RowTensor
-from rowtensor.lowlevel import RowState, RowStore, Rule, Step, StoredArray, locked, rules, uninterrupted
+from rowtensor.lowlevel import RowState, RowStore, Step, StoredArray, locked, rules, uninterrupted
 from sparse_grad import _migrations
 from sparse_grad.autodiff import Parameter
 
@@ -290,11 +290,11 @@ class Optimizer(ABC):  # noqa: B024
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.params)} Parameters, lr={self.lr!r}, steps={self.steps})"
 
-    def _rule(self, settings: dict[str, Any], step: int) -> Rule:
+    def _rule(self, settings: dict[str, Any], step: int) -> rules.Rule:
         if self._algorithm is not None:
             return self._algorithm.rule(settings, step)
         formula = partial(self.update_rows, settings=dict(settings), step=step)
-        return Rule(formula, (), self.state_names, settings["weight_decay"], settings["maximize"], True)
+        return rules.Rule(formula, (), self.state_names, settings["weight_decay"], settings["maximize"], True)
 
     @classmethod
     def _slots_for(cls, settings: dict[str, Any]) -> tuple[str, ...]:

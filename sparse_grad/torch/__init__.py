@@ -13,12 +13,12 @@ _join_openmp_team(_get_num_threads)
 
 from . import optim  # noqa: E402
 from ._accelerate import accelerate  # noqa: E402
-from ._clip import clip_grad_norm_, clip_grad_value_  # noqa: E402
 from ._convert import ConversionReport, convert  # noqa: E402
-from ._keyed import KeyedEmbedding, KeyedEmbeddingBag  # noqa: E402
+from ._gradient.clipping import clip_grad_norm_, clip_grad_value_  # noqa: E402
+from ._keyed.layers import KeyedEmbedding, KeyedEmbeddingBag  # noqa: E402
 from ._layers import Embedding, EmbeddingBag  # noqa: E402
 from ._report import report  # noqa: E402
-from ._sparse import from_torch, to_torch  # noqa: E402
+from ._row_tensors import from_torch, to_torch  # noqa: E402
 
 __all__ = [
     "ConversionReport",

@@ -1,37 +1,26 @@
 """Sparse-cost training for a model and a stock optimizer that were written for dense gradients."""
 
 import inspect
-import weakref
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import optim
-from ._guarded import Table, guard_table, release_table
-from ._internals import can_guard, run_first, uncompiled, without_torch_function
+from . import _namesakes
+from ._backend import backends
+from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
-from ._report import EMBEDDINGS, note_obstacle, note_step
-from ._row_gradient import RowGradient
-from ._scripting import settle_when_scripted
-from .optim._base import KernelOptimizer
-from .optim._deferral import MANY_ROWS
+from ._report import EMBEDDINGS
+from ._stock_step import take_over_tables
+from ._table.guard import GuardedParameter
+from ._table.owner import MANY_ROWS, guard_table, table_of
+from ._table.scripting import settle_when_scripted
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
-# Below this many numbers, a dense gradient and update cost less than our calls from Python. The limit is
-# four times as high for an update that is one pass over the table.
-_LEAST_SIZE = 2**18
-_PATIENCE, _RESTING_STEPS = 16, 64
-# AdamW inherits Adam's step, and differs by an option of its groups.
-_STAND_INS = (optim.SGD, optim.Adagrad, optim.Adam, optim.RMSprop)
-_LISTED_TWICE = "an optimizer that lists it more than once"
-_NOT_ORDINARY = "a differentiable or capturable step"
-_hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_NAMESAKES = (_namesakes.SGD, _namesakes.ADAGRAD, _namesakes.ADAM, _namesakes.RMSPROP)
+_ONE_PASS_FACTOR = 4  # a table must be this much larger to gain on an update that is one pass over it
 
 
 def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
@@ -45,7 +34,7 @@ def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     inner = _unwrapped(optimizer)
-    stand_in = _stand_in(inner)
+    namesake = _namesake(inner)
     groups = {parameter: group for group in inner.param_groups for parameter in group["params"]}
     sparse = {layer.weight for layer in model.modules() if isinstance(layer, EMBEDDINGS) and layer.sparse}
 
@@ -57,18 +46,18 @@ def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
                 continue
             if parameter not in groups:
                 obstacle = None
-            elif stand_in is None:
+            elif namesake is None:
                 obstacle = f"the step of {type(inner).__name__} needs dense gradients"
             else:
-                is_one_pass = stand_in is optim.SGD or groups[parameter].get("fused")
-                obstacle = _obstacle(parameter, _LEAST_SIZE * (4 if is_one_pass else 1))
+                is_one_pass = namesake is _namesakes.SGD or groups[parameter].get("fused")
+                obstacle = _obstacle(parameter, _ONE_PASS_FACTOR if is_one_pass else 1)
                 obstacle = obstacle or _adopt(parameter, name, module, is_table)
             if obstacle and is_table:
-                note_obstacle(module, name, obstacle)
+                could_gain = parameter.requires_grad and backends[parameter.device] is not None
+                table_of(parameter).log.note_refusal(parameter, name, obstacle, warns=could_gain)
 
-    if stand_in and inner not in _hooked and any(type(parameter) is Table for parameter in groups):
-        _TableStep(stand_in).attach(inner)
-        _hooked.add(inner)
+    if namesake and GuardedParameter in map(type, groups):
+        take_over_tables(inner, namesake)
     return optimizer
 
 
@@ -78,125 +67,45 @@ def _unwrapped(optimizer: Optimizer) -> Optimizer:
     return _unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def _stand_in(optimizer: Optimizer) -> type[KernelOptimizer] | None:
-    """Our optimizer that computes what this one does."""
+def _namesake(optimizer: Optimizer) -> _namesakes.Namesake | None:
+    """The stock optimizer whose step this one has."""
 
     def methods(kind: type[Optimizer]) -> list[object]:
         return [inspect.unwrap(getattr(kind, name, object)) for name in ("step", "_init_group")]
 
-    return next((ours for ours in _STAND_INS if methods(ours._namesake) == methods(type(optimizer))), None)
+    return next((known for known in _NAMESAKES if methods(known.stock) == methods(type(optimizer))), None)
 
 
 def _may_be_table(module: nn.Module, parameter: Tensor) -> bool:
-    if nn.parameter.is_lazy(parameter) or parameter.numel() < _LEAST_SIZE:
+    if nn.parameter.is_lazy(parameter) or (backend := backends[parameter.device]) is None:
+        return False
+    if parameter.numel() < backend.least_size(parameter.device):
         return False
     is_container = type(module) in (nn.Module, nn.ParameterList, nn.ParameterDict)
     is_stock_layer = type(module).__module__.startswith("torch.nn.") and not is_container
     return not is_stock_layer or len(parameter) >= MANY_ROWS  # as the output layer of a sampled softmax has
 
 
-def _obstacle(parameter: Tensor, least_size: int) -> str | None:
+def _obstacle(parameter: Tensor, size_factor: int) -> str | None:
     if not can_guard:
         return "this release of PyTorch lacks what accelerate needs"
-    if type(parameter) not in (nn.Parameter, Table):
+    if type(parameter) not in (nn.Parameter, GuardedParameter):
         return f"it is a {type(parameter).__name__}"
-    if not parameter.is_cpu:
+    if (backend := backends[parameter.device]) is None:
         return f"it is on device '{parameter.device}'"
     if parameter.dtype not in (torch.float32, torch.float64):
         return f"it is of dtype {parameter.dtype}, which the optimizer rounds at every step"
-    if parameter.numel() < least_size:
+    if parameter.numel() < size_factor * backend.least_size(parameter.device):
         return "it is too small to gain"
     return None
 
 
 def _adopt(parameter: Tensor, name: str, module: nn.Module, is_table: bool) -> str | None:
-    ledger = guard_table(parameter)
-    if ledger is None:
+    if not guard_table(parameter):
         return "PyTorch was holding it; call accelerate before DistributedDataParallel or a forward pass"
-    if ledger.name is None:
-        ledger.name, ledger.checks_borrowing = name, not isinstance(module, Embedding | EmbeddingBag)
-    ledger.is_table |= is_table
+    table = table_of(parameter)
+    if table.log.name is None:
+        table.log.name, table.may_lag_if_borrowed = name, isinstance(module, Embedding | EmbeddingBag)
+    table.log.is_table |= is_table
     settle_when_scripted(module)
     return None
-
-
-class _TableStep:
-    """Updates the tables whose gradients list rows, and hides those gradients from the stock step.
-
-    It works through hooks, which run however `step` was wrapped or captured. The update is part of the step's
-    closure, so it comes after the user's closure and all pre-hooks.
-    """
-
-    def __init__(self, stand_in: type[KernelOptimizer]) -> None:
-        self._stand_in = stand_in
-        self._hidden: list[tuple[Table, RowGradient]] = []
-        self._resting: list[tuple[Tensor, int]] = []  # with the number of the step after which each wakes
-        self._steps = 0
-
-    def attach(self, optimizer: Optimizer) -> None:
-        optimizer.register_step_pre_hook(self._before)
-        run_first(optimizer.register_step_post_hook(self._after))
-
-    @uncompiled
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        original: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-        return args[:1], {**kwargs, "closure": partial(self._closure, optimizer, original)}
-
-    @uncompiled
-    def _closure(self, optimizer: Optimizer, original: Callable[[], Any] | None) -> Any:
-        loss = None if original is None else original()
-        with without_torch_function():
-            self._update(optimizer)
-        return loss
-
-    @uncompiled
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        with without_torch_function():
-            for table, gradient in self._hidden:
-                table.grad = gradient
-        self._hidden = []
-
-    def _update(self, optimizer: Optimizer) -> None:
-        groups, taken, dense = [], [], []
-        listings = Counter(id(table) for group in optimizer.param_groups for table in group["params"])
-        for group in optimizer.param_groups:
-            is_ordinary = not (group.get("differentiable") or group.get("capturable"))
-            tables = []
-            for table in group["params"]:
-                if type(table) is Table and (gradient := table.grad) is not None:
-                    if type(gradient) is not RowGradient or not gradient.lists_rows:
-                        dense.append(table)
-                    elif is_ordinary and listings[id(table)] == 1:
-                        tables.append(table)
-                        taken.append((table, gradient))
-                    else:
-                        gradient.content.dense(_LISTED_TWICE if is_ordinary else _NOT_ORDINARY)
-                        dense.append(table)
-            if tables:
-                options = {key: value for key, value in group.items() if key != "param_names"}
-                groups.append(options | {"params": tables, "deferred": True})
-
-        # GradScaler leaves it to a fused optimizer to unscale the gradients, or to skip the step.
-        scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        if taken and not found_inf:
-            if scale is not None:
-                for _, gradient in taken:
-                    gradient.div_(scale)
-            self._stand_in._update_for(optimizer, groups)
-        for table in (*dense, *(table for table, _ in taken)):
-            note_step(table)
-        self._rest(dense)
-        self._hidden = taken
-        for table, _ in taken:
-            table.grad = None
-
-    def _rest(self, dense: list[Table]) -> None:
-        """A table that is always used whole only pays for its guard. Drop that, and look again later."""
-        self._steps += 1
-        while self._resting and self._resting[0][1] <= self._steps:
-            table, _ = self._resting.pop(0)
-            if not guard_table(table):
-                self._resting.append((table, self._steps + _RESTING_STEPS))
-        for table in dense:
-            if table._ledger.whole_steps >= _PATIENCE and release_table(table):
-                self._resting.append((table, self._steps + _RESTING_STEPS))

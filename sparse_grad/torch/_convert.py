@@ -5,18 +5,19 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from rowtensor.lowlevel import DensifyWarning
 
-from ._arrays import KERNEL_DTYPES
-from ._guarded import Table
-from ._internals import has_gradient_hooks, is_distributed
+from . import _ddp
+from ._backend import TABLE_DTYPES, backends
+from ._gradient.coo import coo_tensor
+from ._internals import has_gradient_hooks
 from ._layers import Embedding, EmbeddingBag
-from ._lookups import BAG_FREQUENCY_FAULT
-from ._sparse import sparse_tensor
+from ._lookup.arguments import BAG_FREQUENCY_FAULT
+from ._table.guard import GuardedParameter
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Embedding: Embedding,
@@ -51,10 +52,10 @@ def convert(model: nn.Module) -> ConversionReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    modules = dict(model.named_modules())
-    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in modules.values()):
+    if _ddp.wraps_part_of(model):
         raise ValueError("model is already wrapped in DistributedDataParallel; convert it before wrapping it")
 
+    modules = dict(model.named_modules())
     layers = {name: m for name, m in modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     obstacles = {name: _obstacle(layer) for name, layer in layers.items()}
     dense_users = defaultdict(list)
@@ -95,8 +96,9 @@ class _DenseWatch:
             message = f"the gradient of {_shown(self._name)} is dense, since its weight is also used whole"
             warnings.warn(message, DensifyWarning, stacklevel=2)
         # DistributedDataParallel refuses a dense gradient from a sparse layer.
-        if is_distributed() and not gradient.requires_grad:
-            weight.grad = sparse_tensor(np.arange(len(gradient)), gradient, gradient.shape, True)
+        if _ddp.has_ranks() and not gradient.requires_grad:
+            all_rows = torch.arange(len(gradient), device=gradient.device)
+            weight.grad = coo_tensor(all_rows[None], gradient, gradient.shape, True)
 
 
 def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
@@ -107,13 +109,13 @@ def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
         return f"it is a subclass, {type(layer).__name__}"
     if "forward" in vars(layer):
         return "its forward method has been replaced"
-    if type(layer.weight) not in (nn.Parameter, Table):
+    if type(layer.weight) not in (nn.Parameter, GuardedParameter):
         return f"its weight is a {type(layer.weight).__name__}"
     if has_gradient_hooks(layer.weight) and not layer.sparse:
         return "its weight has a hook, which may need a dense gradient"
-    if not layer.weight.is_cpu:
+    if backends[layer.weight.device] is None:
         return f"its weight is on device '{layer.weight.device}'"
-    if layer.weight.dtype not in KERNEL_DTYPES:
+    if layer.weight.dtype not in TABLE_DTYPES:
         return f"its weight is of dtype {layer.weight.dtype}"
     if isinstance(layer, nn.EmbeddingBag) and layer.scale_grad_by_freq:
         return f"it has scale_grad_by_freq=True, and {BAG_FREQUENCY_FAULT}"

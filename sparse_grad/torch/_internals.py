@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -13,7 +13,9 @@ import torch
 from rowtensor.lowlevel import uninterrupted
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
+RAW_READS = ("numpy", "tolist", "__dlpack__", "__reduce_ex__", "__repr__")
 _optimizer_module = import_module("torch.optim.optimizer")
 # Where we can't look, we assume that something is watching, and so leave the work to PyTorch's own methods.
 _global_hooks = [
@@ -153,12 +155,23 @@ def _pass_on(tensor: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tup
     return (None,)
 
 
-def wrapper_tensor(kind: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+def delegate_raw_reads(cls: type[T], names: Sequence[str] = RAW_READS) -> type[T]:
+    """Send the methods that PyTorch refuses to subclasses, or that would leak one, to `self._plain()`."""
+
+    def delegate(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: getattr(self._plain(), name)(*args, **kwargs)
+
+    for name in names:
+        setattr(cls, name, delegate(name))
+    return cls
+
+
+def wrapper_tensor(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a subclass with `__torch_dispatch__` that has no memory."""
     if torch.is_inference_mode_enabled():  # An inference tensor couldn't be the alias of an ordinary one.
         with torch.inference_mode(False):
-            return wrapper_tensor(kind, shape, dtype)
-    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+            return wrapper_tensor(kind, shape, dtype, device)
+    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def tensor_users(tensor: Any) -> int:
@@ -177,10 +190,6 @@ def is_held(parameter: torch.Tensor) -> bool:
         accumulator = view.grad_fn.next_functions  # type: ignore[union-attr]
         del view
     return bool(accumulator) and tensor_users(parameter) > 2
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -218,6 +227,12 @@ def on_data_assignment(callback: Callable[[torch.Tensor, torch.Tensor], None]) -
     library = torch.library.Library("aten", "IMPL")
     library.impl(check, kernel, "PythonTLSSnapshot")
     return library
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Those that run before each step of this optimizer."""
+    with optimizer.register_step_pre_hook(lambda *_: None) as handle:
+        return list(handle.hooks_dict_ref().values())  # type: ignore[union-attr]
 
 
 def run_first(handle: torch.utils.hooks.RemovableHandle) -> None:

@@ -7,18 +7,15 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional as F
 
-from rowtensor import lowlevel
-
-from ._accumulation import counted, has_many_lookups
-from ._arrays import HALF_DTYPES, KERNEL_DTYPES, as_tensor, check_cpu
-from ._guarded import Table
+from ._backend import HALF_DTYPES, TABLE_DTYPES, backend_for, backends
 from ._internals import is_in_func_transform, is_tracing, uncompiled
-from ._ledger import own_tables
-from ._lookups import Options, bag, lookup
-from ._scripting import settled
+from ._lookup.arguments import Options, bag, check_device, lookup
+from ._table.guard import GuardedParameter
+from ._table.owner import table_of
+from ._table.scripting import settled
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_TABLE_TYPES = (*_PLAIN_TYPES, Table)
+_TABLE_TYPES = (*_PLAIN_TYPES, GuardedParameter)
 # Up to this many numbers, an autograd function written in Python costs more than our kernels save.
 _SMALL_OUTPUT = 2**15
 
@@ -152,12 +149,10 @@ class EmbeddingBag(nn.EmbeddingBag):
 
 
 def _new_table(rows: int, width: int, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
-    """Allocate a table on huge pages, which PyTorch doesn't ask for by default."""
     table = torch.empty((rows, width), device=device, dtype=dtype)
-    if type(table) is Tensor and table.is_cpu and table.dtype in KERNEL_DTYPES and table.numel():
-        array = lowlevel.empty((rows, width), KERNEL_DTYPES[table.dtype])
-        own_tables[array.ctypes.data] = array
-        return as_tensor(array)
+    backend = backends[table.device]
+    if type(table) is Tensor and backend and table.dtype in TABLE_DTYPES and table.numel():
+        return backend.zeros(table.shape, table.dtype, table.device)
     return table
 
 
@@ -166,10 +161,10 @@ def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
     if type(weight) not in _TABLE_TYPES or type(input) not in _PLAIN_TYPES:
         return False
     if not (weight.is_cpu and input.is_cpu):
-        check_cpu(weight, "weight")
-        check_cpu(input, "input")
+        backend_for(weight, "weight")
+        check_device(input, "input", weight)
     return (
-        weight.dtype in KERNEL_DTYPES
+        weight.dtype in TABLE_DTYPES
         and weight.dim() == 2
         and not (input.is_nested or torch.jit.is_tracing() or torch.compiler.is_exporting())
         and not is_in_func_transform()
@@ -182,16 +177,16 @@ def _is_dense_here(layer: nn.Module) -> bool:
 
 
 def _small_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor | None:
-    """Run PyTorch's own operator where that is quicker than our kernels."""
+    """Run PyTorch's own operator where that is quicker than our kernels for the CPU."""
     if type(weight) is not nn.Parameter or type(input) is not Tensor or not (weight.is_cpu and input.is_cpu):
         return None
     if is_compiling() or is_tracing() or is_in_func_transform():
         return None
-    notes = vars(layer)  # quicker than a Module's attributes
-    if notes["padding_idx"] is not None or notes["max_norm"] is not None or notes["scale_grad_by_freq"]:
+    options = vars(layer)  # quicker than a Module's attributes
+    if options["padding_idx"] is not None or options["max_norm"] is not None or options["scale_grad_by_freq"]:
         return None
-    is_large = input.numel() * notes["embedding_dim"] > _SMALL_OUTPUT
-    if is_large or weight.dtype in HALF_DTYPES or has_many_lookups(notes):
+    is_large = input.numel() * options["embedding_dim"] > _SMALL_OUTPUT
+    if is_large or weight.dtype in HALF_DTYPES or (coo := table_of(weight).coo).has_many_lookups:
         return None
     try:
         # Its gradient borrows the ids and the output's gradient, so it gets copies of both. A flip of no
@@ -199,22 +194,22 @@ def _small_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor | N
         out = torch.embedding(weight, input.clone(), -1, False, True).flip(())
     except (IndexError, RuntimeError):
         return None  # Our own checks say what is wrong.
-    return counted(notes, weight, out)
+    return coo.counted(weight, out)
 
 
 @uncompiled
 def _kernel_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
-    return counted(vars(layer), weight, lookup(weight, input, _options(layer)))
+    return table_of(weight).coo.counted(weight, lookup(weight, input, _options(layer)))
 
 
 @uncompiled
 def _bag(
     layer: EmbeddingBag, weight: Tensor, input: Tensor, offsets: Tensor | None, sample_weights: Tensor | None
 ) -> Tensor:
-    options = _options(layer, mode=layer.mode, include_last_offset=layer.include_last_offset)
-    return counted(vars(layer), weight, bag(weight, input, offsets, sample_weights, options))
+    options = _options(layer, layer.mode, layer.include_last_offset)
+    return table_of(weight).coo.counted(weight, bag(weight, input, offsets, sample_weights, options))
 
 
-def _options(layer: Embedding | EmbeddingBag, **others: Any) -> Options:
+def _options(layer: Embedding | EmbeddingBag, *of_bags: Any) -> Options:
     shared = layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse
-    return Options(*shared, is_one_of_many=has_many_lookups(vars(layer)), **others)
+    return Options(*shared, *of_bags)

@@ -1,18 +1,14 @@
-"""The optimizers' public signatures, and where PyTorch's departs from the algorithm that they name."""
+"""The optimizers' public signatures."""
 
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from rowtensor.lowlevel import arguments_of, rules
+from rowtensor.lowlevel import arguments_of
 
-from .._sparse import sparse_tensor
-from ._base import Group, KernelOptimizer, State
-
-_LARGEST_RATE = torch.finfo(torch.float32).max  # `add_` raises on a factor that its dtype can't hold.
+from .. import _namesakes
+from ._base import KernelOptimizer
 
 
 class SGD(KernelOptimizer):
@@ -25,8 +21,7 @@ class SGD(KernelOptimizer):
     With `lazy=True`, decay and momentum act only on the rows that a sparse gradient lists.
     """
 
-    _namesake, _algorithm = torch.optim.SGD, rules.SGD
-    _buffers = ("momentum_buffer",)
+    _namesake = _namesakes.SGD
 
     def __init__(
         self,
@@ -46,19 +41,6 @@ class SGD(KernelOptimizer):
     ) -> None:
         super().__init__(**arguments_of(locals()))
 
-    def _plain_factor(self, group: Group) -> float | None:
-        rate = float(group["lr"])
-        if group["momentum"] or group["weight_decay"] or abs(rate) > _LARGEST_RATE:
-            return None
-        return rate if group["maximize"] else -rate
-
-    def _steps_taken(self, state: State) -> int:
-        # Only the first step differs from the others, and PyTorch too knows it by the missing buffer.
-        return 0 if state.get("momentum_buffer") is None else 1
-
-    def _count_step(self, state: State, step: int) -> None:
-        pass
-
 
 class Adagrad(KernelOptimizer):
     """`torch.optim.Adagrad` for sparse and dense gradients, with weight decay on both.
@@ -70,8 +52,7 @@ class Adagrad(KernelOptimizer):
     With `lazy=True`, decay acts only on the rows that a sparse gradient lists.
     """
 
-    _namesake, _algorithm = torch.optim.Adagrad, rules.ADAGRAD
-    _buffers = ("sum",)
+    _namesake = _namesakes.ADAGRAD
 
     def __init__(
         self,
@@ -92,22 +73,15 @@ class Adagrad(KernelOptimizer):
         super().__init__(**arguments_of(locals()))
         # PyTorch's has its state before the first step, which `share_memory` relies on.
         for group in self.param_groups:
-            for parameter in filter(self._can_update, group["params"]):
-                self._count_step(self.state[parameter], 0)
-                self.state[parameter]["sum"] = self._new_buffer(parameter)
+            for parameter in filter(self._namesake.can_update, group["params"]):
+                self._namesake.count_step(self.state[parameter], 0)
+                self.state[parameter]["sum"] = self._namesake.new_state("sum", parameter, self.defaults)
 
     def share_memory(self) -> None:
         """Move the sums to shared memory, for training from several processes."""
         for state in self.state.values():
             if "sum" in state:
                 state["sum"].share_memory_()
-
-    def _new_buffer(self, parameter: Tensor) -> Tensor:
-        buffer = super()._new_buffer(parameter)
-        # PyTorch ignores a group's own value.
-        if value := self.defaults["initial_accumulator_value"]:
-            buffer.fill_(complex(value, value) if buffer.is_complex() else value)
-        return buffer
 
 
 class RowWiseAdagrad(Adagrad):
@@ -118,11 +92,7 @@ class RowWiseAdagrad(Adagrad):
     It takes the arguments of `Adagrad`. The rows of a 1-D parameter are its elements.
     """
 
-    _algorithm = rules.ROW_WISE_ADAGRAD
-    _row_wise = True
-
-    def _can_update(self, parameter: Tensor) -> bool:
-        return super()._can_update(parameter) and not parameter.is_complex()
+    _namesake = _namesakes.ROW_WISE_ADAGRAD
 
 
 class Adam(KernelOptimizer):
@@ -137,8 +107,7 @@ class Adam(KernelOptimizer):
     `lazy=True` only the rows that a sparse gradient lists do, and a step costs by the batch.
     """
 
-    _namesake, _algorithm = torch.optim.Adam, rules.ADAM
-    _buffers = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _namesake = _namesakes.ADAM
 
     def __init__(
         self,
@@ -197,8 +166,7 @@ class SparseAdam(KernelOptimizer):
     It takes dense gradients too, as if they listed every row, so one optimizer can serve a whole model.
     """
 
-    _namesake, _algorithm = torch.optim.SparseAdam, rules.SPARSE_ADAM
-    _buffers = ("exp_avg", "exp_avg_sq")
+    _namesake = _namesakes.SPARSE_ADAM
 
     def __init__(
         self,
@@ -209,24 +177,6 @@ class SparseAdam(KernelOptimizer):
         maximize: bool = False,
     ) -> None:
         super().__init__(**arguments_of(locals()))
-
-    def _count_step(self, state: State, step: int) -> None:
-        state["step"] = step
-
-    def _operands(
-        self, parameter: Tensor, gradient: Tensor, buffers: list[Tensor], name: str
-    ) -> list[Tensor]:
-        if gradient.is_sparse and (depth := gradient.sparse_dim()) > 1:
-            # PyTorch moves just the listed elements, not their whole rows: make each of them a row.
-            if not all(tensor.is_contiguous() for tensor in (parameter, *buffers)):
-                raise ValueError(f"{name} must be contiguous, as its gradient has {depth} sparse dimensions")
-            rows = np.ravel_multi_index(tuple(gradient._indices().numpy()), parameter.shape[:depth])
-            parameter, *buffers = (tensor.detach().flatten(0, depth - 1) for tensor in (parameter, *buffers))
-            gradient = sparse_tensor(np.asarray(rows), gradient._values(), parameter.shape, False)
-        return super()._operands(parameter, gradient, buffers, name)
-
-    def _is_lazy(self, group: Group) -> bool:
-        return True
 
 
 class RMSprop(KernelOptimizer):
@@ -240,8 +190,7 @@ class RMSprop(KernelOptimizer):
     With `lazy=True`, the averages decay and momentum acts only on the rows that a sparse gradient lists.
     """
 
-    _namesake, _algorithm = torch.optim.RMSprop, rules.RMSPROP
-    _buffers = ("square_avg", "momentum_buffer", "grad_avg")
+    _namesake = _namesakes.RMSPROP
 
     def __init__(
         self,

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from rowtensor.lowlevel import Entries, apply_updates, short_addition
+import rowtensor as rt
+from rowtensor.lowlevel import RowState, RowStore, Step, rules, short_addition
 
 TABLE, IDS, VALUES = np.ones((5, 2), np.float32), np.array([4, 0, 4]), np.ones((3, 2), np.float32)
 
@@ -16,7 +17,9 @@ def test_it_gives_numpys_sums_and_the_bits_of_an_update(dtype, row_shape, rows, 
     table, values = (rng.standard_normal((size, *row_shape)).astype(dtype) for size in (rows, count))
     ids, expected, updated = rng.integers(rows, size=count), table.astype(np.float64), table.copy()
     np.add.at(expected, ids, -0.3 * values)
-    apply_updates([Entries(ids, rows, values).addition(updated, -0.3)])
+    step, rule = Step(), rules.SGD.rule({"lr": 0.3}, 1)
+    step.add(RowStore(updated), rule, rt.RowTensor(ids, values, table.shape), RowState({}))
+    step.apply()
     short_addition(table, ids[None], values, -0.3).apply()
     np.testing.assert_allclose(table, expected, atol=1e-4)
     np.testing.assert_array_equal(table, updated)

@@ -1,0 +1,295 @@
+"""The back end for main memory: tensors are viewed as NumPy arrays, on which rowtensor's kernels work."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rowtensor import RowTensor, lowlevel
+from rowtensor.lowlevel import (
+    BagPlan,
+    Entries,
+    LookupPlan,
+    RowState,
+    RowStore,
+    Step,
+    checked_ids,
+    dtypes,
+    from_entries,
+    short_addition,
+)
+
+from .protocol import Bags, Lookup, Pullback, Rows, Update
+
+ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: dtypes.bfloat16,
+    torch.complex64: np.dtype(np.complex64),
+    torch.complex128: np.dtype(np.complex128),
+}
+# Below this many numbers, a dense gradient and update cost less than our calls from Python.
+_LEAST_SIZE = 2**18
+# Up to this many numbers in a dense gradient, preparing a call of our kernels costs more than they save.
+_SMALL_GRADIENT = 2**20
+_LARGEST_FACTOR = torch.finfo(torch.float32).max  # `add_` raises on one that its dtype can't hold
+# What `zeros` has allocated, by address. Any other memory that PyTorch borrows may be a file's.
+_own_arrays: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
+
+
+def check_tensor(tensor: Tensor, name: str) -> None:
+    """Raise unless `tensor` is a tensor in main memory."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on device '{tensor.device}', but must be on the CPU")
+
+
+def numpy_view(tensor: Tensor) -> np.ndarray:
+    """View a tensor. The view is good until the tensor moves, as it does in `share_memory_`."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def tensor_view(array: np.ndarray) -> Tensor:
+    """View a writable array."""
+    if array.dtype == dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_entries(rows: Rows) -> Entries:
+    indices, sources, weights = rows.indices.numpy(), rows.sources, rows.weights
+    return Entries(
+        indices if rows.unchecked is None else checked_ids(indices, rows.length, rows.unchecked),
+        rows.length,
+        numpy_view(rows.values),
+        None if sources is None else sources.numpy(),
+        weights=None if weights is None else weights.numpy(),
+        is_coalesced=rows.is_summed,
+    )
+
+
+def as_rows(entries: Entries) -> Rows:
+    """View entries that have no scale, and whose values are writable."""
+    indices, sources, weights = entries.indices, entries.source_rows, entries.weights
+    return Rows(
+        entries.n_rows,
+        _column(indices),
+        tensor_view(entries.source),
+        None if sources is None else _column(sources),
+        None if weights is None else _column(weights),
+        entries.is_coalesced and entries.is_plain,
+    )
+
+
+def _column(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())  # Tensors can't be read-only.
+
+
+def as_row_tensor(rows: Rows) -> RowTensor:
+    return from_entries(as_entries(rows))
+
+
+def copy_of_row_tensor(value: RowTensor) -> Rows:
+    values = tensor_view(np.array(value.values, value.dtype.newbyteorder("="), order="C"))
+    return Rows(value.shape[0], torch.from_numpy(value.indices.copy()), values, is_summed=value.is_coalesced)
+
+
+def least_size(device: torch.device) -> int:
+    return _LEAST_SIZE
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On huge pages, which PyTorch doesn't ask for by default."""
+    array = lowlevel.zeros(tuple(shape), ARRAY_DTYPES[dtype])
+    _own_arrays[array.ctypes.data] = array
+    return tensor_view(array)
+
+
+def is_shared(storage: torch.UntypedStorage) -> bool:
+    return storage.is_shared()
+
+
+class Store(NamedTuple):
+    table: RowStore
+    state: RowState
+
+    @property
+    def is_behind(self) -> bool:
+        return not self.table.is_settled
+
+
+class _TensorRows(RowStore):
+    """A store over a tensor's memory, of whose other holders only the engine knows."""
+
+    def __init__(self, array: np.ndarray, is_borrowed: bool) -> None:
+        super().__init__(array)
+        self._is_foreign = is_borrowed and array.ctypes.data not in _own_arrays
+
+    def may_be_file(self) -> bool:
+        return self._is_foreign
+
+    def _outlasts_store(self) -> bool:
+        return self._is_foreign
+
+
+def open_store(weight: Tensor, state: dict[str, Tensor], is_borrowed: bool) -> Store:
+    arrays = {name: numpy_view(tensor) for name, tensor in state.items()}
+    return Store(_TensorRows(numpy_view(weight), is_borrowed), RowState(arrays))
+
+
+def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
+    for store, listed in zip(stores, rows, strict=True):
+        store.table.settle(None if listed is None else np.ascontiguousarray(listed.numpy(), np.int64))
+
+
+def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, Pullback]]:
+    results: list[Any] = []
+    for weight, store, ids, padding_idx, by_frequency, wraps in lookups:
+        out, plan = LookupPlan.run(_table(weight, store), ids.numpy(), wrap=wraps)
+        pullback = _LookupPullback(plan.indices, plan.table_shape, padding_idx, by_frequency)
+        results.append((tensor_view(out), pullback))
+    return results
+
+
+def pool(bags: Sequence[Bags]) -> list[tuple[Tensor, Pullback]]:
+    results: list[Any] = []
+    for weight, store, ids, offsets, include_last_offset, mode, sample_weights, padding_idx in bags:
+        out, plan = BagPlan.run(
+            _table(weight, store),
+            ids.numpy(),
+            bag_boundaries(offsets, include_last_offset, ids.numel()),
+            mode=mode,
+            weights=None if sample_weights is None else numpy_view(sample_weights),
+            padding_idx=padding_idx,
+        )
+        results.append((tensor_view(out), _BagPullback(plan)))
+    return results
+
+
+def bag_boundaries(offsets: Tensor | None, include_last_offset: bool, n_ids: int) -> np.ndarray | None:
+    """Turn PyTorch's offsets into rowtensor's, which always include the last."""
+    if offsets is None:
+        return None
+    return offsets.numpy() if include_last_offset else np.concatenate([offsets.numpy(), [n_ids]])
+
+
+def _table(weight: Tensor, store: Any) -> RowStore:
+    return RowStore(numpy_view(weight)) if store is None else store.table
+
+
+class _LookupPullback(NamedTuple):
+    indices: np.ndarray
+    table_shape: tuple[int, ...]
+    padding_idx: int | None
+    by_frequency: bool
+
+    def ids(self) -> Tensor:
+        return torch.from_numpy(self.indices.copy())
+
+    def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:
+        indices, positions, factors = self.indices, None, None
+        source = numpy_view(dout).reshape(len(indices), *self.table_shape[1:])
+        if self.padding_idx is not None:
+            positions = np.flatnonzero(indices != self.padding_idx)
+            indices = indices[positions]
+        if self.by_frequency:
+            _, inverse, counts = np.unique(indices, return_inverse=True, return_counts=True)
+            factors = 1 / counts[inverse]
+        return _own_rows(Entries(indices, self.table_shape[0], source, positions, weights=factors), summed_as)
+
+
+class _BagPullback(NamedTuple):
+    plan: Any
+
+    def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:
+        return _own_rows(Entries.of(self.plan.gradient(numpy_view(dout))), summed_as)
+
+    def sample_weights_gradient(self, weight: Tensor, dout: Tensor) -> Tensor:
+        return tensor_view(self.plan.weights_gradient(numpy_view(weight), numpy_view(dout)))
+
+
+def _own_rows(entries: Entries, summed_as: torch.dtype | None) -> Rows:
+    return as_rows(entries.copy() if summed_as is None else entries.summed(ARRAY_DTYPES[summed_as]))
+
+
+def sum_duplicates(gradients: Sequence[Rows], summed_as: Sequence[torch.dtype]) -> list[Rows]:
+    pairs = zip(gradients, summed_as, strict=True)
+    return [as_rows(as_entries(rows).summed(ARRAY_DTYPES.get(dtype))) for rows, dtype in pairs]
+
+
+def prepare_updates(updates: Sequence[Update]) -> Callable[[], None]:
+    step, additions = Step(), _Additions()
+    for update in updates:
+        rule, gradient = update.rule, update.gradient
+        if rule.formula == "sgd" and not rule.decay and additions.take(update):
+            continue
+        store: Any = update.store or open_store(update.weight, update.state, False)
+        operand = as_row_tensor(gradient) if isinstance(gradient, Rows) else numpy_view(gradient)
+        lazy, deferred = update.unlisted == "stay", update.unlisted == "defer"
+        step.add(store.table, rule, operand, store.state, lazy=lazy, deferred=deferred, name=update.name)
+
+    def apply() -> None:
+        if additions.count < len(updates):
+            step.apply()
+        additions.apply()
+
+    return apply
+
+
+class _Additions:
+    """Kernels for small updates of plain SGD, which take less time than planning a `Step` does."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._sparse: list[Any] = []
+        self._dense: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
+
+    def take(self, update: Update) -> bool:
+        """Accept an update if it is small and of the usual kind, and so can't fail later."""
+        weight, store, gradient, rule = update.weight, update.store, update.gradient, update.rule
+        factor = rule.settings.lr if rule.maximize else -rule.settings.lr
+        if isinstance(gradient, Rows):
+            is_taken = self._take_rows(weight, store, gradient, factor)
+        else:
+            is_taken = store is None and self._take_dense(weight, gradient, factor)
+        self.count += is_taken
+        return is_taken
+
+    def _take_rows(self, weight: Tensor, store: Any, rows: Rows, factor: float) -> bool:
+        if rows.sources is not None or rows.weights is not None:
+            return False
+        if store is not None and type(store.table) is not _TensorRows:  # A keyed table counts its steps.
+            return False
+        table = numpy_view(weight) if store is None else store.table.read()
+        if table.shape[:1] != (rows.length,):
+            return False
+        if addition := short_addition(table, rows.indices.numpy(), numpy_view(rows.values), factor):
+            self._sparse.append(addition)
+        return addition is not None
+
+    def _take_dense(self, weight: Tensor, gradient: Tensor, factor: float) -> bool:
+        dtype = weight.dtype
+        if type(weight) is not nn.Parameter or dtype not in (torch.float32, torch.float64):
+            return False
+        if gradient.dtype is not dtype or gradient.shape != weight.shape or weight.is_inference():
+            return False
+        if gradient.numel() > _SMALL_GRADIENT or abs(factor) > _LARGEST_FACTOR:
+            return False
+        weights, gradients = self._dense.setdefault(factor, ([], []))
+        weights.append(weight)
+        gradients.append(gradient)
+        return True
+
+    def apply(self) -> None:
+        for addition in self._sparse:
+            addition.apply()
+        for factor, (weights, gradients) in self._dense.items():
+            with torch.no_grad():
+                torch._foreach_add_(weights, gradients, alpha=factor)

@@ -1,0 +1,143 @@
+"""A tensor that answers as a table's dense gradient would, and holds only the rows that were looked up."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._backend import TABLE_DTYPES, Rows
+from .._internals import RAW_READS, delegate_raw_reads, no_torch_function, uncompiled, wrapper_tensor
+from .rows import summed
+
+
+class Content:
+    """What a gradient and its aliases hold: listed rows, until something needs the dense tensor."""
+
+    __slots__ = ("cause", "fill", "value")
+
+    def __init__(self, value: Rows | Tensor, fill: Tensor | None = None, cause: str | None = None) -> None:
+        self.value = value
+        self.fill = fill  # of the unlisted rows: one element in as many dimensions, or None for zero
+        self.cause = cause  # what made it dense
+
+    def summed(self) -> Rows:
+        assert isinstance(self.value, Rows)
+        self.value = rows = summed(self.value)
+        return rows
+
+    def filler(self) -> Tensor:
+        values = self.summed().values
+        return values.new_zeros((1,) * values.dim()) if self.fill is None else self.fill
+
+    def set_values(self, values: Tensor, fill: Tensor | None = None) -> None:
+        """Give the summed rows other values."""
+        rows = self.summed()
+        self.value = Rows(rows.length, rows.indices, values, is_summed=True)
+        self.fill = fill if fill is not None and fill.any() else None
+
+    def dense(self, cause: str) -> Tensor:
+        if isinstance(self.value, Rows):
+            with torch.inference_mode(False):
+                rows = self.summed()
+                dense = self.filler().expand(rows.shape).clone(memory_format=torch.contiguous_format)
+                self.value, self.cause = dense.index_copy_(0, rows.indices, rows.values), cause
+        return self.value
+
+
+class RowGradient(Tensor):
+    """The gradient of a guarded table. An operator that can't work on rows makes it dense, and goes on."""
+
+    content: Content
+    #: Gives an operator's result without a dense tensor, or NotImplemented. `operators.py` sets it.
+    on_rows: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
+    __torch_function__ = no_torch_function
+
+    @staticmethod
+    def holding(content: Content, like: Tensor) -> "RowGradient":
+        gradient = wrapper_tensor(RowGradient, like.shape, like.dtype, like.device)
+        gradient.content = content
+        return gradient
+
+    @staticmethod
+    def of(rows: Rows, fill: Tensor | None = None) -> "RowGradient":
+        gradient = wrapper_tensor(RowGradient, rows.shape, rows.values.dtype, rows.values.device)
+        gradient.content = Content(rows, fill)
+        return gradient
+
+    @classmethod
+    @uncompiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if "out" not in kwargs and (result := RowGradient.on_rows(func, args, kwargs)) is not NotImplemented:
+            return result
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], RowGradient):
+            raise RuntimeError(f"{func} can't reshape the gradient of an accelerated table in place")
+        cause = f"`{func.overloadpacket.__name__}`"
+        return func(*dense(args, cause), **{key: dense(value, cause) for key, value in kwargs.items()})
+
+    def _plain(self) -> Tensor:
+        return self.content.dense("a direct read of its memory")
+
+    def materialize(self) -> None:
+        """Give this tensor real memory, for code that takes it without an operator."""
+        self.data = self._plain()
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        if isinstance(value, RowGradient):
+            self.content = value.content
+        else:
+            self.content = Content(value.detach(), cause="an assignment to `.data`")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Zeroing whole rows, as hooks do to freeze them, needs no dense tensor."""
+        picked = key[0] if type(key) is tuple and key and all(map(_is_everything, key[1:])) else key
+        is_zero = type(value) in (int, float) and value == 0
+        if not (is_zero and listed_rows(self) and _picks_rows(picked)):
+            return super().__setitem__(key, value)
+        is_zeroed = torch.zeros(len(self), dtype=torch.bool, device=self.device)
+        is_zeroed[picked] = True
+        rows = self.content.summed()
+        values = rows.values.clone()
+        values[is_zeroed[rows.indices]] = 0
+        self.content.set_values(values)
+
+
+delegate_raw_reads(RowGradient, (*RAW_READS, "data_ptr", "untyped_storage", "share_memory_", "apply_"))
+
+
+def listed_rows(gradient: Any) -> Rows | None:
+    """The Rows of a RowGradient of floats, if all its other rows are zero."""
+    if type(gradient) is RowGradient:
+        content = gradient.content
+        rows = content.value
+        if type(rows) is Rows and content.fill is None and rows.values.dtype in TABLE_DTYPES:
+            return rows
+    return None
+
+
+def dense(value: Any, cause: str) -> Any:
+    """`value`, or a nested list, with plain tensors in the place of RowGradients."""
+    if type(value) in (list, tuple):
+        return type(value)(dense(item, cause) for item in value)
+    return value.content.dense(cause) if isinstance(value, RowGradient) else value
+
+
+def _is_everything(key: Any) -> bool:
+    return key is ... or (type(key) is slice and key == slice(None))
+
+
+def _picks_rows(key: Any) -> bool:
+    if type(key) is list:
+        return all(type(item) is int for item in key)
+    return type(key) in (int, slice) or (type(key) is Tensor and key.dim() <= 1)

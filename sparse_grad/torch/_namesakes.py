@@ -1,0 +1,68 @@
+"""The optimizers of `torch.optim` that the engine can step, and how each keeps the state of a parameter."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rowtensor.lowlevel import rules
+
+from ._backend import TABLE_DTYPES, backend_for
+
+State = dict[str, Any]
+_COMPLEX_DTYPES = (torch.complex64, torch.complex128)
+
+
+class Namesake(NamedTuple):
+    """One of rowtensor's algorithms, with its state laid out as `stock` would, so that either can go on."""
+
+    stock: type[Optimizer]
+    algorithm: rules.Algorithm
+    step_type: type | None = Tensor  # of `state["step"]`, if there is one
+    is_lazy: bool = False  # only the elements that a sparse gradient lists ever move
+
+    def can_update(self, parameter: Tensor) -> bool:
+        dtype = parameter.dtype
+        is_known = dtype in TABLE_DTYPES or (dtype in _COMPLEX_DTYPES and not self.algorithm.row_wise)
+        return is_known and parameter.layout is torch.strided
+
+    def steps_taken(self, state: State) -> int:
+        if self.step_type is None:  # Only SGD's first step differs, and PyTorch too knows it by the buffer.
+            return 0 if state.get("momentum_buffer") is None else 1
+        return int(state.get("step", 0))
+
+    def count_step(self, state: State, step: int) -> None:
+        if self.step_type is int:
+            state["step"] = step
+        elif self.step_type is not None and "step" in state:
+            state["step"].fill_(step)
+        elif self.step_type is not None:
+            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+            state["step"] = torch.tensor(step, dtype=dtype, device="cpu")
+
+    def state_shape(self, parameter: Tensor) -> tuple[int, ...]:
+        return tuple(parameter.shape[:1] if self.algorithm.row_wise else parameter.shape)
+
+    def new_state(
+        self, key: str, parameter: Tensor, defaults: Mapping[str, Any], shape: tuple[int, ...] | None = None
+    ) -> Tensor:
+        """A tensor at its initial value, for which PyTorch reads the `defaults` and not the group."""
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        shape = self.state_shape(parameter) if shape is None else shape
+        tensor = backend_for(parameter).zeros(shape, dtype, parameter.device)
+        if value := self.algorithm.initial(defaults).get(key):
+            tensor.fill_(complex(value, value) if dtype.is_complex else value)
+        if self.algorithm.row_wise or parameter.is_contiguous():
+            return tensor
+        # PyTorch's fused optimizers take for granted that a loaded state is laid out like its parameter.
+        return tensor.as_strided(shape, torch.empty_like(parameter, device="meta").stride())
+
+
+SGD = Namesake(torch.optim.SGD, rules.SGD, step_type=None)
+ADAGRAD = Namesake(torch.optim.Adagrad, rules.ADAGRAD)
+ROW_WISE_ADAGRAD = Namesake(torch.optim.Adagrad, rules.ROW_WISE_ADAGRAD)
+ADAM = Namesake(torch.optim.Adam, rules.ADAM)  # AdamW inherits its step, and differs by an option
+SPARSE_ADAM = Namesake(torch.optim.SparseAdam, rules.SPARSE_ADAM, step_type=int, is_lazy=True)
+RMSPROP = Namesake(torch.optim.RMSprop, rules.RMSPROP)

@@ -1,0 +1,157 @@
+"""Tensors that catch up on their deferred updates before anything reads or writes their values.
+
+`__torch_function__` sees lookups, and calls that read memory directly. `__torch_dispatch__` sees the
+operators that never pass through Python's methods, such as those of `torch.tensor` and TorchScript.
+"""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._gradient.dense_face import RowGradient
+from .._internals import (
+    delegate_raw_reads,
+    give_class,
+    on_data_assignment,
+    uncompiled,
+    unguarded,
+    without_torch_function,
+)
+
+OWNER = "_row_table"  # the attribute under which a tensor has its `Table`
+#: For each function of PyTorch that can be a lookup, ours. That returns None to leave the call to PyTorch.
+LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {}
+# These read no values, or only through operators, where `__torch_dispatch__` sees it.
+WITHOUT_VALUES = {
+    *("__get__", "__len__", "__dir__", "size", "dim", "ndimension", "numel", "nelement", "stride"),
+    *("element_size", "storage_offset", "get_device", "is_contiguous", "is_floating_point", "is_complex"),
+    *("is_inference", "is_shared", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
+    *("retain_grad", "backward", "grad", "to", "cpu", "float", "double", "type", "type_as", "contiguous"),
+    *("_has_compatible_shallow_copy_type", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
+}
+_OPERATORS_WITHOUT_VALUES = {name for name in WITHOUT_VALUES if name.startswith("new_") or "_like" in name}
+
+
+@delegate_raw_reads
+class Guarded(Tensor):
+    """A tensor that is settled whenever it is used. Results and copies are plain tensors."""
+
+    _row_table: Any  # a `Table`, of which the guard needs `settle`, `twin` and `log`
+
+    @classmethod
+    @uncompiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with without_torch_function():
+            name = getattr(func, "__name__", "")
+            if name in WITHOUT_VALUES or (name == "__set__" and not _replaces_data(func, *args)):
+                if name == "__get__" and func.__self__.__name__ in ("T", "mT"):
+                    _note_whole_use(args[0], "its transpose")
+                return func(*args, **kwargs)
+            if (lookup := LOOKUPS.get(func)) and (out := lookup(*args, **kwargs)) is not None:
+                return out
+            for tensor in guarded_in((*args, *kwargs.values())):
+                tensor._row_table.settle()
+                _note_whole_use(tensor, f"`{name}`")
+            if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded) for kind in types):
+                return func(*args, **kwargs)
+            args, kwargs = _as_views(args), {key: _as_views(value) for key, value in kwargs.items()}
+        return func(*args, **kwargs)  # Another subclass is to have its turn.
+
+    @classmethod
+    @uncompiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if not all(issubclass(kind, Guarded) for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if func.overloadpacket.__name__ not in _OPERATORS_WITHOUT_VALUES:
+            for tensor in guarded_in((*args, *kwargs.values())):
+                tensor._row_table.settle()
+        with unguarded():
+            return func(*args, **kwargs)
+
+    def _plain(self) -> Tensor:
+        """An ordinary tensor over the same, settled memory."""
+        plain = self.detach()
+        if isinstance(self, nn.Parameter):
+            plain = nn.Parameter(plain, self.requires_grad)
+        vars(plain).update({key: value for key, value in vars(self).items() if key != OWNER})
+        return plain
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.view_as(self).as_subclass(cls)  # PyTorch 2.7 can't take it from `__torch_dispatch__`.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+
+class GuardedParameter(Guarded, nn.Parameter):
+    """A table. The gradient of its lookups is a `RowGradient`."""
+
+    __torch_function__ = vars(Guarded)["__torch_function__"]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # Libraries rebuild a parameter with `type(parameter)(data)`.
+
+    def detach(self) -> Tensor:
+        """`nn.Parameter(table)` insists that this keeps the type, so there it gives a guarded twin."""
+        alias = Tensor.detach(self)
+        if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
+            return alias
+        table = Tensor._make_subclass(GuardedParameter, alias)
+        table._row_table = self._row_table.twin()
+        return table
+
+
+def guard(tensor: Tensor, kind: type[Guarded], owner: Any) -> bool:
+    """Make a tensor a `kind` in place, unless something in PyTorch keeps hold of it as it is."""
+    _watch_data_assignments()
+    if tensor.layout is not torch.strided or not give_class(tensor, kind):
+        return False
+    vars(tensor)[OWNER] = owner
+    return True
+
+
+@functools.cache
+def _watch_data_assignments() -> object:
+    """`x.data = table` calls no method of the table, and no operator on it."""
+
+    def prepare(target: Tensor, source: Tensor) -> None:
+        if isinstance(source, Guarded) and source is not target:
+            source._row_table.settle()
+        elif isinstance(source, RowGradient) and not isinstance(target, RowGradient):
+            source.materialize()
+
+    return on_data_assignment(prepare)
+
+
+def _replaces_data(setter: Any, tensor: Tensor, value: Any) -> bool:
+    """`Module.to` assigns a parameter to its own `.data` if there is nothing to convert."""
+    return setter.__self__.__name__ == "data" and value is not tensor
+
+
+def _note_whole_use(tensor: Guarded, use: str) -> None:
+    if torch.is_grad_enabled() and tensor.requires_grad and use not in ("`detach`", "`__set__`"):
+        tensor._row_table.log.note_whole_use(use)
+
+
+def guarded_in(values: Any) -> list[Guarded]:
+    found = []
+    for value in values:
+        if isinstance(value, Guarded):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += guarded_in(value)
+    return found
+
+
+def _as_views(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_views, value))
+    return value.view_as(value) if isinstance(value, Guarded) else value

@@ -1,0 +1,80 @@
+"""What a table's recent steps have cost, and why. `report` reads it."""
+
+import warnings
+
+from torch import Tensor
+
+from rowtensor.lowlevel import DensifyWarning, dense_cost
+
+from .. import _ddp
+from .._gradient.dense_face import RowGradient, listed_rows
+
+
+class StepLog:
+    """A *reason* says why steps pass over the whole table, and is None if they don't. It is only for show."""
+
+    def __init__(self, name: str | None = None, is_table: bool = False) -> None:
+        self.name = name  # in the model that `accelerate` was given
+        self.is_table = is_table  # it is in an embedding layer, or has been looked up
+        self.refusal: str | None = None  # why `accelerate` left it unguarded
+        self.is_resting = False  # it is unguarded for a while, as its steps were dense anyway
+        self.is_swept = False  # by the last step of an optimizer that does not defer
+        self.whole_steps = 0  # how many in a row were dense, with a use of the whole table
+        self._reason: str | None = "it has had no gradient yet"  # at the last step
+        self._sweep_reason: str | None = None  # at the last step whose gradient listed rows
+        self._whole_use: str | None = None  # the last function that was differentiated over all of it
+        self._is_used_whole = False  # since the last step
+        self._passes = 0  # a bit for each of the last steps, and the next: whether a pass came before it
+        self._has_warned = False
+
+    def note_refusal(self, weight: Tensor, name: str, reason: str, warns: bool) -> None:
+        if warns and self.refusal is None:
+            _warn_if_large(weight, name, reason)
+        self.refusal = reason
+
+    def note_whole_use(self, use: str) -> None:
+        self._whole_use, self._is_used_whole = use, True
+
+    def note_pass(self) -> None:
+        """All rows had to catch up, or were given new values."""
+        self._passes |= 1
+
+    def note_update(self, exposure: str | None) -> None:
+        """Note an update whose gradient listed rows, and what made it a sweep all the same."""
+        recent, self._passes = self._passes, self._passes << 1 & 0xFF
+        if exposure is None and (recent & 3 == 3 or recent.bit_count() >= 4):
+            exposure = "all of it is read or replaced between steps, as by `.data` or `state_dict()`"
+        self._reason = self._sweep_reason = exposure
+
+    def note_step(self, weight: Tensor) -> None:
+        """Note what became of the gradient, which the user is about to drop."""
+        self._reason = reason = self.reason(weight)
+        if reason is not None and self.is_table and not self._has_warned:
+            self._has_warned = True
+            _warn_if_large(weight, self.name, reason)
+        self.whole_steps = self.whole_steps + 1 if self._is_used_whole and reason is not None else 0
+        self._is_used_whole = False
+        if reason is None:
+            self._whole_use = None
+
+    def reason(self, weight: Tensor) -> str | None:
+        """That of the present gradient, or else of the last step."""
+        gradient = weight.grad
+        if gradient is None or self.is_resting:
+            return self._reason
+        if listed_rows(gradient) or gradient.is_sparse:
+            return self._sweep_reason
+        if _ddp.may_hold(weight):
+            return "DistributedDataParallel averages its whole gradient"
+        if self._is_used_whole or (self._whole_use and not isinstance(gradient, RowGradient)):
+            return f"it is used whole, in {self._whole_use}"
+        if not isinstance(gradient, RowGradient):
+            return "its gradient was assigned, or came from captured code"
+        if gradient.content.cause is None:
+            return "the rows of its gradient that were not looked up are no longer zero"
+        return f"its whole gradient was needed by {gradient.content.cause}"
+
+
+def _warn_if_large(weight: Tensor, name: str | None, reason: str) -> None:
+    if weight.numel() * weight.element_size() >= dense_cost.WARNED_BYTES:
+        warnings.warn(f"every step passes over the whole of {name}: {reason}", DensifyWarning, stacklevel=2)

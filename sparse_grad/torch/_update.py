@@ -1,0 +1,146 @@
+"""The one route of an update, for `accelerate` and for our optimizers: from `.grad` to a back end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rowtensor.lowlevel import rules, uninterrupted
+
+from ._backend import Backend, Update, backend_for
+from ._gradient.coo import parts_of, rows_of
+from ._gradient.dense_face import dense, listed_rows
+from ._namesakes import Namesake
+from ._table.guard import Guarded
+from ._table.owner import find_table, guard_table, settle, table_of
+
+Group = dict[str, Any]
+
+
+def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence[Group]) -> None:
+    """Take a step for each parameter of `groups` that has a gradient, on the state of `optimizer`.
+
+    Everything is checked before the first write, so a step that raises has changed nothing.
+    """
+    updates: dict[Backend, list[Update]] = {}
+    outcomes = []
+    for group_number, group in enumerate(groups):
+        check_options(group)
+        rule_of_count: dict[int, rules.Rule] = {}
+        for number, parameter in enumerate(group["params"]):
+            if (gradient := parameter.grad) is None:
+                continue
+            name = parameter_name(group, group_number, number)
+            backend = backend_for(parameter, name)
+            if not namesake.can_update(parameter):
+                raise TypeError(
+                    f"{type(optimizer).__name__} can't update {name}, "
+                    f"of dtype {parameter.dtype} and layout {parameter.layout}"
+                )
+            kept = optimizer.state.get(parameter, {})
+            count = namesake.steps_taken(kept) + 1
+            if (rule := rule_of_count.get(count)) is None:
+                rule = rule_of_count[count] = namesake.algorithm.rule(group, count)
+            state = {key: kept.get(key) for key in rule.state}
+            for key, tensor in state.items():
+                if tensor is None:
+                    state[key] = namesake.new_state(key, parameter, optimizer.defaults)
+            update = Update(parameter, None, state, gradient, rule, "sweep", name)
+            if gradient.is_sparse:
+                _plan_sparse(update, gradient, optimizer, namesake, group)
+            else:
+                _plan_dense(update, gradient, optimizer)
+            updates.setdefault(backend, []).append(update)
+            outcomes.append((parameter, state, count))
+
+    prepared = [backend.prepare_updates(listed) for backend, listed in updates.items()]
+    with uninterrupted:
+        for apply in prepared:
+            apply()
+        written: list[Tensor] = []
+        for parameter, state, count in outcomes:
+            written += parameter, *state.values()
+            if state:
+                kept = optimizer.state[parameter]
+                namesake.count_step(kept, count)
+                kept.update(state)
+        torch.autograd.graph.increment_version(written)
+
+
+def _plan_sparse(
+    update: Update, gradient: Tensor, optimizer: Optimizer, namesake: Namesake, group: Group
+) -> None:
+    """Give `update` the rows of a COO gradient, and decide what becomes of the others."""
+    parameter, name, defers = update.weight, update.name, bool(group.get("deferred"))
+    if parameter.is_complex():
+        raise TypeError(f"{name} is complex, so its gradient must be dense, got a sparse one")
+    if namesake.is_lazy and (depth := gradient.sparse_dim()) > 1:
+        # PyTorch moves just the listed elements, not their whole rows: make each of them a row.
+        if not all(tensor.is_contiguous() for tensor in (parameter, *update.state.values())):
+            raise ValueError(f"{name} must be contiguous, as its gradient has {depth} sparse dimensions")
+        _view(update, lambda tensor: tensor.detach().flatten(0, depth - 1))
+        update.gradient = parts_of(gradient, f"the gradient of {name}")
+    else:
+        update.gradient = rows_of(gradient, f"the gradient of {name}")
+
+    if not defers and (namesake.is_lazy or group.get("lazy")):
+        update.unlisted = "stay"
+    moves_all = update.rule.moves_unlisted_rows and update.unlisted != "stay"
+    if defers and moves_all:
+        guard_table(parameter)
+    _find_store(update, optimizer, defers)
+    table_of(parameter).log.is_swept = moves_all and update.store is None
+
+
+def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
+    """A RowGradient stands for a dense one, so its update may be deferred, but is never lazy."""
+    if gradient.layout is not torch.strided:
+        raise TypeError(f"the gradient of {update.name} must be dense or sparse COO, got {gradient.layout}")
+    if table := find_table(update.weight):
+        table.log.is_swept = False
+    rows = listed_rows(gradient)
+    _find_store(update, optimizer, defers=rows is not None)
+    if update.store is not None and rows is not None:
+        update.gradient = rows
+        return
+
+    # A back end gets real tensors, with their dimensions in the order of the parameter's memory.
+    gradient, weight = dense(gradient, "a direct read of its memory"), update.weight
+    if weight.is_complex():
+        _view(update, lambda tensor: torch.view_as_real(tensor.detach()))
+        gradient = torch.view_as_real(gradient.resolve_conj())
+    if not (weight.is_contiguous() or update.rule.row_wise):
+        order = update.weight.dim_order()  # as for a channels-last convolution
+        _view(update, lambda tensor: tensor.detach().permute(order))
+        gradient = gradient.detach().permute(order)
+    update.gradient = gradient
+
+
+def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
+    """Send the update through the table's store. Without one, nothing may be owed to what it writes to."""
+    if isinstance(weight := update.weight, Guarded):
+        table = table_of(weight)
+        update.store, may_wait = table.store_for_update(weight, update.state, update.rule, optimizer, defers)
+        if may_wait:
+            update.unlisted = "defer"
+    if update.store is None:
+        settle((weight, *update.state.values()))
+
+
+def _view(update: Update, view: Callable[[Tensor], Tensor]) -> None:
+    update.weight = view(update.weight)
+    update.state = {key: view(tensor) for key, tensor in update.state.items()}
+
+
+def check_options(group: Group) -> None:
+    for option in ("differentiable", "capturable"):
+        if group.get(option):
+            raise ValueError(f"{option}=True is not supported by sparse_grad.torch.optim")
+
+
+def parameter_name(group: Group, group_number: int, number: int) -> str:
+    if "param_names" in group:
+        return f"parameter {group['param_names'][number]!r}"
+    return f"parameter {number} of group {group_number}"

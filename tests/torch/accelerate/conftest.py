@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def small_tables_count(monkeypatch):
+    """Most tests use tables that are too small to gain, since those train quickly."""
+    if not pytest.importorskip("sparse_grad.torch._internals").can_guard:
+        pytest.skip("this build of PyTorch can't guard tables, so they stay dense")
+    monkeypatch.setattr("sparse_grad.torch._backend.cpu._LEAST_SIZE", 50)

@@ -1,0 +1,108 @@
+"""The training loops of other libraries, with their own clipping and accumulation."""
+
+import sys
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch.testing import assert_close
+
+import sparse_grad.torch as sgt
+from tests.torch.ranks import run_two_ranks
+from tests.torch.twins import Factors, adamw, assert_sparse, assert_unchanged, batch, build
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+BATCHES = [batch(step) for step in range(12)]
+
+
+def test_lightning(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, accelerated):
+            super().__init__()
+            torch.manual_seed(0)
+            self.model, self.accelerated = Factors().double(), accelerated
+
+        def training_step(self, ids):
+            return self.model(ids)
+
+        def configure_optimizers(self):
+            optimizer = adamw(self.parameters())
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+            return [sgt.accelerate(self, optimizer) if self.accelerated else optimizer], [scheduler]
+
+    results = []
+    for accelerated in False, True:
+        path = None
+        for epochs in 1, 2:
+            module = Module(accelerated)
+            trainer = lightning.Trainer(
+                accelerator="cpu",
+                max_epochs=epochs,
+                gradient_clip_val=0.1,
+                accumulate_grad_batches=2,
+                logger=False,
+                enable_progress_bar=False,
+                default_root_dir=tmp_path / f"{accelerated}{epochs}",
+            )
+            trainer.fit(module, torch.utils.data.DataLoader(BATCHES, batch_size=None), ckpt_path=path)
+            path = trainer.checkpoint_callback.best_model_path
+        results.append(module.state_dict())
+    assert_close(*results, rtol=1e-5, atol=1e-6)
+    assert_sparse(sgt.report(module))
+
+
+@pytest.mark.parametrize("after_prepare", [False, True])
+def test_accelerate(after_prepare):
+    accelerate = pytest.importorskip("accelerate")
+    results = []
+    for accelerated in False, True:
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer = accelerator.prepare(*build(accelerated=accelerated and not after_prepare))
+        if accelerated and after_prepare:
+            optimizer = sgt.accelerate(model, optimizer)
+        for ids in BATCHES:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(ids))
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append(accelerator.get_state_dict(model))
+    assert_close(*results, rtol=1e-5, atol=1e-6)
+    assert_sparse(sgt.report(model))
+
+
+def test_trainer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(Factors):
+        def forward(self, ids):
+            return {"loss": super().forward(ids)}
+
+    def run(model, optimizer):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            use_cpu=True,
+            num_train_epochs=1,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            max_grad_norm=0.1,
+            save_steps=4,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        examples = [{"ids": ids} for ids in BATCHES]
+        trainer = transformers.Trainer(model, arguments, train_dataset=examples, optimizers=(optimizer, None))
+        return trainer.train().training_loss
+
+    assert_sparse(assert_unchanged(run, Model))
+
+
+@pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this PyTorch has no gloo")
+def test_distributed_data_parallel(tmp_path):
+    command = [sys.executable, "-m", "tests.torch.accelerate.ddp_rank", str(tmp_path / "store")]
+    run_two_ranks(command)
