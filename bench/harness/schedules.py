@@ -46,13 +46,14 @@ class Steady:
         self.run = self.trial.methods[method]
         baseline = memory.resident()
         result = self.trial.result(self.run)
-        new_state = memory.commit(self.trial.state()) - self.state_bytes
+        baseline += sum(array.nbytes for array in result.values())
+        baseline += memory.commit(self.trial.state()) - self.state_bytes
         memory.restart_peak()
         self._advance(self.run, _WARM_UP_CALLS)
         peak = memory.peak()
         if peak is None or self.trial.pooled:
             return Report({}, result, method)
-        return Report({"peak bytes": max(0, peak - baseline - new_state)}, result, method)
+        return Report({"peak bytes": max(0, peak - baseline)}, result, method)
 
     def plan(self) -> Plan:
         """Reach the steady state, and see how many calls fill a round."""

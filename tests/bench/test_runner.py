@@ -109,10 +109,10 @@ def test_only_the_engine_whose_turn_it_is_can_run(runner, monkeypatch):
     assert turns == [["ours"], ["limit"], ["limit"], ["ours"]]
 
 
-def test_peak_memory_counts_the_output_but_not_table_or_state(runner):
+def test_peak_memory_counts_the_output_once_and_not_table_or_state(runner):
     step = TableStep(rows=(200_000,), width=64, size=32_768, optimizer="adam")
     peak = runner.run(Case("steps/mid/adam", step, ("ours",))).engines["ours"].value("peak bytes")
-    assert 32_768 * 64 * 4 * 0.9 < peak < 200_000 * 64 * 4
+    assert 0.9 < peak / (32_768 * 64 * 4) < 1.9
 
 
 def test_engines_that_do_not_fit_in_memory_together_run_in_turn_and_are_still_compared(runner, monkeypatch):
