@@ -167,11 +167,13 @@ class BagPlan:
         totals = self._totals
         return gather(np.divide(1, totals, out=np.zeros_like(totals), where=totals != 0), self.bags)
 
-    @cached_property
+    @property
     def coefficients(self) -> np.ndarray | None:
         """The factor with which each id's row enters its bag; None if all are 1."""
-        if self.mode != "mean":
-            return self.weights
+        return self._mean_coefficients if self.mode == "mean" else self.weights
+
+    @cached_property
+    def _mean_coefficients(self) -> np.ndarray:
         return self._over_totals() if self.weights is None else self.weights * self._over_totals()
 
     def _mean_terms(self) -> tuple[np.ndarray | None, np.ndarray]:

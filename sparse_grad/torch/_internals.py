@@ -59,9 +59,21 @@ def uncompiled(function: F) -> F:
 _frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
 
 
-def may_be_compiling() -> bool:
-    """False where `uncompiled` isn't needed, which costs as much as a small update."""
-    return torch.compiler.is_compiling() or _frame_callback() is not None
+def call_uncompiled(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` as `uncompiled`, if there may be a compiler. That costs as much as a small update."""
+    if torch.compiler.is_compiling() or _frame_callback() is not None:
+        return _call(function, *args)
+    return function(*args)
+
+
+@uncompiled
+def _call(function: Callable[..., T], *args: Any) -> T:
+    return function(*args)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preparations for `torch.func`, for callers that have ruled that out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 class _Probe(torch.autograd.Function):

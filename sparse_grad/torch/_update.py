@@ -43,10 +43,11 @@ def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence
             count = namesake.steps_taken(kept) + 1
             if (rule := rule_of_count.get(count)) is None:
                 rule = rule_of_count[count] = namesake.algorithm.rule(group, count)
-            state = {key: kept.get(key) for key in rule.state}
-            for key, tensor in state.items():
-                if tensor is None:
-                    state[key] = namesake.new_state(key, parameter, optimizer.defaults)
+            state = {}
+            for key in rule.state:
+                if (tensor := kept.get(key)) is None:
+                    tensor = namesake.new_state(key, parameter, optimizer.defaults)
+                state[key] = tensor
             update = Update(parameter, None, state, gradient, rule, "sweep", name)
             if gradient.is_sparse:
                 _plan_sparse(update, gradient, optimizer, namesake, group)
@@ -125,8 +126,10 @@ def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
         update.store, may_wait = table.store_for_update(weight, update.state, update.rule, optimizer, defers)
         if may_wait:
             update.unlisted = "defer"
-    if update.store is None:
-        settle((weight, *update.state.values()))
+        elif update.store is None:
+            table.settle()
+    if update.state and update.store is None:
+        settle(update.state.values())
 
 
 def _view(update: Update, view: Callable[[Tensor], Tensor]) -> None:

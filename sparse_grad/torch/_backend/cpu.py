@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -63,7 +63,29 @@ def tensor_view(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def as_entries(rows: Rows) -> Entries:
+class EntryRows(Rows):
+    """A view of Entries without a scale. Most go straight back to a kernel, so columns are made on demand."""
+
+    __slots__ = ("entries",)
+    _COLUMNS: ClassVar = {"indices": "indices", "sources": "source_rows", "weights": "weights"}
+
+    def __init__(self, entries: Entries) -> None:
+        self.entries, self.length, self.values = entries, entries.n_rows, tensor_view(entries.source)
+        self.is_summed, self.unchecked, self.buffers = entries.is_coalesced and entries.is_plain, None, None
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        """Python comes here for a slot that is still empty."""
+        if name not in self._COLUMNS:
+            raise AttributeError(name)
+        if (column := getattr(self.entries, self._COLUMNS[name])) is not None:
+            column = torch.from_numpy(column if column.flags.writeable else column.copy())
+        setattr(self, name, column)
+        return column
+
+
+def _as_entries(rows: Rows) -> Entries:
+    if isinstance(rows, EntryRows):
+        return rows.entries
     indices, sources, weights = rows.indices.numpy(), rows.sources, rows.weights
     return Entries(
         indices if rows.unchecked is None else checked_ids(indices, rows.length, rows.unchecked),
@@ -75,25 +97,8 @@ def as_entries(rows: Rows) -> Entries:
     )
 
 
-def as_rows(entries: Entries) -> Rows:
-    """View entries that have no scale, and whose values are writable."""
-    indices, sources, weights = entries.indices, entries.source_rows, entries.weights
-    return Rows(
-        entries.n_rows,
-        _column(indices),
-        tensor_view(entries.source),
-        None if sources is None else _column(sources),
-        None if weights is None else _column(weights),
-        entries.is_coalesced and entries.is_plain,
-    )
-
-
-def _column(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array if array.flags.writeable else array.copy())  # Tensors can't be read-only.
-
-
 def as_row_tensor(rows: Rows) -> RowTensor:
-    return from_entries(as_entries(rows))
+    return from_entries(_as_entries(rows))
 
 
 def copy_of_row_tensor(value: RowTensor) -> Rows:
@@ -110,6 +115,11 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     array = lowlevel.zeros(tuple(shape), ARRAY_DTYPES[dtype])
     _own_arrays[array.ctypes.data] = array
     return tensor_view(array)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From rowtensor's freed blocks, since the page faults of a fresh one cost more than filling it."""
+    return tensor_view(lowlevel.empty(tuple(shape), ARRAY_DTYPES[dtype]))
 
 
 def is_shared(storage: torch.UntypedStorage) -> bool:
@@ -216,28 +226,30 @@ class _BagPullback(NamedTuple):
 
 
 def _own_rows(entries: Entries, summed_as: torch.dtype | None) -> Rows:
-    return as_rows(entries.copy() if summed_as is None else entries.summed(ARRAY_DTYPES[summed_as]))
+    return EntryRows(entries.copy() if summed_as is None else entries.summed(ARRAY_DTYPES[summed_as]))
 
 
 def sum_duplicates(gradients: Sequence[Rows], summed_as: Sequence[torch.dtype]) -> list[Rows]:
     pairs = zip(gradients, summed_as, strict=True)
-    return [as_rows(as_entries(rows).summed(ARRAY_DTYPES.get(dtype))) for rows, dtype in pairs]
+    return [EntryRows(_as_entries(rows).summed(ARRAY_DTYPES.get(dtype))) for rows, dtype in pairs]
 
 
 def prepare_updates(updates: Sequence[Update]) -> Callable[[], None]:
-    step, additions = Step(), _Additions()
-    for update in updates:
-        rule, gradient = update.rule, update.gradient
-        if rule.formula == "sgd" and not rule.decay and additions.take(update):
-            continue
+    additions = _Additions()
+    others = [update for update in updates if not additions.take(update)]
+    if not others:
+        return additions.apply
+    step = Step()
+    for update in others:
         store: Any = update.store or open_store(update.weight, update.state, False)
+        gradient, lazy, deferred = update.gradient, update.unlisted == "stay", update.unlisted == "defer"
         operand = as_row_tensor(gradient) if isinstance(gradient, Rows) else numpy_view(gradient)
-        lazy, deferred = update.unlisted == "stay", update.unlisted == "defer"
-        step.add(store.table, rule, operand, store.state, lazy=lazy, deferred=deferred, name=update.name)
+        step.add(
+            store.table, update.rule, operand, store.state, lazy=lazy, deferred=deferred, name=update.name
+        )
 
     def apply() -> None:
-        if additions.count < len(updates):
-            step.apply()
+        step.apply()
         additions.apply()
 
     return apply
@@ -247,30 +259,32 @@ class _Additions:
     """Kernels for small updates of plain SGD, which take less time than planning a `Step` does."""
 
     def __init__(self) -> None:
-        self.count = 0
         self._sparse: list[Any] = []
         self._dense: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
 
     def take(self, update: Update) -> bool:
         """Accept an update if it is small and of the usual kind, and so can't fail later."""
-        weight, store, gradient, rule = update.weight, update.store, update.gradient, update.rule
+        rule, gradient = update.rule, update.gradient
+        if rule.formula != "sgd" or rule.decay:
+            return False
         factor = rule.settings.lr if rule.maximize else -rule.settings.lr
         if isinstance(gradient, Rows):
-            is_taken = self._take_rows(weight, store, gradient, factor)
-        else:
-            is_taken = store is None and self._take_dense(weight, gradient, factor)
-        self.count += is_taken
-        return is_taken
+            return self._take_rows(update.weight, update.store, gradient, factor)
+        return update.store is None and self._take_dense(update.weight, gradient, factor)
 
     def _take_rows(self, weight: Tensor, store: Any, rows: Rows, factor: float) -> bool:
-        if rows.sources is not None or rows.weights is not None:
-            return False
         if store is not None and type(store.table) is not _TensorRows:  # A keyed table counts its steps.
             return False
-        table = numpy_view(weight) if store is None else store.table.read()
-        if table.shape[:1] != (rows.length,):
+        if isinstance(rows, EntryRows) and rows.entries.is_plain:
+            indices, values = rows.entries.indices, rows.entries.source
+        elif rows.sources is None and rows.weights is None:
+            indices, values = rows.indices.numpy(), numpy_view(rows.values)
+        else:
             return False
-        if addition := short_addition(table, rows.indices.numpy(), numpy_view(rows.values), factor):
+        table = numpy_view(weight) if store is None else store.table.read()
+        if len(table) != rows.length:
+            return False
+        if addition := short_addition(table, indices, values, factor):
             self._sparse.append(addition)
         return addition is not None
 

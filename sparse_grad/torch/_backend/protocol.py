@@ -107,6 +107,9 @@ class Backend(Protocol):
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a table or its state."""
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Memory for a gradient."""
+
     def is_shared(self, storage: torch.UntypedStorage) -> bool:
         """Whether another process may have this memory."""
 

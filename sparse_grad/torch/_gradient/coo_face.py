@@ -39,7 +39,7 @@ class CooFace:
         return self._lookups >= _MANY_LOOKUPS
 
     def counted(self, weight: Tensor, out: Tensor) -> Tensor:
-        """Count a layer's lookup, and return its result."""
+        """Count a lookup, and return its result."""
         if out.requires_grad:
             if self._version != (version := weight._version):
                 self._version, self._lookups = version, 0

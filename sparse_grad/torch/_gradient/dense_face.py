@@ -121,7 +121,7 @@ def listed_rows(gradient: Any) -> Rows | None:
     if type(gradient) is RowGradient:
         content = gradient.content
         rows = content.value
-        if type(rows) is Rows and content.fill is None and rows.values.dtype in TABLE_DTYPES:
+        if isinstance(rows, Rows) and content.fill is None and rows.values.dtype in TABLE_DTYPES:
             return rows
     return None
 

@@ -156,7 +156,7 @@ def _add_in_place(total: Any, addend: Tensor, alpha: float = 1) -> Any:
     if alpha != 1 or not (rows := listed_rows(addend)) or not _are_alike(total, addend):
         return NotImplemented
     if earlier := listed_rows(total):
-        total.content.value = add(earlier, rows) if len(earlier.indices) else rows
+        total.content.value = add(earlier, rows) if earlier.values.numel() else rows
     elif type(total) is Tensor and total.layout is torch.strided and total.is_contiguous():
         add_into(total, rows)
     else:

@@ -47,7 +47,7 @@ def add(total: Rows, term: Rows) -> Rows:
     """
     buffers = total.buffers
     if buffers is None or not buffers.can_append(total, term):
-        if len(total.indices) > _MANY_TERMS * len(term.indices):
+        if total.indices.numel() > _MANY_TERMS * term.indices.numel():
             total = summed(total)
         buffers = _Buffers(total, term)
         buffers.append(total)
@@ -59,46 +59,49 @@ class _Buffers:
     """The tensors of `Rows`, with space for as much again as two terms take."""
 
     def __init__(self, first: Rows, second: Rows) -> None:
-        entries = 2 * (len(first.indices) + len(second.indices))
-        value_rows = 2 * (len(first.values) + len(second.values))
+        indices, values = first.indices, first.values
+        n_entries = 2 * (indices.numel() + second.indices.numel())
+        shape = 2 * (values.shape[0] + second.values.shape[0]), *values.shape[1:]
         self._n_entries = self._n_values = 0
         self._sources = self._weights = None
         with torch.inference_mode(False):  # so that they can be written to outside it
-            self._indices = first.indices.new_empty(entries)
-            self._values = first.values.new_empty((value_rows, *first.values.shape[1:]))
+            self._indices = indices.new_empty(n_entries)
+            self._values = backend_for(values).empty(shape, values.dtype, values.device)
             if first.sources is not None or second.sources is not None:
-                self._sources = first.indices.new_empty(entries)
+                self._sources = indices.new_empty(n_entries)
             if first.weights is not None or second.weights is not None:
-                self._weights = first.indices.new_empty(entries, dtype=torch.float64)
+                self._weights = indices.new_empty(n_entries, dtype=torch.float64)
 
     def can_append(self, total: Rows, term: Rows) -> bool:
         """Whether `term` fits, and no other sum has been continued from `total`."""
         return (
-            (len(total.indices), len(total.values)) == (self._n_entries, self._n_values)
-            and self._n_entries + len(term.indices) <= len(self._indices)
-            and self._n_values + len(term.values) <= len(self._values)
+            (total.indices.numel(), total.values.shape[0]) == (self._n_entries, self._n_values)
+            and self._n_entries + term.indices.numel() <= self._indices.numel()
+            and self._n_values + term.values.shape[0] <= self._values.shape[0]
             and (term.sources is None or self._sources is not None)
             and (term.weights is None or self._weights is not None)
         )
 
     def append(self, term: Rows) -> None:
-        entries = slice(self._n_entries, self._n_entries + len(term.indices))
-        values = slice(self._n_values, self._n_values + len(term.values))
+        entries = slice(self._n_entries, self._n_entries + term.indices.numel())
+        values = slice(self._n_values, self._n_values + term.values.shape[0])
         self._indices[entries], self._values[values] = term.indices, term.values
-        if self._sources is not None:
-            sources = term.sources
-            if sources is None:
-                sources = torch.arange(len(term.values), device=term.values.device)
-            self._sources[entries] = sources + values.start
+        if self._sources is not None and term.sources is not None:
+            self._sources[entries] = term.sources + values.start
+        elif self._sources is not None:
+            self._sources[entries] = torch.arange(values.start, values.stop, device=self._sources.device)
         if self._weights is not None:
             self._weights[entries] = 1 if term.weights is None else term.weights
         self._n_entries, self._n_values = entries.stop, values.stop
 
     def rows(self, length: int, unchecked: str | None) -> Rows:
-        indices, sources, weights = (
-            column if column is None else column[: self._n_entries]
-            for column in (self._indices, self._sources, self._weights)
+        entries = slice(self._n_entries)
+        return Rows(
+            length,
+            self._indices[entries],
+            self._values[: self._n_values],
+            None if self._sources is None else self._sources[entries],
+            None if self._weights is None else self._weights[entries],
+            unchecked=unchecked,
+            buffers=self,
         )
-        assert indices is not None
-        values = self._values[: self._n_values]
-        return Rows(length, indices, values, sources, weights, unchecked=unchecked, buffers=self)

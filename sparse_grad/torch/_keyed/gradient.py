@@ -15,7 +15,7 @@ from torch import Tensor
 from rowtensor.lowlevel import Entries, KeyedStore, Moment
 
 from .._backend import Rows
-from .._backend.cpu import ARRAY_DTYPES, as_rows
+from .._backend.cpu import ARRAY_DTYPES, EntryRows
 from .._gradient.coo import as_coo, coo_tensor, empty_coo
 from .._gradient.coo_face import CooFace
 from .._gradient.dense_face import RowGradient
@@ -68,7 +68,7 @@ class KeyedCooFace(CooFace):
 def collected(entries: Entries, moment: Moment, collector: Tensor) -> RowGradient:
     """A gradient for the collector, less the rows that have passed to other keys since `moment`."""
     kept = entries.dated(moment).as_of(moment).lengthened(len(collector))
-    return RowGradient.of(as_rows(kept.summed(ARRAY_DTYPES[collector.dtype])))
+    return RowGradient.of(EntryRows(kept.summed(ARRAY_DTYPES[collector.dtype])))
 
 
 def refit(gradient: Tensor, n_rows: int, lost: Callable[[np.ndarray], np.ndarray | None] | None) -> None:

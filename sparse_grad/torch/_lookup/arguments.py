@@ -1,6 +1,6 @@
 """Checks the arguments of PyTorch's lookups, and puts them in a back end's terms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from .._internals import unguarded
 from .._table.guard import Guarded
 from .._table.owner import table_of
 from .errors import also_runtime_errors
-from .functions import BagFunction, LookupFunction
+from .functions import apply_bags, apply_lookup
 
 BAG_FREQUENCY_FAULT = "PyTorch's CPU kernel for bags scales each row by the frequency of another row"
 # A stock bag takes these too, as it promotes its ids and offsets to a common type.
@@ -37,7 +37,7 @@ def lookup(weight: Tensor, input: Tensor, options: Options) -> Tensor:
     """Return the rows of `weight` that `input` names."""
     ids, padding = _integers(input, "input", weight), _padding_row(options.padding_idx, weight)
     request = Lookup(*_readable(weight), ids, padding, options.scale_grad_by_freq, options.wraps)
-    return _run(LookupFunction, weight, options, request)
+    return _run(apply_lookup, weight, options, request)
 
 
 @also_runtime_errors
@@ -58,17 +58,21 @@ def bag(
     request = Bags(
         *_readable(weight), ids, offsets, options.include_last_offset, options.mode, sample_weights, padding
     )
-    return _run(BagFunction, weight, options, request, sample_weights, saved_table)
+    return _run(apply_bags, weight, options, request, sample_weights, saved_table)
 
 
-def _run(function: Any, weight: Tensor, options: Options, request: Lookup | Bags, *others: Any) -> Tensor:
+def _run(
+    apply: Callable[..., Tensor], weight: Tensor, options: Options, request: Lookup | Bags, *others: Any
+) -> Tensor:
     coo = table_of(weight).coo if options.sparse else None
     collects = coo is not None and coo.needs_collector(weight)
-    arguments = coo.collector(weight) if coo and collects else weight, coo, collects, request, *others
+    target = coo.collector(weight) if coo and collects else weight
     if options.max_norm is None:
-        return function.apply(*arguments)
-    with _renormalized(weight, request.ids, options.max_norm, options.norm_type):
-        return function.apply(*arguments)
+        out = apply(target, coo, collects, request, *others)
+    else:
+        with _renormalized(weight, request.ids, options.max_norm, options.norm_type):
+            out = apply(target, coo, collects, request, *others)
+    return out if coo is None else coo.counted(weight, out)
 
 
 def _readable(weight: Tensor) -> tuple[Tensor, Store | None]:

@@ -14,10 +14,10 @@ from .._backend import Bags, Lookup, Pullback, backend_for
 from .._gradient.coo import as_coo
 from .._gradient.coo_face import CooFace
 from .._gradient.dense_face import Content, RowGradient
-from .._internals import has_storage
+from .._internals import direct_apply, has_storage
 
 
-class LookupFunction(torch.autograd.Function):
+class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, target: Tensor, coo: CooFace | None, collects: bool, lookup: Lookup) -> Tensor:
         ((out, pullback),) = backend_for(lookup.ids).look_up([lookup])
@@ -42,7 +42,7 @@ class LookupFunction(torch.autograd.Function):
         return gradient, None, None, None
 
 
-class BagFunction(torch.autograd.Function):
+class _Bags(torch.autograd.Function):
     """Only the gradient of `sample_weights` reads the `table` again, and so must notice an update between."""
 
     @staticmethod
@@ -75,6 +75,9 @@ class BagFunction(torch.autograd.Function):
                 g if g is None else _FirstOrderOnly.apply(g, "EmbeddingBag", *sources) for g in gradients
             )
         return tuple(gradients)
+
+
+apply_lookup, apply_bags = direct_apply(_Lookup), direct_apply(_Bags)
 
 
 def _table_gradient(

@@ -12,15 +12,13 @@ from torch.optim.optimizer import ParamsT
 from rowtensor.lowlevel import uninterrupted
 
 from .._backend import backend_for
-from .._internals import may_be_compiling, uncompiled
+from .._internals import call_uncompiled
 from .._keyed.states import KeyedStates
 from .._keyed.weight import KeyedWeight
 from .._namesakes import Namesake, State
 from .._table.owner import MANY_ROWS, guard_table, settle
 from .._update import Group, check_options, parameter_name, update_parameters
 from ._overhead import LeanOptimizer
-
-_update_uncompiled = uncompiled(update_parameters)
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,7 @@ class KernelOptimizer(LeanOptimizer):
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            update = _update_uncompiled if may_be_compiling() else update_parameters
-            update(self, self._namesake, self.param_groups)
+            call_uncompiled(update_parameters, self, self._namesake, self.param_groups)
         finally:
             self._keyed_states.end_step()
         return loss

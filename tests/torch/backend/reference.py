@@ -17,6 +17,9 @@ def zeros(shape, dtype, device):
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
+empty = zeros
+
+
 def is_shared(storage):
     return storage.is_shared()
 
