@@ -19,7 +19,7 @@ from rowtensor.lowlevel import locked
 from sparse_grad.train._file import CheckpointFile
 from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Header, checksum_of, name_of, parent_of
 from sparse_grad.train._parts import listed_stores
-from sparse_grad.train._restore import Restore, Shard
+from sparse_grad.train._restore import OwnRows, Restore
 from sparse_grad.train._snapshot import Snapshot, Stream
 
 from ._agreement import agreement, share
@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str], *, grow: bool = False, comm: Comm = None,
         partition: partition.rows_of(group.rank, 0, partition.n_rows)
         for partition in set(partitions.values())
     }
-    shards = {name: Shard(partition.n_rows, rows[partition]) for name, partition in partitions.items()}
+    shards = {name: OwnRows(partition.n_rows, rows[partition]) for name, partition in partitions.items()}
     with locked(snapshot.stores), _opened_by_all(group, path) as file:
         with agreement(group, "load") as terms:
             terms.same["grow"] = bool(grow)

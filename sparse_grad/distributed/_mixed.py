@@ -21,7 +21,7 @@ from ._sparse import allreduce_entries
 DENSE, ROWS, ELEMENTS = "dense", "rows", "coo"
 
 
-class Layout(NamedTuple):
+class JointForm(NamedTuple):
     """The form in which a value is reduced, and comes back."""
 
     kind: str
@@ -41,40 +41,40 @@ def note_on(value: np.ndarray | RowTensor | COOTensor | None) -> list[Any] | Non
     return [kind, value.dtype.name, value.shape]
 
 
-def joint_layout(call: str, name: str, notes: Sequence[Any]) -> Layout | None:
-    """Return the layout that holds every rank's value, or None if none has one; raise if they don't fit."""
+def joint_form(call: str, name: str, notes: Sequence[Any]) -> JointForm | None:
+    """Return the form that holds every rank's value, or None if none has one; raise if they don't fit."""
     shape = common(call, f"the shape of {name}", [note and note[2] for note in notes])
     dtype = common(call, f"the dtype of {name}", [note and note[1] for note in notes])
     kinds = {note[0] for note in notes if note}
     kind = next((kind for kind in (DENSE, ROWS, ELEMENTS) if kind in kinds), None)
     if kind is None:
         return None
-    return Layout(kind, np.dtype(dtype), tuple(shape), densifies=kind == DENSE and len(kinds) > 1)
+    return JointForm(kind, np.dtype(dtype), tuple(shape), densifies=kind == DENSE and len(kinds) > 1)
 
 
 def allreduce_values(
     group: Group,
     values: Sequence[Any],
-    layouts: Sequence[Layout | None],
+    forms: Sequence[JointForm | None],
     op: str,
     algorithm: str | None = None,
     wire: np.dtype | None = None,
 ) -> list[Any]:
-    """Reduce each value over the ranks, which have agreed on the layouts."""
+    """Reduce each value over the ranks, which have agreed on the forms."""
     wire = wire if group.size > 1 else None
     tables: dict[int, Entries] = {}
     buckets: defaultdict[Any, dict[int, np.ndarray]] = defaultdict(dict)
     # In strict mode DensifyWarning is an error, and only the ranks with a sparse value would raise it.
-    densifies = any(layout and layout.densifies for layout in layouts)
+    densifies = any(form and form.densifies for form in forms)
     with agreement(group, "making a sparse value dense") if densifies else nullcontext():
-        for position, (value, layout) in enumerate(zip(values, layouts, strict=True)):
-            if layout is None:
+        for position, (value, form) in enumerate(zip(values, forms, strict=True)):
+            if form is None:
                 continue
-            if layout.kind == DENSE:
-                array = _as_array(value, layout, op)
+            if form.kind == DENSE:
+                array = _as_array(value, form, op)
                 buckets[array.dtype if array.nbytes < PACK_BELOW_BYTES else position][position] = array
             else:
-                tables[position] = _as_entries(value, layout)
+                tables[position] = _as_entries(value, form)
 
     results: list[Any] = [None] * len(values)
 
@@ -86,12 +86,12 @@ def allreduce_values(
             results[position] = part.reshape(array.shape)
 
     def reduce_table(position: int, counts: np.ndarray) -> Plan[None]:
-        local, layout = tables[position], layouts[position]
-        assert layout is not None
+        local, form = tables[position], forms[position]
+        assert form is not None
         merged = yield from allreduce_entries(
             group, local, counts, Reduction.of(op, local.dtype, wire), algorithm
         )
-        results[position] = _as_sparse(merged, layout)
+        results[position] = _as_sparse(merged, form)
 
     plans = list(map(reduce_bucket, buckets.values()))
     if tables:
@@ -102,25 +102,25 @@ def allreduce_values(
     return results
 
 
-def _as_array(value: Any, layout: Layout, op: str) -> np.ndarray:
+def _as_array(value: Any, form: JointForm, op: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
-        return dtypes.cast(value, layout.dtype)
+        return dtypes.cast(value, form.dtype)
     if value is None or len(value.indices) == 0:
-        return lowlevel.zeros(layout.shape, layout.dtype)
+        return lowlevel.zeros(form.shape, form.dtype)
     return densify(value, f"the {op} over ranks, of which another has a dense value,")
 
 
-def _as_entries(value: Any, layout: Layout) -> Entries:
+def _as_entries(value: Any, form: JointForm) -> Entries:
     """Return a sparse value as rows; a COOTensor as the rows of its flattened shape."""
-    shape = layout.shape if layout.kind == ROWS else (math.prod(layout.shape),)
+    shape = form.shape if form.kind == ROWS else (math.prod(form.shape),)
     if value is None:
-        return Entries(np.empty(0, np.int64), shape[0], np.empty((0, *shape[1:]), layout.dtype))
-    entries = Entries.of((value if layout.kind == ROWS else value.reshape(shape)).to_row_tensor())
+        return Entries(np.empty(0, np.int64), shape[0], np.empty((0, *shape[1:]), form.dtype))
+    entries = Entries.of((value if form.kind == ROWS else value.reshape(shape)).to_row_tensor())
     if dtypes.is_inexact(entries.dtype):
         return entries
     return entries.summed()  # in the value's own integer type, as its dense equivalent is
 
 
-def _as_sparse(merged: Entries, layout: Layout) -> RowTensor | COOTensor:
+def _as_sparse(merged: Entries, form: JointForm) -> RowTensor | COOTensor:
     rows = lowlevel.from_entries(merged)
-    return rows if layout.kind == ROWS else rows.to_coo().reshape(layout.shape).coalesce()
+    return rows if form.kind == ROWS else rows.to_coo().reshape(form.shape).coalesce()

@@ -16,7 +16,7 @@ from ._agreement import agreement, common, fail_next_call
 from ._call import as_choice
 from ._cost import ALGORITHMS
 from ._in_step import Replicas
-from ._mixed import allreduce_values, joint_layout, note_on
+from ._mixed import allreduce_values, joint_form, note_on
 from ._replicas import refuse_keyed
 from ._world import Comm, group_of
 
@@ -73,14 +73,14 @@ class GradReducer:
             terms.own = [[note_on(results[position]) for position in shared], replicas.note]
         each, on_replicas = zip(*terms.each, strict=True)
         common("GradReducer", "the number of replicated gradients", list(map(len, each)))
-        layouts = [
-            joint_layout("GradReducer", f"grads[{position}]", notes)
+        forms = [
+            joint_form("GradReducer", f"grads[{position}]", notes)
             for position, notes in zip(shared, zip(*each, strict=True), strict=True)
         ]
         replicas.check(on_replicas)
         op = "mean" if self.mean else "sum"
         reduced = allreduce_values(
-            group, [results[i] for i in shared], layouts, op, self.algorithm, self.wire_dtype
+            group, [results[i] for i in shared], forms, op, self.algorithm, self.wire_dtype
         )
         replicas.catch_up_alike(on_replicas, reduced)
         for position, gradient in zip(shared, reduced, strict=True):

@@ -26,7 +26,7 @@ from ._call import Call, as_choice, as_rank, collective
 from ._cost import ALGORITHMS
 from ._dense import FOLDS, Reduction, contiguous, reduce_pieces
 from ._group import Group
-from ._mixed import DENSE, allreduce_values, joint_layout, note_on
+from ._mixed import DENSE, allreduce_values, joint_form, note_on
 from ._rounds import complete, even_counts, run, split
 from ._world import Comm, group_of
 
@@ -62,14 +62,14 @@ def _allreduce(group: Group, name: str, x: Any, op: str, algorithm: str | None =
                 "use dist.ShardedKeyedEmbedding and a GradReducer"
             )
         call.own = note_on(value)
-    layout = joint_layout(name, "x", call.each)
-    (out,) = allreduce_values(group, [value], [layout], op, algorithm)
-    if layout is None or not call.is_recorded:
+    form = joint_form(name, "x", call.each)
+    (out,) = allreduce_values(group, [value], [form], op, algorithm)
+    if form is None or not call.is_recorded:
         return out
 
     key = None
     if isinstance(x, TracedSparse):
-        key = key_of(x) if layout.kind == DENSE else _places_in(out.indices, x.indices)
+        key = key_of(x) if form.kind == DENSE else _places_in(out.indices, x.indices)
 
     def rule(_: Any, *operands: Any) -> Callable[[Any], list[Any]]:
         def pullback(g: Any) -> list[Any]:
@@ -80,7 +80,7 @@ def _allreduce(group: Group, name: str, x: Any, op: str, algorithm: str | None =
 
         return pullback
 
-    if layout.kind == DENSE:
+    if form.kind == DENSE:
         return call.record(out, rule)
     return make_sparse(out.indices, call.record(out.values, rule), out.shape)
 

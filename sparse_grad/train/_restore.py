@@ -24,7 +24,7 @@ from ._snapshot import Snapshot
 _SMALL_BYTES = 4096
 
 
-class Shard(NamedTuple):
+class OwnRows(NamedTuple):
     """Says that an array holds only the rows `global_ids`, ascending, of a table of `n_rows`."""
 
     n_rows: int
@@ -42,7 +42,7 @@ class Restore:
         path: str | os.PathLike[str],
         snapshot: Snapshot,
         grow: bool = False,
-        shards: Mapping[str, Shard] | None = None,
+        shards: Mapping[str, OwnRows] | None = None,
         view: Callable[[Header], Header] | None = None,
     ) -> None:
         for name, part in snapshot.parts.items():

@@ -22,7 +22,7 @@ from rowtensor.lowlevel import (
     short_addition,
 )
 
-from .protocol import Bags, Lookup, Pullback, Rows, Update
+from . import Bags, Lookup, Pullback, Rows, Update
 
 ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
