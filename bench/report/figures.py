@@ -74,6 +74,10 @@ def setting(results: Results, name: str) -> str:
 def software(results: Results) -> str:
     """The rest of the machine's description, and the engines' versions."""
     facts = [
-        f"{key}: {fact}" for key, fact in results.machine.items() if key not in ("cpu", "cores") and fact
+        f"{key} {results.machine[key]}" for key in ("system", "L3", "huge pages") if results.machine.get(key)
     ]
-    return "; ".join([*facts, *sorted(set(results.versions.values()))])
+    versions = set(results.versions.values())
+    distinct = [
+        version for version in versions if not any(version in other for other in versions - {version})
+    ]
+    return "; ".join([*facts, *sorted(distinct, key=str.lower)])

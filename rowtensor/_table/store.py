@@ -84,7 +84,6 @@ class RowStore:
 
     version = 0  # counts the writes
     loads = 0  # counts those that gave it other contents, which training did not lead to
-    passes = 0  # counts the times that all rows had to catch up
     backlog: Backlog | None = None  # the deferred steps that some rows have yet to take
     early_reads: EarlyReads | None = None  # kept once there are replicas to hold in step
     is_held_elsewhere = False  # the memory of a replica is held, so this one must not defer either
@@ -192,7 +191,7 @@ class RowStore:
             return
         with locked((self,)):
             if (backlog := self.backlog) is not None:
-                steps, self.passes = backlog.steps, self.passes + 1
+                steps = backlog.steps
                 backlog.settle(as_pairs(self.unsettled), None)
                 if backlog.steps == steps:  # PyTorch's steps take no lock, and the rows would owe theirs
                     self.backlog = None
