@@ -23,6 +23,26 @@ def work_of(function):
     return events
 
 
+def bytes_allocated_by(function):
+    """The bytes that calling `function` allocates, freed or not. A needless copy shows here."""
+    total = before = 0
+
+    def add_growth(*_):
+        nonlocal total, before
+        now, peak = tracemalloc.get_traced_memory()
+        total, before = total + peak - before, now
+        tracemalloc.reset_peak()
+
+    tracemalloc.start()
+    sys.setprofile(add_growth)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+        tracemalloc.stop()
+    return total
+
+
 @contextmanager
 def tracing_memory():
     """Give a function that tells how many bytes the block has allocated and still holds."""

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rowtensor as rt
 import sparse_grad as sg
+from tests.costs import bytes_allocated_by
 
 TABLE = np.arange(12.0).reshape(4, 3)
 
@@ -117,15 +118,12 @@ def test_densifying_warns_from_64_mib(loss, op):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-def test_slices_share_one_buffer(nested, monkeypatch):
-    x = np.ones((50, 7))
-    allocated = []
-    zeros = np.zeros
-    monkeypatch.setattr(np, "zeros", lambda shape, *args: allocated.append(shape) or zeros(shape, *args))
-    gradient_of = sg.grad(lambda x: sum((row * row).sum() for row in x))
-    gradient = sg.grad(lambda x: gradient_of(x).sum())(x) if nested else gradient_of(x)
-    assert_array_equal(gradient, 2 * x)
-    assert 1 <= allocated.count(x.shape) <= 3
+def test_many_slices_cost_a_few_copies_of_the_whole(nested):
+    x, found = np.ones((100, 5000)), []
+    inner = sg.grad(lambda x: sum((row * row).sum() for row in x))
+    gradient_of = sg.grad(lambda x: inner(x).sum()) if nested else inner
+    assert x.nbytes < bytes_allocated_by(lambda: found.append(gradient_of(x))) < 25 * x.nbytes
+    assert_array_equal(found[0], 2 * x)
 
 
 @pytest.mark.parametrize("key", [[1, 1, 3], ([1, 1, 3], [2, 2, 0])])

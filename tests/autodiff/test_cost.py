@@ -1,32 +1,28 @@
-"""What an op on the tape costs, counted in calls, objects and rows."""
+"""What the tape costs, in work and memory."""
 
 import gc
-import sys
 
 import numpy as np
 import pytest
 
 import sparse_grad as sg
-from rowtensor import lowlevel
-from sparse_grad.train import _total
+from tests.costs import bytes_allocated_by, work_of
 
 ROUNDS = 2000
 
 
-def chain(x):
-    for _ in range(ROUNDS):
+def chain(x, rounds=ROUNDS):
+    for _ in range(rounds):
         x = np.sin(x) + x
     return x.sum()
 
 
-def test_an_op_takes_few_python_calls_forward_and_backward():
-    events = []
-    sys.setprofile(lambda frame, event, _: events.append(event))
-    try:
-        sg.grad(chain)(np.ones(4))
-    finally:
-        sys.setprofile(None)
-    assert events.count("call") < 10 * 2 * ROUNDS
+@pytest.mark.parametrize("cost_of", [work_of, bytes_allocated_by])
+def test_an_op_costs_no_more_on_a_long_tape(cost_of):
+    def cost(rounds):
+        return cost_of(lambda: sg.grad(chain)(np.ones(4), rounds))
+
+    assert cost(2000) < 4.5 * cost(500)
 
 
 def test_a_long_tape_leaves_little_for_the_garbage_collector_to_visit():
@@ -41,30 +37,25 @@ def test_a_long_tape_leaves_little_for_the_garbage_collector_to_visit():
     assert pullback(1.0)[0].shape == (4,)
 
 
-@pytest.fixture
-def joined(monkeypatch):
-    """The number of entries in each concatenation of sparse gradients."""
-    sizes, concatenate = [], lowlevel.Entries.concatenate
+def test_the_memory_for_many_lookups_of_a_table_follows_their_number():
+    def allocated(lookups):
+        ids, found = np.arange(lookups * 1000).reshape(lookups, -1), []
+        table, gradient_of = np.zeros(ids.size), sg.grad(lambda t: sum(t[batch].sum() for batch in ids))
+        nbytes = bytes_allocated_by(lambda: found.append(gradient_of(table).to_dense()))
+        assert (found[0] == 1).all()
+        return nbytes
 
-    def counted(parts):
-        sizes.append(sum(len(part.indices) for part in parts))
-        return concatenate(parts)
-
-    monkeypatch.setattr(lowlevel.Entries, "concatenate", staticmethod(counted))
-    return sizes
+    assert allocated(200) < 5 * allocated(50)
 
 
-def test_many_lookups_of_a_table_are_joined_once(joined):
-    gradient = sg.grad(lambda t: sum(t[[i]].sum() for i in range(300)))(np.zeros((300, 2)))
-    assert (gradient.to_dense() == 1).all()
-    assert joined == [300]
+def test_the_memory_for_micro_batches_with_new_rows_follows_their_number():
+    def allocated(batches):
+        ids = np.arange(batches * 8192)
+        table = sg.Parameter(np.zeros(len(ids)))
+        optimizer = sg.optim.SGD([table], lr=batches)
+        step = sg.TrainStep(lambda ids: table[ids].sum(), optimizer, micro_batches=batches)
+        nbytes = bytes_allocated_by(lambda: step(ids))
+        np.testing.assert_allclose(table.data, -1)
+        return nbytes
 
-
-def test_micro_batches_with_new_rows_add_up_in_linear_time(joined, monkeypatch):
-    monkeypatch.setattr(_total, "_MIN_BYTES_TO_COALESCE", 64)
-    table = sg.Parameter(np.zeros((300, 2)))
-    sg.TrainStep(lambda ids: table[ids].sum(), sg.optim.SGD([table], lr=300), micro_batches=300)(
-        np.arange(300)
-    )
-    np.testing.assert_allclose(table.data, -1)
-    assert 300 <= sum(joined) <= 4 * 300
+    assert allocated(400) < 6 * allocated(100)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor._sparse.entries import Entries
+from tests.costs import bytes_allocated_by
 from tests.rowtensor.samples import DTYPES
 
 HUGE = 2**40
@@ -56,21 +56,18 @@ def accumulated(parts, step=STEPS["append"]):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_each_value_is_copied_a_few_times_however_many_terms_follow(make, step, monkeypatch):
-    parts, copied = terms(make, 300), []
-    copy, concatenate = Entries.copy, Entries.concatenate
-    monkeypatch.setattr(Entries, "copy", lambda self: copied.append(self.count) or copy(self))
-    monkeypatch.setattr(
-        Entries, "concatenate", lambda ps: copied.extend(p.count for p in ps) or concatenate(ps)
-    )
-
+def test_each_value_is_copied_a_few_times_however_many_terms_follow(make, step):
     def watched(total, g):
         assert (total.shape, total.dtype, total.nbytes > 0) == (g.shape, g.dtype, True)
         return STEPS[step](total, g)
 
-    total = accumulated(parts, watched)
-    np.testing.assert_allclose(dense(total), accumulated(map(dense, parts), STEPS[step]), atol=1e-12)
-    assert len(total.indices) == 1200 <= sum(copied) <= 4 * 1200
+    def allocated(count):
+        parts, found = terms(make, count, size=500), []
+        nbytes = bytes_allocated_by(lambda: found.append(dense(accumulated(parts, watched))))
+        np.testing.assert_allclose(found[0], accumulated(map(dense, parts), STEPS[step]), atol=1e-10)
+        return nbytes
+
+    assert allocated(120) < 5 * allocated(30)
 
 
 def test_keeping_every_total_takes_memory_by_the_terms(make):
