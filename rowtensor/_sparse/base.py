@@ -195,7 +195,7 @@ def to_dense(x: Any) -> np.ndarray:
 
 def as_shape(shape: Any, name: str) -> tuple[int, ...]:
     """Return `shape` as a tuple of lengths that each fit in int64."""
-    if type(shape) is DatedShape:
+    if type(shape) is DatedShape and shape.moment:
         return shape
     given = shape if np.iterable(shape) else (shape,)
     lengths = tuple(as_int(n, name, minimum=0) for n in given)

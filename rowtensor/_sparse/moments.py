@@ -66,7 +66,7 @@ class DatedShape(tuple[int, ...]):
     It is how the moment gets through a public constructor, as in `RowTensor(g.indices, values, g.shape)`.
     """
 
-    moment: Moment
+    moment: Moment | None = None  # none once rebuilt from its lengths, as by `dataclasses.asdict`
     axis = 0
 
     def __reduce__(self) -> tuple[Any, ...]:

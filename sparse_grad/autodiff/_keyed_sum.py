@@ -33,12 +33,11 @@ class KeyedSum(Accumulator):
 
     def total(self, is_input: bool = False) -> Any:
         """Return the sum, or None if nothing was added."""
-        parts = [_dated(part.total(is_input), part.shape) for part in self.sums]
-        if len(parts) < 2:
-            return parts[0] if parts else None
+        if not self.sums:
+            return None
         total = RunningSum()
-        for part in parts:
-            total.add(part)
+        for part in self.sums:
+            total.add(_dated(part.total(is_input), part.shape))
         return total.total()
 
 

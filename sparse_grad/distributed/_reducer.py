@@ -136,7 +136,7 @@ def _check_are_replicated(gradients: list[Any]) -> None:
     for position, (gradient, placement) in enumerate(
         zip(gradients, likely_placements(gradients), strict=True)
     ):
-        is_keyed = gradient is not None and hasattr(gradient.shape, "moment")
+        is_keyed = gradient is not None and getattr(gradient.shape, "moment", None)
         if is_keyed or placement != "replicated":
             raise ValueError(
                 f"grads[{position}] has the shape of a {'keyed' if is_keyed else placement} Parameter, whose "

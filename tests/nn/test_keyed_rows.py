@@ -1,8 +1,8 @@
 """Only training changes a keyed table, and nothing that outlives an eviction reaches the row's next key."""
 
 import copy
+import dataclasses
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import rowtensor as rt
 import sparse_grad as sg
 from sparse_grad.nn import KeyedEmbedding, KeyedEmbeddingBag
+from tests.costs import work_of
 
 
 def gradient_of(table, keys):
@@ -107,6 +108,14 @@ def test_a_gradient_made_by_hand_is_of_the_table_whose_shape_it_got():
     table.admit([3])
     optimizer.step([late])
     assert table.vectors([2, 3]).ravel().tolist() == [-1, 0]
+
+
+def test_a_shape_that_another_library_rebuilt_is_one_of_numbers():
+    table, optimizer = full_table()
+    record = dataclasses.make_dataclass("Record", ["shape"])(table.weight.shape)
+    gradient = rt.RowTensor([1], np.ones((1, 1)), dataclasses.asdict(record)["shape"])
+    optimizer.step([gradient.to_coo().T.T])
+    assert table.vectors([1, 2]).ravel().tolist() == [0, -1]
 
 
 def test_shapes_hold_plain_ints_and_pickles_have_no_keys():
@@ -295,19 +304,13 @@ def test_the_weight_alone_is_no_part(call, tmp_path):
 
 @pytest.mark.parametrize("way", ["accumulate", "sum", "one loss"])
 def test_adding_up_over_a_growing_table_is_linear(way):
-    def calls(pieces):
+    def add_up(pieces):
         table, batches = KeyedEmbedding(2), [(np.arange(10 * i, 10 * i + 10),) for i in range(pieces)]
-        events = []
-        sys.setprofile(lambda *_: events.append(1))
-        try:
-            if way == "accumulate":
-                sg.TrainStep(lambda keys: table(keys).sum(), sg.optim.SGD(table)).accumulate(batches)
-            elif way == "sum":
-                sum(gradient_of(table, keys) for (keys,) in batches).coalesce()
-            else:
-                sg.grad(lambda: sum(table(keys).sum() for (keys,) in batches), wrt=table)()
-        finally:
-            sys.setprofile(None)
-        return len(events)
+        if way == "accumulate":
+            sg.TrainStep(lambda keys: table(keys).sum(), sg.optim.SGD(table)).accumulate(batches)
+        elif way == "sum":
+            sum(gradient_of(table, keys) for (keys,) in batches).coalesce()
+        else:
+            sg.grad(lambda: sum(table(keys).sum() for (keys,) in batches), wrt=table)()
 
-    assert calls(300) < 11 * calls(30)
+    assert work_of(lambda: add_up(300)) < 11 * work_of(lambda: add_up(30))
