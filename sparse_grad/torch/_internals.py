@@ -72,8 +72,14 @@ def _call(function: Callable[..., T], *args: Any) -> T:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its preparations for `torch.func`, for callers that have ruled that out."""
+    """`function.apply` for use outside `torch.func`, on tensors that have been `unwrapped`. It is quicker."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+#: The plain tensor in one that has outlived the `torch.func` transform that made it.
+unwrapped: Callable[[torch.Tensor], torch.Tensor] = getattr(
+    torch._C._functorch, "unwrap_if_dead", lambda x: x
+)
 
 
 class _Probe(torch.autograd.Function):

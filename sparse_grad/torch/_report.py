@@ -2,9 +2,8 @@
 
 from torch import Tensor, nn
 
-from ._table.guard import Guarded
+from ._table.guard import Guarded, owner_of
 from ._table.log import StepLog
-from ._table.owner import find_table
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 SPARSE = "sparse"
@@ -55,7 +54,7 @@ def _layer_reason(layer: nn.Embedding | nn.EmbeddingBag, weight: Tensor | None) 
 
 
 def _log_of(parameter: Tensor) -> StepLog:
-    return table.log if (table := find_table(parameter)) else StepLog()
+    return table.log if (table := owner_of(parameter)) else StepLog()
 
 
 def _is_watched(parameter: Tensor, log: StepLog) -> bool:

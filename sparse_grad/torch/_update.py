@@ -13,8 +13,8 @@ from ._backend import Backend, Update, backend_for
 from ._gradient.coo import parts_of, rows_of
 from ._gradient.dense_face import dense, listed_rows
 from ._namesakes import Namesake
-from ._table.guard import Guarded
-from ._table.owner import find_table, guard_table, settle, table_of
+from ._table.guard import Guarded, owner_of
+from ._table.owner import guard_table, settle, table_of
 
 Group = dict[str, Any]
 
@@ -49,10 +49,14 @@ def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence
                     tensor = namesake.new_state(key, parameter, optimizer.defaults)
                 state[key] = tensor
             update = Update(parameter, None, state, gradient, rule, "sweep", name)
+            if table := owner_of(parameter):
+                table.log.note_sweep(None)
             if gradient.is_sparse:
                 _plan_sparse(update, gradient, optimizer, namesake, group)
             else:
                 _plan_dense(update, gradient, optimizer)
+            if update.store is not None:
+                backend = table_of(parameter).backend
             updates.setdefault(backend, []).append(update)
             outcomes.append((parameter, state, count))
 
@@ -92,15 +96,14 @@ def _plan_sparse(
     if defers and moves_all:
         guard_table(parameter)
     _find_store(update, optimizer, defers)
-    table_of(parameter).log.is_swept = moves_all and update.store is None
+    if moves_all and update.store is None:
+        table_of(parameter).log.note_sweep(optimizer)
 
 
 def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
     """A RowGradient stands for a dense one, so its update may be deferred, but is never lazy."""
     if gradient.layout is not torch.strided:
         raise TypeError(f"the gradient of {update.name} must be dense or sparse COO, got {gradient.layout}")
-    if table := find_table(update.weight):
-        table.log.is_swept = False
     rows = listed_rows(gradient)
     _find_store(update, optimizer, defers=rows is not None)
     if update.store is not None and rows is not None:

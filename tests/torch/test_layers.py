@@ -349,3 +349,14 @@ def test_bad_input_raises_and_changes_nothing(kind, options, inputs, error, mess
     with pytest.raises(error, match=message):
         ours(*map(tensor, inputs))
     assert torch.equal(ours.weight, stock.weight)
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_a_table_that_outlived_a_functional_transform_has_a_gradient(kind):
+    gradients = []
+    for layer in pair(kind):
+        kept = []
+        torch.func.grad(lambda weight, kept=kept: kept.append(weight * 2) or weight.sum())(layer.weight)
+        torch.func.functional_call(layer, {"weight": kept[0]}, IDS).sum().backward()
+        gradients.append(layer.weight.grad.to_dense())
+    assert_close(*gradients)

@@ -77,14 +77,18 @@ class Bags(NamedTuple):
 class Pullback(Protocol):
     """The way back from a lookup or from bags. It has its own copy of the ids, and keeps no table."""
 
-    def ids(self) -> Tensor:
-        """Of a lookup: the row of each id, in a new flat int64 tensor."""
-
     def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:
         """Rows that share no memory with `dout`. If a dtype is given, they are summed and have it."""
 
+
+class LookupPullback(Pullback, Protocol):
+    def ids(self) -> Tensor:
+        """The row of each id, in a new flat int64 tensor."""
+
+
+class BagsPullback(Pullback, Protocol):
     def sample_weights_gradient(self, weight: Tensor, dout: Tensor) -> Tensor:
-        """Of bags. The rows that they read have not been written to since."""
+        """The rows that the bags read have not been written to since."""
 
 
 @dataclass(slots=True)
@@ -123,10 +127,10 @@ class Backend(Protocol):
         It keeps exactly one alias of each tensor, since the engine counts aliases to find other readers.
         """
 
-    def look_up(self, lookups: Sequence[Lookup]) -> list[tuple[Tensor, Pullback]]:
+    def look_up(self, lookups: Sequence[Lookup]) -> list[tuple[Tensor, LookupPullback]]:
         """Read rows as if they had taken every step."""
 
-    def pool(self, bags: Sequence[Bags]) -> list[tuple[Tensor, Pullback]]:
+    def pool(self, bags: Sequence[Bags]) -> list[tuple[Tensor, BagsPullback]]:
         """The same for bags. Half precision is summed in float32."""
 
     def sum_duplicates(self, gradients: Sequence[Rows], summed_as: Sequence[torch.dtype]) -> list[Rows]:
@@ -155,6 +159,8 @@ def backend_for(tensor: Tensor, name: str = "the tensor") -> Backend:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
     if (backend := backends[tensor.device]) is None:
-        known = " and ".join(module.name for module in iter_modules(__path__))
-        raise ValueError(f"{name} is on device '{tensor.device}', but sparse_grad.torch runs on {known} only")
+        known = " and ".join(module.name.upper() for module in iter_modules(__path__))
+        raise ValueError(
+            f"{name} is on device '{tensor.device}', but sparse_grad.torch runs on the {known} only"
+        )
     return backend

@@ -22,7 +22,7 @@ from rowtensor.lowlevel import (
     short_addition,
 )
 
-from . import Bags, Lookup, Pullback, Rows, Update
+from . import Bags, BagsPullback, Lookup, LookupPullback, Rows, Update
 
 ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
@@ -46,7 +46,7 @@ def check_tensor(tensor: Tensor, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
     if not tensor.is_cpu:
-        raise ValueError(f"{name} is on device '{tensor.device}', but must be on the CPU")
+        raise ValueError(f"{name} is on device '{tensor.device}', but sparse_grad.torch runs on the CPU only")
 
 
 def numpy_view(tensor: Tensor) -> np.ndarray:
@@ -159,7 +159,7 @@ def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
         store.table.settle(None if listed is None else np.ascontiguousarray(listed.numpy(), np.int64))
 
 
-def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, Pullback]]:
+def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, LookupPullback]]:
     results: list[Any] = []
     for weight, store, ids, padding_idx, by_frequency, wraps in lookups:
         out, plan = LookupPlan.run(_table(weight, store), ids.numpy(), wrap=wraps)
@@ -168,7 +168,7 @@ def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, Pullback]]:
     return results
 
 
-def pool(bags: Sequence[Bags]) -> list[tuple[Tensor, Pullback]]:
+def pool(bags: Sequence[Bags]) -> list[tuple[Tensor, BagsPullback]]:
     results: list[Any] = []
     for weight, store, ids, offsets, include_last_offset, mode, sample_weights, padding_idx in bags:
         out, plan = BagPlan.run(
@@ -179,7 +179,7 @@ def pool(bags: Sequence[Bags]) -> list[tuple[Tensor, Pullback]]:
             weights=None if sample_weights is None else numpy_view(sample_weights),
             padding_idx=padding_idx,
         )
-        results.append((tensor_view(out), _BagPullback(plan)))
+        results.append((tensor_view(out), _BagsPullback(plan)))
     return results
 
 
@@ -215,7 +215,7 @@ class _LookupPullback(NamedTuple):
         return _own_rows(Entries(indices, self.table_shape[0], source, positions, weights=factors), summed_as)
 
 
-class _BagPullback(NamedTuple):
+class _BagsPullback(NamedTuple):
     plan: Any
 
     def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:

@@ -88,18 +88,18 @@ class KeyedLayer(nn.Module):
     def _store(self) -> KeyedStore:
         if not isinstance(weight := self.weight, KeyedWeight):
             raise ValueError("weight must be the Parameter that a keyed layer made, but it has no keys")
-        return weight._row_table.synced()
+        return weight._table.synced()
 
     def _releasing_store(self) -> KeyedStore:
         store = self._store()
-        self.weight._row_table.release_if_dropped(self.weight)
+        self.weight._table.release_if_dropped(self.weight)
         return store
 
     def _read(
         self, keys: np.ndarray, read: Callable[..., Any], sample_weights: Tensor | None = None
     ) -> Tensor:
         store, weight = self._store(), self.weight
-        table, admitted = weight._row_table, None
+        table, admitted = weight._table, None
         if (collector := table.collector(weight)) is not None:
             refuse_replicas(weight)
         if self.training and weight.requires_grad:

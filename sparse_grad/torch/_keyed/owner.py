@@ -25,11 +25,8 @@ class KeyedTable(Table):
     def __init__(self, weight: Tensor, store: TensorStore) -> None:
         super().__init__(StepLog(), KeyedCooFace(store))
         self._keyed, store.weight = store, weakref.ref(weight)
-        self._backend, self._store = cpu, cpu.Store(store, RowState({}))
+        self.backend, self._store = cpu, cpu.Store(store, RowState({}))
         self.lookups = TrainingLookups()
-
-    def close(self) -> None:
-        self.settle()
 
     def store(self, weight: Tensor) -> Store | None:
         self.synced()

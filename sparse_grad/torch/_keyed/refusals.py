@@ -46,7 +46,7 @@ def refuse_sharing() -> NoReturn:
 
 def refuse_other_keys(weights: list[Any]) -> None:
     """Refuse an operation on several tables, such as a running average, unless their keys agree."""
-    first, *others = (weight._row_table.synced().allocator.admitted for weight in weights)
+    first, *others = (weight._table.synced().allocator.admitted for weight in weights)
     if not all(other is first or np.array_equal(other.row_keys, first.row_keys) for other in others):
         raise ValueError(
             "the rows of these keyed tables belong to different keys; combine their vectors(keys) instead"

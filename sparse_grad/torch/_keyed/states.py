@@ -29,7 +29,7 @@ class KeyedStates:
             state.is_loaded = bool(tensors)
             if _KEYS in tensors:
                 state.loaded_for = f"{int(tensors.pop(_KEYS)) % 2**64:016x}"
-            weight._row_table.synced().reattach(state)
+            weight._table.synced().reattach(state)
         return state
 
     def follow_all(self, optimizer: Optimizer) -> None:
@@ -40,7 +40,7 @@ class KeyedStates:
 
     def saved(self, optimizer: Optimizer, weight: KeyedWeight, state: dict[str, Any]) -> dict[str, Any]:
         """The `state` of `weight` for a state dict, in tensors that stay behind when the table moves."""
-        fingerprint = weight._row_table.synced().fingerprint_for(self.follow(optimizer, weight))
+        fingerprint = weight._table.synced().fingerprint_for(self.follow(optimizer, weight))
         aliases = {name: x.detach() if isinstance(x, Tensor) else x for name, x in state.items()}
         # Tools expect numbers there, of int64 at most.
         return aliases | {_KEYS: int.from_bytes(bytes.fromhex(fingerprint or ""), "big", signed=True)}
@@ -48,5 +48,5 @@ class KeyedStates:
     def end_step(self) -> None:
         """The step is over, whether or not it was applied."""
         for weight in self._states:
-            weight._row_table.lookups.end_step()
-            weight._row_table.synced().end_step(applied=False)
+            weight._table.lookups.end_step()
+            weight._table.synced().end_step(applied=False)

@@ -12,7 +12,7 @@ from rowtensor.lowlevel import Entries, Moment
 
 from .._backend.cpu import numpy_view, tensor_view
 from .._internals import uncompiled
-from .._table.guard import WITHOUT_VALUES, Guarded, guarded_in
+from .._table.guard import WITHOUT_VALUES, Guarded, guarded_in, owner_of, set_owner
 from .gradient import collected
 from .owner import KeyedTable
 from .refusals import refuse_other_keys, refuse_sharing, watch_for_misuse
@@ -28,13 +28,15 @@ _PAIRING_ROWS = {
 class KeyedWeight(Guarded, nn.Parameter):
     """The `weight` of a keyed layer. Its gradient is always sparse."""
 
-    _row_table: KeyedTable
+    @property
+    def _table(self) -> KeyedTable:
+        return owner_of(self)
 
     def __new__(cls, store: TensorStore, requires_grad: bool = True) -> "KeyedWeight":
         watch_for_misuse(KeyedWeight)
         self = Tensor._make_subclass(cls, tensor_view(store.read()), True)
-        self._row_table = KeyedTable(self, store)
-        self.register_hook(self._row_table.coo.deliver)
+        set_owner(self, KeyedTable(self, store))
+        self.register_hook(self._table.coo.deliver)
         return self.requires_grad_(requires_grad)  # type: ignore[return-value]
 
     @classmethod
@@ -44,7 +46,7 @@ class KeyedWeight(Guarded, nn.Parameter):
         if name == "share_memory_":
             refuse_sharing()
         if name == "__set__" and func.__self__.__name__ == "grad":
-            args[0]._row_table.coo.replace_gradient(*args)
+            args[0]._table.coo.replace_gradient(*args)
         elif name not in _NOT_DIFFERENTIATED:
             kwargs = kwargs or {}
             if name.strip("_") in _PAIRING_ROWS:
@@ -56,7 +58,7 @@ class KeyedWeight(Guarded, nn.Parameter):
         return super().__torch_function__(func, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return KeyedWeight, (self._row_table.synced(), self.requires_grad)
+        return KeyedWeight, (self._table.synced(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return KeyedWeight(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
@@ -81,6 +83,6 @@ class _Whole(torch.autograd.Function):
 def _as_wholes(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_as_wholes, value))
-    if isinstance(value, KeyedWeight) and (collector := value._row_table.collector(value)) is not None:
-        return _Whole.apply(collector, value.detach(), value._row_table.synced().moment())
+    if isinstance(value, KeyedWeight) and (collector := value._table.collector(value)) is not None:
+        return _Whole.apply(collector, value.detach(), value._table.synced().moment())
     return value

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backend import Bags, Lookup, Store, backend_for
-from .._internals import unguarded
+from .._internals import unguarded, unwrapped
 from .._table.guard import Guarded
 from .._table.owner import table_of
 from .errors import also_runtime_errors
@@ -35,6 +35,7 @@ class Options(NamedTuple):
 @also_runtime_errors
 def lookup(weight: Tensor, input: Tensor, options: Options) -> Tensor:
     """Return the rows of `weight` that `input` names."""
+    weight = unwrapped(weight)
     ids, padding = _integers(input, "input", weight), _padding_row(options.padding_idx, weight)
     request = Lookup(*_readable(weight), ids, padding, options.scale_grad_by_freq, options.wraps)
     return _run(apply_lookup, weight, options, request)
@@ -49,10 +50,12 @@ def bag(
         raise NotImplementedError(
             f"scale_grad_by_freq=True needs sparse=False in an EmbeddingBag: {BAG_FREQUENCY_FAULT}"
         )
+    weight = unwrapped(weight)
     ids, saved_table = _integers(input, "input", weight), None
     offsets = checked_offsets(offsets, ids.shape, weight)
     if sample_weights is not None:
         check_sample_weights(sample_weights, ids.shape, weight, options.mode)
+        sample_weights = unwrapped(sample_weights)
         saved_table = _unsettled(weight) if sample_weights.requires_grad else None
     padding = _padding_row(options.padding_idx, weight)
     request = Bags(
@@ -79,7 +82,7 @@ def _readable(weight: Tensor) -> tuple[Tensor, Store | None]:
     """A guarded table is read through its store. Without one it is settled, and read as a plain tensor."""
     if not isinstance(weight, Guarded):
         return weight, None
-    store = weight._row_table.store(weight)
+    store = table_of(weight).store(weight)
     return weight.detach() if store is None else weight, store
 
 
@@ -154,7 +157,7 @@ def _renormalized(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float
     rows = ids.unique().long()
     rows = rows[(rows >= 0) & (rows < len(table))]
     if isinstance(weight, Guarded):
-        weight._row_table.settle(rows)
+        table_of(weight).settle(rows)
     before = table[rows]
     norms = torch.linalg.vector_norm(before, norm_type, dim=1).double()
     too_long = norms > max_norm

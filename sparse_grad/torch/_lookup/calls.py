@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from .._backend import backends
 from .._internals import is_in_func_transform, unguarded
-from .._table.guard import LOOKUPS, Guarded
+from .._table.guard import LOOKUPS, Guarded, owner_of
 from .arguments import Options, bag, lookup
 
 _FULL_PRECISION = (torch.float32, torch.float64)
@@ -39,7 +39,7 @@ def _suits(table: Tensor, ids: Any) -> bool:
         return False
     if not (isinstance(table, Guarded) and isinstance(table, nn.Parameter)):
         return False
-    table._row_table.log.is_table = True
+    owner_of(table).log.is_table = True
     if is_in_func_transform() or torch.jit.is_tracing() or table.dtype not in _FULL_PRECISION:
         return False
     return (device := table.device) == ids.device and backends[device] is not None
@@ -108,7 +108,7 @@ def _getitem(table: Tensor, key: Any) -> Tensor | None:
     ids, *rest = key if type(key) is tuple else (key,)
     if not all(part is ... or type(part) is slice for part in rest):
         return None
-    is_array = hasattr(type(ids), "__array_interface__")
+    is_array = hasattr(ids, "__array_interface__") and ids.ndim
     if is_array or (type(ids) is list and all(type(id) is int for id in ids)):
         ids = torch.tensor(ids, device=table.device)
     if not _suits(table, ids) or ids.dim() == 0:  # PyTorch answers a single id with a view.

@@ -7,6 +7,7 @@ operators that never pass through Python's methods, such as those of `torch.tens
 import copy
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,6 @@ from .._internals import (
     without_torch_function,
 )
 
-OWNER = "_row_table"  # the attribute under which a tensor has its `Table`
 #: For each function of PyTorch that can be a lookup, ours. That returns None to leave the call to PyTorch.
 LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {}
 # These read no values, or only through operators, where `__torch_dispatch__` sees it.
@@ -38,11 +38,33 @@ WITHOUT_VALUES = {
 _OPERATORS_WITHOUT_VALUES = {name for name in WITHOUT_VALUES if name.startswith("new_") or "_like" in name}
 
 
+class _Attributes(dict[str, Any]):
+    """A tensor's `__dict__`, which keeps its owner beside the attributes and not among them.
+
+    Libraries copy and pickle a Parameter's attributes, and `swap_tensors` refuses one with a weak reference.
+    """
+
+    __slots__ = ("owner",)
+    owner: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # a type that `torch.load` trusts
+
+
+def owner_of(tensor: Tensor) -> Any:
+    """Its `Table`, or None. A guarded tensor has one."""
+    return attributes.owner if type(attributes := tensor.__dict__) is _Attributes else None
+
+
+def set_owner(tensor: Tensor, owner: Any) -> None:
+    attributes = _Attributes(tensor.__dict__)
+    attributes.owner = owner
+    tensor.__dict__ = attributes
+
+
 @delegate_raw_reads
 class Guarded(Tensor):
     """A tensor that is settled whenever it is used. Results and copies are plain tensors."""
-
-    _row_table: Any  # a `Table`, of which the guard needs `settle`, `twin` and `log`
 
     @classmethod
     @uncompiled
@@ -57,7 +79,7 @@ class Guarded(Tensor):
             if (lookup := LOOKUPS.get(func)) and (out := lookup(*args, **kwargs)) is not None:
                 return out
             for tensor in guarded_in((*args, *kwargs.values())):
-                tensor._row_table.settle()
+                owner_of(tensor).settle()
                 _note_whole_use(tensor, f"`{name}`")
             if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded) for kind in types):
                 return func(*args, **kwargs)
@@ -72,7 +94,7 @@ class Guarded(Tensor):
         kwargs = kwargs or {}
         if func.overloadpacket.__name__ not in _OPERATORS_WITHOUT_VALUES:
             for tensor in guarded_in((*args, *kwargs.values())):
-                tensor._row_table.settle()
+                owner_of(tensor).settle()
         with unguarded():
             return func(*args, **kwargs)
 
@@ -81,7 +103,7 @@ class Guarded(Tensor):
         plain = self.detach()
         if isinstance(self, nn.Parameter):
             plain = nn.Parameter(plain, self.requires_grad)
-        vars(plain).update({key: value for key, value in vars(self).items() if key != OWNER})
+        vars(plain).update(vars(self))
         return plain
 
     def as_subclass(self, cls: Any) -> Any:
@@ -105,7 +127,7 @@ class GuardedParameter(Guarded, nn.Parameter):
         if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
             return alias
         table = Tensor._make_subclass(GuardedParameter, alias)
-        table._row_table = self._row_table.twin()
+        set_owner(table, owner_of(self).twin())
         return table
 
 
@@ -114,7 +136,7 @@ def guard(tensor: Tensor, kind: type[Guarded], owner: Any) -> bool:
     _watch_data_assignments()
     if tensor.layout is not torch.strided or not give_class(tensor, kind):
         return False
-    vars(tensor)[OWNER] = owner
+    set_owner(tensor, owner)
     return True
 
 
@@ -124,7 +146,7 @@ def _watch_data_assignments() -> object:
 
     def prepare(target: Tensor, source: Tensor) -> None:
         if isinstance(source, Guarded) and source is not target:
-            source._row_table.settle()
+            owner_of(source).settle()
         elif isinstance(source, RowGradient) and not isinstance(target, RowGradient):
             source.materialize()
 
@@ -138,7 +160,7 @@ def _replaces_data(setter: Any, tensor: Tensor, value: Any) -> bool:
 
 def _note_whole_use(tensor: Guarded, use: str) -> None:
     if torch.is_grad_enabled() and tensor.requires_grad and use not in ("`detach`", "`__set__`"):
-        tensor._row_table.log.note_whole_use(use)
+        owner_of(tensor).log.note_whole_use(use)
 
 
 def guarded_in(values: Any) -> list[Guarded]:

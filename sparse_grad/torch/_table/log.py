@@ -1,6 +1,7 @@
 """What a table's recent steps have cost, and why. `report` reads it."""
 
 import warnings
+import weakref
 
 from torch import Tensor
 
@@ -18,19 +19,27 @@ class StepLog:
         self.is_table = is_table  # it is in an embedding layer, or has been looked up
         self.refusal: str | None = None  # why `accelerate` left it unguarded
         self.is_resting = False  # it is unguarded for a while, as its steps were dense anyway
-        self.is_swept = False  # by the last step of an optimizer that does not defer
         self.whole_steps = 0  # how many in a row were dense, with a use of the whole table
         self._reason: str | None = "it has had no gradient yet"  # at the last step
         self._sweep_reason: str | None = None  # at the last step whose gradient listed rows
         self._whole_use: str | None = None  # the last function that was differentiated over all of it
         self._is_used_whole = False  # since the last step
         self._passes = 0  # a bit for each of the last steps, and the next: whether a pass came before it
+        self._sweeper: weakref.ref[object] | None = None
         self._has_warned = False
 
     def note_refusal(self, weight: Tensor, name: str, reason: str, warns: bool) -> None:
         if warns and self.refusal is None:
             _warn_if_large(weight, name, reason)
         self.refusal = reason
+
+    def note_sweep(self, optimizer: object | None) -> None:
+        """Note the optimizer whose last step swept it for want of `deferred` or `lazy`, or that none did."""
+        self._sweeper = None if optimizer is None else weakref.ref(optimizer)
+
+    @property
+    def is_swept(self) -> bool:
+        return self._sweeper is not None and self._sweeper() is not None
 
     def note_whole_use(self, use: str) -> None:
         self._whole_use, self._is_used_whole = use, True
@@ -53,9 +62,9 @@ class StepLog:
             self._has_warned = True
             _warn_if_large(weight, self.name, reason)
         self.whole_steps = self.whole_steps + 1 if self._is_used_whole and reason is not None else 0
-        self._is_used_whole = False
-        if reason is None:
+        if not self._blames_whole_use(weight.grad):
             self._whole_use = None
+        self._is_used_whole = False
 
     def reason(self, weight: Tensor) -> str | None:
         """That of the present gradient, or else of the last step."""
@@ -66,13 +75,19 @@ class StepLog:
             return self._sweep_reason
         if _ddp.may_hold(weight):
             return "DistributedDataParallel averages its whole gradient"
-        if self._is_used_whole or (self._whole_use and not isinstance(gradient, RowGradient)):
+        if self._blames_whole_use(gradient):
             return f"it is used whole, in {self._whole_use}"
         if not isinstance(gradient, RowGradient):
             return "its gradient was assigned, or came from captured code"
         if gradient.content.cause is None:
             return "the rows of its gradient that were not looked up are no longer zero"
         return f"its whole gradient was needed by {gradient.content.cause}"
+
+    def _blames_whole_use(self, gradient: Tensor | None) -> bool:
+        """A plain gradient with no use since the last step is taken to be that step's."""
+        if gradient is None or gradient.is_sparse or listed_rows(gradient):
+            return False
+        return self._is_used_whole or (self._whole_use is not None and not isinstance(gradient, RowGradient))
 
 
 def _warn_if_large(weight: Tensor, name: str | None, reason: str) -> None:

@@ -1,6 +1,5 @@
 """`Table`, the one owner of a table's state, and how a Parameter comes by one."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ from .. import _ddp
 from .._backend import TABLE_DTYPES, Backend, Store, backend_for, backends
 from .._gradient.coo_face import CooFace
 from .._internals import give_class, is_borrowed, is_held, unguarded, without_torch_function
-from .guard import OWNER, Guarded, GuardedParameter, guard
+from .guard import Guarded, GuardedParameter, guard, owner_of, set_owner
 from .log import StepLog
 from .memory import Memory
 
@@ -27,7 +26,7 @@ class Table:
     guarded too, and has the same owner.
     """
 
-    _backend: Backend
+    backend: Backend  # of its store
 
     def __init__(self, log: StepLog, coo: CooFace, may_lag_if_borrowed: bool = True) -> None:
         self.log, self.coo = log, coo
@@ -37,9 +36,6 @@ class Table:
         self._state_memory: dict[str, Memory] = {}
         self._is_borrowed = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, ()  # A Parameter's pickle is to need nothing of ours, nor what `torch.load` bars.
-
     def twin(self) -> "Table":
         """One for another Parameter over the same memory, which may come to take this one's place."""
         return Table(StepLog(self.log.name, self.log.is_table), CooFace(), self.may_lag_if_borrowed)
@@ -47,7 +43,7 @@ class Table:
     def settle(self, rows: Tensor | None = None) -> None:
         """Bring these distinct rows up to date, or all."""
         if (store := self._store) is not None and store.is_behind:
-            self._backend.catch_up([store], [rows])
+            self.backend.catch_up([store], [rows])
             if rows is None:
                 self.log.note_pass()
 
@@ -90,17 +86,24 @@ class Table:
         """Have a tensor of optimizer state settle with this table, if it can be guarded."""
         if not isinstance(tensor, Guarded):
             return type(tensor) is Tensor and guard(tensor, Guarded, self)
-        if (owner := tensor._row_table) is not self:
-            owner.close()
-            tensor._row_table = self
+        if (owner := owner_of(tensor)) is not self:
+            owner._give_up(tensor)
+            set_owner(tensor, self)
         return True
+
+    def _give_up(self, state: Tensor) -> None:
+        """A store that has moved on to other state stays open: this very step may be going through it."""
+        self.settle()
+        with without_torch_function():
+            if any(memory.is_under(state) for memory in self._state_memory.values()):
+                self.close()
 
     def _open(self, weight: Tensor, state: dict[str, Tensor]) -> None:
         with unguarded():
             if self._memory is None:
-                self._backend, self._is_borrowed = backend_for(weight), is_borrowed(weight)
+                self.backend, self._is_borrowed = backend_for(weight), is_borrowed(weight)
             plain_state = {key: tensor.detach() for key, tensor in state.items()}
-            store = self._backend.open_store(weight.detach(), plain_state, self._is_borrowed)
+            store = self.backend.open_store(weight.detach(), plain_state, self._is_borrowed)
             state_memory = {key: Memory(tensor) for key, tensor in state.items()}
             self._store, self._memory, self._state_memory = store, Memory(weight), state_memory
 
@@ -118,32 +121,24 @@ class Table:
         return None
 
     def _is_exposed(self, memory: Memory) -> bool:
-        return memory.has_other_holders() or self._backend.is_shared(memory.storage)
+        return memory.has_other_holders() or self.backend.is_shared(memory.storage)
 
 
 def _fits_a_store(tensor: Tensor) -> bool:
     return backends[tensor.device] is not None and tensor.dtype in TABLE_DTYPES and tensor.is_contiguous()
 
 
-def find_table(weight: Tensor) -> Table | None:
-    table = vars(weight).get(OWNER)
-    return table if isinstance(table, Table) else None
-
-
 def table_of(weight: Tensor) -> Table:
     """The owner of a table's state, which is made when it is first needed."""
-    if not isinstance(table := vars(weight).get(OWNER), Table):
-        table = vars(weight)[OWNER] = Table(StepLog(), CooFace())
+    if (table := owner_of(weight)) is None:
+        set_owner(weight, table := Table(StepLog(), CooFace()))
     return table
 
 
 def guard_table(parameter: Tensor) -> bool:
     """Guard a Parameter in place, unless something in PyTorch keeps hold of it. Say whether it is guarded."""
-    if type(parameter) is nn.Parameter:
-        known = table_of(parameter)
-        # A new owner, because a shallow copy of the Parameter would have the known one too.
-        if guard(parameter, GuardedParameter, Table(known.log, known.coo, known.may_lag_if_borrowed)):
-            known.log.is_resting = False
+    if type(parameter) is nn.Parameter and guard(parameter, GuardedParameter, table := table_of(parameter)):
+        table.log.is_resting = False
     return isinstance(parameter, Guarded)
 
 
@@ -160,4 +155,4 @@ def settle(tensors: Iterable[Tensor]) -> None:
     """Bring the guarded ones among `tensors` up to date."""
     for tensor in tensors:
         if isinstance(tensor, Guarded):
-            tensor._row_table.settle()
+            owner_of(tensor).settle()

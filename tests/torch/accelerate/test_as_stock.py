@@ -1,5 +1,6 @@
 """Corners in which a table must still be PyTorch's, and a report that owns up to every sweep."""
 
+import copy
 import gc
 import io
 
@@ -141,3 +142,32 @@ def test_a_deferred_table_in_a_file_gets_its_steps_when_it_is_dropped(tmp_path):
     train_and_drop()
     gc.collect()
     assert np.load(tmp_path / "t.npy")[-1, 0] == 0.5
+
+
+@pytest.mark.parametrize("rows", [2, ROWS], ids=["refused", "guarded"])
+@pytest.mark.parametrize("attributes", [{}, {"note": 1}], ids=str)
+def test_a_table_has_only_the_attributes_that_its_user_gave_it(rows, attributes):
+    layer = nn.Embedding(rows, 4)
+    vars(layer.weight).update(attributes)
+    sgt.accelerate(layer, adamw(layer.parameters()))
+    torch.save(layer.weight, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for weight in layer.weight, loaded, copy.copy(layer.weight):
+        assert vars(weight) == attributes
+
+
+def test_copying_attributes_from_another_table_loses_no_step():
+    def run(model, optimizer):
+        train(model, optimizer)
+        vars(model.items.weight).update(vars(model.users.weight))
+        return train(model, optimizer)
+
+    assert_sparse(assert_unchanged(run))
+
+
+def test_the_report_forgets_an_optimizer_that_is_gone():
+    model, _ = build(accelerated=False)
+    sgt.convert(model)
+    train(model, sgt.optim.Adam(model.parameters()))
+    gc.collect()
+    assert_sparse(sgt.report(model))

@@ -197,3 +197,32 @@ def test_a_compiled_graph_never_gets_a_table_with_waiting_rows():
 
     assert_unchanged(run)
     assert kinds == {torch.Tensor, nn.Parameter}
+
+
+def swap_states(optimizer, users, items):
+    optimizer.state[users], optimizer.state[items] = optimizer.state[items], optimizer.state[users]
+
+
+def load_in_another_order(optimizer, users, items):
+    saved = optimizer.state_dict()
+    optimizer.param_groups[0]["params"][:2] = items, users
+    optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        swap_states,
+        load_in_another_order,
+        lambda optimizer, users, items: optimizer.state.update({items: optimizer.state.pop(users)}),
+        lambda optimizer, users, items: torch.utils.swap_tensors(users, items),
+    ],
+)
+def test_state_that_passes_to_another_table(move):
+    def run(model, optimizer):
+        train(model, optimizer)
+        optimizer.zero_grad()
+        move(optimizer, model.users.weight, model.items.weight)
+        return train(model, optimizer)
+
+    assert_sparse(assert_unchanged(run))

@@ -91,3 +91,11 @@ def test_accumulated_gradients_take_their_device_from_the_table(device, face):
     )
     run = partial(trained, name="AdamW", options={}, device=device, dtype=torch.float64, batches=batches)
     assert_close(run(face, default_device="meta"), run(stock), rtol=1e-6, atol=1e-6)
+
+
+def test_a_keyed_table_keeps_its_own_back_end(device):
+    layer, keys = sgt.KeyedEmbedding(2), torch.tensor([5, 9, 5])
+    layer(keys).sum().backward()
+    expected = layer.vectors(keys) - torch.tensor([[2.0], [1], [2]])
+    sgt.optim.SGD(layer.parameters(), lr=1).step()
+    assert_close(layer.vectors(keys), expected)
