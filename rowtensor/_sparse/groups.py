@@ -45,11 +45,10 @@ def sum_groups(
 
     A sum is multiplied by `scale` and divided by its float64 divisor; a divisor of 0 gives 0.
     """
-    summed_in = accumulator(source.dtype)
     if share_kernel(source.dtype, out.dtype):
         _kernels.sum_groups(groups, packed(source), scale, divisors, out, scatters)
         return
-    if has_kernel(summed_in):
+    if has_kernel(summed_in := accumulator(source.dtype)):
         sums = empty((len(groups.starts) - 1, *source.shape[1:]), summed_in)
         _kernels.sum_groups(groups, packed(source), scale, divisors, sums, False)
     else:
