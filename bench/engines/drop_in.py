@@ -16,8 +16,13 @@ VERSION = pytorch.VERSION
 
 
 def _drop_ins() -> Any:
-    """Import them in the case's own process: if its parent had, they would not use PyTorch's threads."""
-    return import_module("sparse_grad.torch")
+    """Import them, and run the kernels on PyTorch's threads, as in a user's program.
+
+    The library declines in a forked process, as each case's is. Here it is safe: the parent ran no threads.
+    """
+    sgt = import_module("sparse_grad.torch")
+    import_module("rowtensor._kernels").join_openmp_team()
+    return sgt
 
 
 def step(work: TableStep, batches: list[StepBatch]) -> Trial:

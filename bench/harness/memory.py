@@ -50,6 +50,11 @@ def peak() -> int | None:
     )
 
 
+def in_use() -> int:
+    """The private memory that is resident, with what malloc keeps."""
+    return _proc_bytes("self/status", "RssAnon") if _MEASURABLE else 0
+
+
 def keep_freed_memory() -> None:
     """Make malloc reuse large blocks, as tcmalloc or jemalloc would, and so spare their page faults."""
     if _MEASURABLE:

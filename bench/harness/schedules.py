@@ -14,6 +14,7 @@ from bench.harness.results import Settings
 from bench.harness.trial import UNTIMED_STEPS, Job, Report, Run, Trial, timed
 
 _WARM_UP_CALLS = 3
+_HEAP_GROWTH, _MOST_TRIES = 2**25, 6
 
 
 class Plan(NamedTuple):
@@ -62,9 +63,17 @@ class Steady:
         return Plan(self.settings.rounds, calls + -calls % self.period)
 
     def round(self, number: int, plan: Plan) -> Report:
-        """Time the plan's calls."""
+        """Time the plan's calls, and again if the heap grew: fresh pages can cost several times a call."""
         self._advance(self.run, math.ceil(plan.calls / 4))  # Wakes threads and refills caches.
-        return _timed_round(plan.calls, lambda: self._advance(self.run, plan.calls))
+        tries = []
+        for _ in range(_MOST_TRIES):
+            before = memory.in_use()
+            tries.append(_timed_round(plan.calls, lambda: self._advance(self.run, plan.calls)))
+            if (
+                self.period > 1 or memory.in_use() - before < _HEAP_GROWTH
+            ):  # One with a period is meant to grow.
+                break
+        return min(tries, key=lambda report: report.figures["seconds"])
 
     def _advance(self, run: Run, calls: int) -> float:
         start, batches = time.perf_counter(), self.batches
