@@ -12,6 +12,7 @@ from typing import NamedTuple
 from bench.harness import machine, memory
 from bench.harness.results import Settings
 from bench.harness.trial import UNTIMED_STEPS, Job, Report, Run, Trial, timed
+from bench.workloads import Workload
 
 _WARM_UP_CALLS = 3
 _HEAP_GROWTH, _MOST_TRIES = 2**25, 6
@@ -35,8 +36,10 @@ def _timed_round(calls: int, make_calls: Callable[[], object]) -> Report:
 class Steady:
     """Calls that all cost the same, on batches in rotation, for a given time in each round."""
 
-    def __init__(self, trial: Trial, batches: int, period: int, settings: Settings) -> None:
-        self.trial, self.batches, self.period, self.settings = trial, batches, period, settings
+    def __init__(self, trial: Trial, batches: int, workload: Workload, settings: Settings) -> None:
+        self.trial, self.batches, self.period, self.settings = trial, batches, workload.period, settings
+        # Ranks must all make the same calls, and a workload with a period is meant to grow.
+        self.most_tries = _MOST_TRIES if workload.ranks == workload.period == 1 else 1
         self.close = trial.close
         self.state_bytes = memory.commit(trial.state())
         self.done = 0
@@ -66,12 +69,10 @@ class Steady:
         """Time the plan's calls, and again if the heap grew: fresh pages can cost several times a call."""
         self._advance(self.run, math.ceil(plan.calls / 4))  # Wakes threads and refills caches.
         tries = []
-        for _ in range(_MOST_TRIES):
+        for _ in range(self.most_tries):
             before = memory.in_use()
             tries.append(_timed_round(plan.calls, lambda: self._advance(self.run, plan.calls)))
-            if (
-                self.period > 1 or memory.in_use() - before < _HEAP_GROWTH
-            ):  # One with a period is meant to grow.
+            if memory.in_use() - before < _HEAP_GROWTH:
                 break
         return min(tries, key=lambda report: report.figures["seconds"])
 

@@ -42,7 +42,7 @@ class _Session:
         elif built.flush:
             self.schedule = LongRun(built, len(batches), built.flush, settings)
         else:
-            self.schedule = Steady(built, len(batches), workload.period, settings)
+            self.schedule = Steady(built, len(batches), workload, settings)
         return workload.units(batches[0])
 
     keep_freed_memory = staticmethod(memory.keep_freed_memory)
