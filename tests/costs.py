@@ -24,7 +24,10 @@ def work_of(function):
 
 
 def bytes_allocated_by(function):
-    """The bytes that calling `function` allocates, freed or not. A needless copy shows here."""
+    """The bytes that calling `function` allocates, freed or not. A needless copy shows here.
+
+    Our kernels' recycled blocks don't count, and earlier tests decide how many there are. So leave a margin.
+    """
     total = before = 0
 
     def add_growth(*_):

@@ -71,7 +71,7 @@ def test_docstring_examples(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
     folder = Path(package.__file__).parent
-    for source in folder.rglob("_*.py"):
+    for source in folder.rglob("*.py"):
         if ">>>" not in source.read_text(encoding="utf-8"):
             continue
         parts = source.relative_to(folder.parent).with_suffix("").parts

@@ -38,14 +38,11 @@ def test_a_long_tape_leaves_little_for_the_garbage_collector_to_visit():
 
 
 def test_the_memory_for_many_lookups_of_a_table_follows_their_number():
-    def allocated(lookups):
-        ids, found = np.arange(lookups * 1000).reshape(lookups, -1), []
-        table, gradient_of = np.zeros(ids.size), sg.grad(lambda t: sum(t[batch].sum() for batch in ids))
-        nbytes = bytes_allocated_by(lambda: found.append(gradient_of(table).to_dense()))
-        assert (found[0] == 1).all()
-        return nbytes
-
-    assert allocated(200) < 5 * allocated(50)
+    ids, found = np.arange(400_000).reshape(400, -1), []
+    table, gradient_of = np.zeros(ids.size), sg.grad(lambda t: sum(t[batch].sum() for batch in ids))
+    nbytes = bytes_allocated_by(lambda: found.append(gradient_of(table).to_dense()))
+    assert (found[0] == 1).all()
+    assert nbytes < 300 * ids.size  # Copying the total for each lookup would take ten times as much.
 
 
 def test_the_memory_for_micro_batches_with_new_rows_follows_their_number():

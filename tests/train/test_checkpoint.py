@@ -14,7 +14,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import sparse_grad as sg
-from sparse_grad.train._restore import Restore, Shard
+from sparse_grad.train._restore import OwnRows, Restore
 from sparse_grad.train._snapshot import Snapshot, Stream
 from tests.train.runs import frozen, new_run, python, train
 
@@ -195,7 +195,7 @@ def test_streams_and_shards_keep_the_global_row_order(path):
     Snapshot({"m": {"w": table[::3]}}).write(path, {"m.w": Stream(3000, np.array_split(table, 7))})
     ids = np.arange(1, 3010, 2)
     local = np.full((len(ids), 500), -1, np.float32)
-    with Restore(path, Snapshot({"m": {"w": local}}), True, {"m.w": Shard(3010, ids)}) as restore:
+    with Restore(path, Snapshot({"m": {"w": local}}), True, {"m.w": OwnRows(3010, ids)}) as restore:
         restore.apply()
     assert_array_equal(local, np.pad(table[1::2], [(0, 5), (0, 0)], constant_values=-1))
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import sparse_grad as sg
 from sparse_grad.train._file import CheckpointFile
-from sparse_grad.train._restore import Restore, Shard
+from sparse_grad.train._restore import OwnRows, Restore
 from sparse_grad.train._snapshot import Snapshot
 from tests.train.runs import frozen, new_run, train
 from tests.train.stored import joined, split, with_a_flipped_bit, without_checksums
@@ -217,7 +217,7 @@ def test_a_shard_verifies_the_pieces_that_hold_its_rows(path, position, spared):
     def load_row(row):
         shard = np.zeros((1, 3))
         with Restore(
-            path, Snapshot({"m": {"w": shard}}), shards={"m.w": Shard(200_000, np.array([row]))}
+            path, Snapshot({"m": {"w": shard}}), shards={"m.w": OwnRows(200_000, np.array([row]))}
         ) as restore:
             restore.apply()
         return shard

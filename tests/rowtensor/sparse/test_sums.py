@@ -67,7 +67,9 @@ def test_each_value_is_copied_a_few_times_however_many_terms_follow(make, step):
         np.testing.assert_allclose(found[0], accumulated(map(dense, parts), STEPS[step]), atol=1e-10)
         return nbytes
 
-    assert allocated(120) < 5 * allocated(30)
+    # The second run of each finds the blocks of the first to recycle, whatever earlier tests have left.
+    many, few = (min(allocated(count), allocated(count)) for count in (120, 30))
+    assert many < 5 * few
 
 
 def test_keeping_every_total_takes_memory_by_the_terms(make):
