@@ -1,5 +1,4 @@
 import inspect
-import io
 import weakref
 
 import pytest
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sparse_grad.torch as sgt
+from tests.torch import torchscript
 
 ROWS, WIDTH = 20, 5
 HALVES = [torch.float16, torch.bfloat16]
@@ -256,9 +256,9 @@ def test_gradient_modes_and_autocast(kind, context):
 @pytest.mark.parametrize(
     "capture",
     [
-        torch.jit.script,
+        torchscript.script,
         torch.fx.symbolic_trace,
-        lambda layer: torch.jit.trace(layer, IDS.flip(0)),
+        lambda layer: torchscript.trace(layer, IDS.flip(0)),
         lambda layer: torch.export.export(layer, (IDS.flip(0),)).module(),
         lambda layer: torch.compile(layer, backend="aot_eager"),
         lambda layer: lambda ids: checkpoint(layer, ids, use_reentrant=False),
@@ -276,10 +276,8 @@ def test_graph_capture(kind, capture):
 @pytest.mark.filterwarnings("ignore")
 def test_traced_layer_can_be_saved():
     ours, stock = pair("Embedding")
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.trace(ours, IDS.flip(0)), file)
-    file.seek(0)
-    assert_close(torch.jit.load(file)(IDS), stock(IDS))
+    traced = torchscript.trace(ours, IDS.flip(0))
+    assert_close(torchscript.reloaded(traced)(IDS), stock(IDS))
 
 
 def test_functional_transforms():

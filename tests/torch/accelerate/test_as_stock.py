@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch import torchscript
 from tests.torch.twins import (
     ROWS,
     adamw,
@@ -87,7 +88,7 @@ def test_the_report_tells_of_an_optimizer_that_sweeps(options):
     assert (sgt.report(model)["users.weight"] == "sparse") == bool(options)
 
 
-@pytest.mark.parametrize("capture", [torch.jit.script, lambda layer: torch.jit.trace(layer, batch(0))])
+@pytest.mark.parametrize("capture", [torchscript.script, lambda layer: torchscript.trace(layer, batch(0))])
 def test_torchscript_saves_the_trained_table_though_no_graph_is_kept(capture):
     def run(model, optimizer):
         captured = capture(model.users)
@@ -95,8 +96,7 @@ def test_torchscript_saves_the_trained_table_though_no_graph_is_kept(capture):
             optimizer.zero_grad()
             model(batch(step)).backward()
             optimizer.step()
-        torch.jit.save(captured, file := io.BytesIO())
-        return torch.jit.load(io.BytesIO(file.getvalue())).weight
+        return torchscript.reloaded(captured).weight
 
     report = assert_unchanged(run)
     assert "TorchScript" in report["users.weight"]

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch import torchscript
 from tests.torch.twins import (
     WIDTH,
     Factors,
@@ -164,9 +165,9 @@ def test_compile(part):
 @pytest.mark.parametrize(
     "capture",
     [
-        torch.jit.script,
+        torchscript.script,
         torch.fx.symbolic_trace,
-        lambda model: torch.jit.trace(model, batch(0)),
+        lambda model: torchscript.trace(model, batch(0)),
         lambda model: torch.export.export(copy.deepcopy(model), (batch(0),)).module(),
     ],
     ids=["script", "fx", "trace", "export"],

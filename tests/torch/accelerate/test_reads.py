@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch import torchscript
 from tests.torch.twins import (
     ROWS,
     WIDTH,
@@ -271,16 +272,14 @@ def test_inference_mode():
 @pytest.mark.parametrize("layer", [nn.Embedding, sgt.Embedding])
 def test_a_scripted_model_saves_current_rows(layer):
     def reloaded(scripted):
-        file = io.BytesIO()
-        torch.jit.save(scripted, file)
-        return torch.jit.load(io.BytesIO(file.getvalue())).state_dict()
+        return torchscript.reloaded(scripted).state_dict()
 
     def run(model, optimizer):
         train(model, optimizer)
-        scripted = torch.jit.script(model)
+        scripted = torchscript.script(model)
         first = reloaded(scripted)
         train(model, optimizer)
-        return first, reloaded(scripted), reloaded(torch.jit.script(saved(model, weights_only=False)))
+        return first, reloaded(scripted), reloaded(torchscript.script(saved(model, weights_only=False)))
 
     assert "TorchScript" in assert_unchanged(run, partial(Factors, layer))["items.weight"]
 

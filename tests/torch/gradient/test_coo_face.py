@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_grad.torch as sgt
+from tests.torch import torchscript
 
 KINDS = ["Embedding", "EmbeddingBag"]
 IDS = tensor([[0], [1], [2]])
@@ -24,9 +25,9 @@ class Ids(torch.Tensor):
 PATHS = {
     "plain": lambda layer: layer,
     "subclass": lambda layer: lambda ids: layer(ids.as_subclass(Ids)),
-    "script": torch.jit.script,
+    "script": torchscript.script,
     "fx": torch.fx.symbolic_trace,
-    "trace": lambda layer: torch.jit.trace(layer, IDS),
+    "trace": lambda layer: torchscript.trace(layer, IDS),
     "export": lambda layer: torch.export.export(layer, (IDS,)).module(),
 }
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sparse_grad.torch as sgt
+from tests.torch import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::DeprecationWarning")
 
@@ -188,7 +189,7 @@ def test_state_may_be_reset_while_steps_are_owed(reset):
         ),
         (lambda table: torch.optim.swa_utils.AveragedModel(torch.nn.Sequential(table)), "averages by row"),
         (lambda table: table.share_memory(), "shared memory"),
-        (lambda table: torch.jit.trace(table, torch.tensor([7])), "can't be traced"),
+        (lambda table: torchscript.trace(table, torch.tensor([7])), "can't be traced"),
         (lambda table: make_fx(table)(torch.tensor([7])), "can't be traced"),
         (lambda table: torch.export.export(table, (torch.tensor([7]),), strict=False), "can't be traced"),
     ],
