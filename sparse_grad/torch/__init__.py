@@ -14,6 +14,7 @@ _join_openmp_team(_get_num_threads)
 from . import optim  # noqa: E402
 from ._accelerate import accelerate  # noqa: E402
 from ._convert import ConversionReport, convert  # noqa: E402
+from ._enable import disable, enable  # noqa: E402
 from ._gradient.clipping import clip_grad_norm_, clip_grad_value_  # noqa: E402
 from ._keyed.layers import KeyedEmbedding, KeyedEmbeddingBag  # noqa: E402
 from ._layers import Embedding, EmbeddingBag  # noqa: E402
@@ -30,6 +31,8 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "convert",
+    "disable",
+    "enable",
     "from_torch",
     "optim",
     "report",

@@ -31,9 +31,23 @@ def has_global_hooks() -> bool:
     return len(_global_hooks[0]) + len(_global_hooks[1]) > len(_own_global_hooks)
 
 
-def watch_all_optimizers(hook: Callable[..., None]) -> None:
-    """Run `hook` before each step. Our own optimizers may skip it."""
-    _own_global_hooks.append(_optimizer_module.register_optimizer_step_pre_hook(uncompiled(hook)))
+def watch_all_optimizers(hook: Callable[..., None]) -> Callable[[], None]:
+    """Run an `uncompiled` hook before each step, until the result is called. Our own optimizers may skip it."""
+    handle = _optimizer_module.register_optimizer_step_pre_hook(hook)
+    _own_global_hooks.append(handle)
+
+    def stop() -> None:
+        _own_global_hooks.remove(handle)
+        handle.remove()
+
+    return stop
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Have `torch.compile` call back before it looks at any code. A second call adds nothing."""
+    handler = import_module("torch._dynamo").callback_handler
+    if callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
 
 
 def is_capturing() -> bool:

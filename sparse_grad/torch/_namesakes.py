@@ -1,5 +1,6 @@
 """The optimizers of `torch.optim` that the engine can step, and how each keeps the state of a parameter."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -66,3 +67,13 @@ ROW_WISE_ADAGRAD = Namesake(torch.optim.Adagrad, rules.ROW_WISE_ADAGRAD)
 ADAM = Namesake(torch.optim.Adam, rules.ADAM)  # AdamW inherits its step, and differs by an option
 SPARSE_ADAM = Namesake(torch.optim.SparseAdam, rules.SPARSE_ADAM, step_type=int, is_lazy=True)
 RMSPROP = Namesake(torch.optim.RMSprop, rules.RMSPROP)
+
+
+def namesake_of(optimizer: Optimizer) -> Namesake | None:
+    """The stock optimizer for dense gradients whose step this one has."""
+
+    def methods(kind: type[Optimizer]) -> list[object]:
+        return [inspect.unwrap(getattr(kind, name, object)) for name in ("step", "_init_group")]
+
+    own = methods(type(optimizer))
+    return next((known for known in (SGD, ADAGRAD, ADAM, RMSPROP) if methods(known.stock) == own), None)

@@ -1,12 +1,16 @@
 """Which of a model's tables get sparse gradients, and why the others don't."""
 
+from collections import Counter
+
 from torch import Tensor, nn
 
+from ._places import EMBEDDINGS
 from ._table.guard import Guarded, owner_of
 from ._table.log import StepLog
 
-EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 SPARSE = "sparse"
+#: The logs of the Parameters that `enable` has looked at, in order. They outlive their models.
+seen_tables: dict[StepLog, None] = {}
 
 
 class Report(dict[str, str]):
@@ -15,14 +19,17 @@ class Report(dict[str, str]):
     def __str__(self) -> str:
         width = max(map(len, self), default=0)
         lines = (f"{name:{width}}  {'' if why == SPARSE else 'dense: '}{why}" for name, why in self.items())
-        return "\n".join(lines) or "the model has no tables"
+        return "\n".join(lines) or "no tables were found"
 
 
-def report(model: nn.Module) -> dict[str, str]:
+def report(model: nn.Module | None = None) -> dict[str, str]:
     """Map the name of each table to "sparse", or to the reason why steps pass over all of it. Print it.
 
     The tables are the weights of embedding layers, and the other Parameters that `accelerate` saw looked up.
+    Without a model, they are all that `enable` has seen since it was last switched on.
     """
+    if model is None:
+        return _report_on_seen()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     result, listed = Report(), set()
@@ -38,6 +45,16 @@ def report(model: nn.Module) -> dict[str, str]:
     return result
 
 
+def _report_on_seen() -> Report:
+    result, counts = Report(), Counter[str | None]()
+    for log in seen_tables:
+        if log.is_table:
+            counts[log.name] += 1
+            number = f" ({counts[log.name]})" if counts[log.name] > 1 else ""
+            result[f"{log.name}{number}"] = log.last_reason or SPARSE
+    return result
+
+
 def _layer_reason(layer: nn.Embedding | nn.EmbeddingBag, weight: Tensor | None) -> str | None:
     if weight is None:
         return "its weight is computed from other tensors"
@@ -46,6 +63,8 @@ def _layer_reason(layer: nn.Embedding | nn.EmbeddingBag, weight: Tensor | None) 
     log = _log_of(weight)
     if log.is_swept:
         return "its optimizer moves all its rows in every step; see deferred=True and lazy=True"
+    if log.released_at == weight._version:
+        return log.last_reason
     if _is_watched(weight, log):
         return log.reason(weight)
     if not layer.sparse:

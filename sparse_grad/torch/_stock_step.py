@@ -1,5 +1,6 @@
 """The step of a stock optimizer, with its tables' updates taken over by the engine."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ._backend import backends
 from ._gradient.dense_face import RowGradient, listed_rows
 from ._internals import run_first, step_hooks, uncompiled, without_torch_function
-from ._namesakes import Namesake
-from ._table.guard import GuardedParameter
-from ._table.owner import guard_table, rest_table, table_of
+from ._namesakes import Namesake, namesake_of
+from ._table.guard import GuardedParameter, owner_of
+from ._table.owner import Table, guard_table, table_of, unguard
 from ._update import update_parameters
 
 _PATIENCE, _RESTING_STEPS = 16, 64
@@ -20,26 +22,42 @@ _LISTED_TWICE = "an optimizer that lists it more than once"
 _NOT_ORDINARY = "a differentiable or capturable step"
 
 
-def take_over_tables(optimizer: Optimizer, namesake: Namesake) -> None:
-    """Install the hooks, unless the optimizer has them."""
-    if not any(isinstance(getattr(hook, "__self__", None), _Hooks) for hook in step_hooks(optimizer)):
-        hooks = _Hooks(namesake)
-        optimizer.register_step_pre_hook(hooks.before)
-        run_first(optimizer.register_step_post_hook(hooks.after))
+def take_over(optimizer: Optimizer) -> "StockStep | None":
+    """The optimizer's hooks, which are installed if need be. None if the engine has nothing to do for it."""
+    for hook in step_hooks(optimizer):
+        if isinstance(step := getattr(hook, "__self__", None), StockStep):
+            return step
+    devices = {parameter.device for group in optimizer.param_groups for parameter in group["params"]}
+    namesake = namesake_of(optimizer)
+    return StockStep(optimizer, namesake) if namesake and any(map(backends.__getitem__, devices)) else None
 
 
-class _Hooks:
+class StockStep:
     """Update the tables whose gradients list rows, and hide those gradients from the stock step.
 
     Hooks run however `step` was wrapped or captured. The update is part of the step's
     closure, so it comes after the user's closure and all pre-hooks.
     """
 
-    def __init__(self, namesake: Namesake) -> None:
-        self._namesake = namesake
+    def __init__(self, optimizer: Optimizer, namesake: Namesake) -> None:
+        self.is_permanent = False  # `accelerate` has asked for it, so it outlasts `enable`
+        self._optimizer, self._namesake = weakref.ref(optimizer), namesake
         self._hidden: list[tuple[GuardedParameter, RowGradient]] = []
         self._resting: list[tuple[Tensor, int]] = []  # with the number of the step after which each wakes
         self._steps = 0
+        self._handles = [
+            optimizer.register_step_pre_hook(self.before),
+            optimizer.register_step_post_hook(self.after),
+        ]
+        run_first(self._handles[1])
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def tables(self) -> set[Table]:
+        groups = optimizer.param_groups if (optimizer := self._optimizer()) else ()
+        return {table for group in groups for table in map(owner_of, group["params"]) if table}
 
     @uncompiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -49,8 +67,9 @@ class _Hooks:
     @uncompiled
     def _closure(self, optimizer: Optimizer, original: Callable[[], Any] | None) -> Any:
         loss = None if original is None else original()
-        with without_torch_function():
-            self._update(optimizer)
+        if self._handles:  # The user's closure may have ended `enable`.
+            with without_torch_function():
+                self._update(optimizer)
         return loss
 
     @uncompiled
@@ -102,5 +121,6 @@ class _Hooks:
             if not guard_table(table):
                 self._resting.append((table, self._steps + _RESTING_STEPS))
         for table in dense:
-            if table_of(table).log.whole_steps >= _PATIENCE and rest_table(table):
+            if table_of(table).log.whole_steps >= _PATIENCE and unguard(table):
+                table_of(table).log.is_resting = True
                 self._resting.append((table, self._steps + _RESTING_STEPS))

@@ -9,13 +9,14 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
 from .. import _ddp
-from .._internals import is_capturing, watch_all_optimizers
+from .._internals import is_capturing, uncompiled, watch_all_optimizers
 
 
 @functools.cache
 def watch_for_misuse(keyed: type[Tensor]) -> None:
     """Install two global hooks. That waits for the first table, of type `keyed`."""
 
+    @uncompiled
     def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         if hasattr(optimizer, "_keyed_states") or hasattr(optimizer, "optimizer"):  # ours, or a mere wrapper
             return

@@ -3,12 +3,14 @@
 import warnings
 import weakref
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rowtensor.lowlevel import DensifyWarning, dense_cost
 
 from .. import _ddp
 from .._gradient.dense_face import RowGradient, listed_rows
+
+_FIRST_STEP = "it has taken only the step at which it was found"
 
 
 class StepLog:
@@ -26,12 +28,35 @@ class StepLog:
         self._is_used_whole = False  # since the last step
         self._passes = 0  # a bit for each of the last steps, and the next: whether a pass came before it
         self._sweeper: weakref.ref[object] | None = None
-        self._has_warned = False
+        self._has_warned = self._is_late = False
+        self.released_at: int | None = None  # the table's version when `enable` let go of it
 
-    def note_refusal(self, weight: Tensor, name: str, reason: str, warns: bool) -> None:
+    def note_place(self, name: str, is_embedding: bool) -> None:
+        self.name, self.is_table = self.name or name, self.is_table or is_embedding
+
+    def note_sparse_layer(self) -> None:
+        self._reason = None
+
+    def note_refusal(self, weight: Tensor, reason: str, warns: bool) -> None:
         if warns and self.refusal is None:
-            _warn_if_large(weight, name, reason)
+            _warn_if_large(weight, self.name, reason)
         self.refusal = reason
+
+    def note_guard(self) -> None:
+        self.is_resting, self.refusal, self.released_at = False, None, None
+
+    def note_late_start(self) -> None:
+        """It may have had its gradient before it was guarded."""
+        self._is_late = True
+
+    def note_release(self, tensor: Tensor, reason: str | None) -> None:
+        if isinstance(tensor, nn.Parameter):
+            self.refusal, self.released_at = reason, tensor._version
+
+    @property
+    def last_reason(self) -> str | None:
+        """What can be said without the table."""
+        return self.refusal or self._reason
 
     def note_sweep(self, optimizer: object | None) -> None:
         """Note the optimizer whose last step swept it for want of `deferred` or `lazy`, or that none did."""
@@ -57,6 +82,10 @@ class StepLog:
 
     def note_step(self, weight: Tensor) -> None:
         """Note what became of the gradient, which the user is about to drop."""
+        is_late, self._is_late = self._is_late, False
+        if is_late and type(weight.grad) is Tensor and not self._is_used_whole:
+            self._reason = _FIRST_STEP
+            return
         self._reason = reason = self.reason(weight)
         if reason is not None and self.is_table and not self._has_warned:
             self._has_warned = True

@@ -31,6 +31,7 @@ class Table:
     def __init__(self, log: StepLog, coo: CooFace, may_lag_if_borrowed: bool = True) -> None:
         self.log, self.coo = log, coo
         self.may_lag_if_borrowed = may_lag_if_borrowed  # the user has agreed that an array under it may lag
+        self.is_adopted = False  # for a stock optimizer
         self._store: Store | None = None
         self._memory: Memory | None = None
         self._state_memory: dict[str, Memory] = {}
@@ -38,7 +39,9 @@ class Table:
 
     def twin(self) -> "Table":
         """One for another Parameter over the same memory, which may come to take this one's place."""
-        return Table(StepLog(self.log.name, self.log.is_table), CooFace(), self.may_lag_if_borrowed)
+        twin = Table(StepLog(self.log.name, self.log.is_table), CooFace(), self.may_lag_if_borrowed)
+        twin.is_adopted = self.is_adopted
+        return twin
 
     def settle(self, rows: Tensor | None = None) -> None:
         """Bring these distinct rows up to date, or all."""
@@ -138,17 +141,15 @@ def table_of(weight: Tensor) -> Table:
 def guard_table(parameter: Tensor) -> bool:
     """Guard a Parameter in place, unless something in PyTorch keeps hold of it. Say whether it is guarded."""
     if type(parameter) is nn.Parameter and guard(parameter, GuardedParameter, table := table_of(parameter)):
-        table.log.is_resting = False
+        table.log.note_guard()
     return isinstance(parameter, Guarded)
 
 
-def rest_table(parameter: GuardedParameter) -> bool:
-    """Make it a plain Parameter again, if possible."""
-    table = table_of(parameter)
-    table.close()
+def unguard(tensor: Tensor) -> bool:
+    """Make a table or its state a plain tensor again, if possible."""
+    owner_of(tensor).close()
     with unguarded():
-        table.log.is_resting = give_class(parameter, nn.Parameter)
-    return table.log.is_resting
+        return give_class(tensor, nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
 
 
 def settle(tensors: Iterable[Tensor]) -> None:

@@ -1,0 +1,78 @@
+"""Choosing which of a stock optimizer's Parameters become tables."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import _namesakes
+from ._backend import backends
+from ._internals import can_guard
+from ._layers import Embedding, EmbeddingBag
+from ._places import Place
+from ._table.guard import GuardedParameter
+from ._table.owner import MANY_ROWS, guard_table, table_of
+from ._table.scripting import settle_when_scripted
+
+_ONE_PASS_FACTOR = 4  # a table must be this much larger to gain on an update that is one pass over it
+
+
+def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, veto: str | None = None) -> None:
+    """Guard those that may gain, and log why the other embeddings stay dense. A `veto` is such a reason."""
+    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
+    sparse = {place.parameter for place in places if place.is_embedding and place.module.sparse}  # type: ignore[union-attr]
+    namesake = _namesakes.namesake_of(optimizer)
+    if namesake is None:
+        veto = f"the step of {type(optimizer).__name__} needs dense gradients"
+    for place in places:
+        parameter = place.parameter
+        if parameter not in groups or not (place.is_embedding or _may_be_table(place)):
+            continue
+        log = table_of(parameter).log
+        log.note_place(place.name, place.is_embedding)
+        if parameter in sparse:
+            log.note_sparse_layer()
+            continue
+        is_one_pass = namesake is _namesakes.SGD or groups[parameter].get("fused")
+        if obstacle := veto or _obstacle(parameter, _ONE_PASS_FACTOR if is_one_pass else 1) or _adopt(place):
+            could_gain = parameter.requires_grad and backends[parameter.device] is not None
+            log.note_refusal(parameter, obstacle, warns and could_gain and place.is_embedding)
+
+
+def _may_be_table(place: Place) -> bool:
+    parameter, kind = place.parameter, type(place.module)
+    if nn.parameter.is_lazy(parameter) or (backend := backends[parameter.device]) is None:
+        return False
+    if parameter.numel() < backend.least_size(parameter.device):
+        return False
+    is_container = kind in (nn.Module, nn.ParameterList, nn.ParameterDict)
+    is_stock_layer = kind.__module__.startswith("torch.nn.") and not is_container
+    return not is_stock_layer or len(parameter) >= MANY_ROWS  # as the output layer of a sampled softmax has
+
+
+def _obstacle(parameter: Tensor, size_factor: int) -> str | None:
+    if not can_guard:
+        return "this release of PyTorch lacks what accelerate needs"
+    if type(parameter) not in (nn.Parameter, GuardedParameter):
+        return f"it is a {type(parameter).__name__}"
+    if (backend := backends[parameter.device]) is None:
+        return f"it is on device '{parameter.device}'"
+    if parameter.dtype not in (torch.float32, torch.float64):
+        return f"it is of dtype {parameter.dtype}, which the optimizer rounds at every step"
+    if parameter.numel() < size_factor * backend.least_size(parameter.device):
+        return "it is too small to gain"
+    return None
+
+
+def _adopt(place: Place) -> str | None:
+    if not guard_table(place.parameter):
+        return (
+            "PyTorch was holding it, for DistributedDataParallel, a view or a graph; call accelerate earlier"
+        )
+    table = table_of(place.parameter)
+    if not table.is_adopted:
+        table.is_adopted, table.may_lag_if_borrowed = True, isinstance(place.module, Embedding | EmbeddingBag)
+    if place.module is not None:
+        settle_when_scripted(place.module)
+    return None
