@@ -63,6 +63,26 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     return np.einsum("...i,...i->...", conj(x1), x2)
 
 
+@implements("numpy.matvec")  # from NumPy 2.2, as is vecmat
+def _matvec(x1: Any, x2: Any) -> Any:
+    x1, x2 = as_operand(x1), as_operand(x2)
+    if x1.ndim < 2 or x2.ndim < 1 or x1.shape[-1] != x2.shape[-1]:
+        raise ValueError(
+            f"x1 and x2 must have shapes (..., m, n) and (..., n), got {x1.shape} and {x2.shape}"
+        )
+    return np.squeeze(x1 @ np.expand_dims(x2, -1), -1)
+
+
+@implements("numpy.vecmat")
+def _vecmat(x1: Any, x2: Any) -> Any:
+    x1, x2 = as_operand(x1), as_operand(x2)
+    if x1.ndim < 1 or x2.ndim < 2 or x1.shape[-1] != x2.shape[-2]:
+        raise ValueError(
+            f"x1 and x2 must have shapes (..., n) and (..., n, m), got {x1.shape} and {x2.shape}"
+        )
+    return np.squeeze(np.expand_dims(conj(x1), -2) @ x2, -2)
+
+
 @implements(np.kron)
 def _kron(a: Any, b: Any) -> Any:
     a, b = as_operand(a), as_operand(b)

@@ -82,8 +82,21 @@ def _bounded(function: Any, of_two: np.ufunc, loser: float) -> Any:
     return extreme
 
 
-implements(np.max, np.amax)(_bounded(np.max, np.maximum, -np.inf))
-implements(np.min, np.amin)(_bounded(np.min, np.minimum, np.inf))
+_max = implements(np.max, np.amax)(_bounded(np.max, np.maximum, -np.inf))
+_min = implements(np.min, np.amin)(_bounded(np.min, np.minimum, np.inf))
+
+
+@implements("numpy.minmax")  # from NumPy 2.6
+def _minmax(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
+    initials = initial if isinstance(initial, tuple) else (initial, initial)
+    if len(initials) != 2:
+        raise ValueError(f"initial must be a number or a pair, got {initial!r}")
+    return (
+        _min(a, axis, keepdims=keepdims, initial=initials[0], where=where),
+        _max(a, axis, keepdims=keepdims, initial=initials[1], where=where),
+    )
 
 
 @implements(np.ptp)

@@ -101,21 +101,39 @@ def _tril(out: Any, m: Any, k: int = 0) -> Any:
 
 
 @implements(np.sort)
-def _sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Any:
+def _sort(
+    a: Any, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None, descending: Any = None
+) -> Any:
     if axis is None:
         a, axis = a.reshape(-1), 0
     if kind is None and stable is None:
         stable = True  # so that the gradients of equal values don't depend on the instruction set
-    return _reordered(a, np.argsort(plain(a), axis, kind, stable=stable), axis)
+    return _reordered(
+        a, np.argsort(plain(a), axis, kind, stable=stable, **_given(descending=descending)), axis
+    )
 
 
 @implements(np.partition)
-def _partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
+def _partition(a: Any, kth: Any, axis: int | None = -1, kind: Any = None, *, descending: Any = None) -> Any:
     if axis is None:
         a, axis = a.reshape(-1), 0
+    parted = np.partition(plain(a), kth, axis, **_given(kind=kind, descending=descending))
     # `argpartition` may order the two sides differently, so entries are matched by rank.
-    places = np.argsort(np.partition(plain(a), kth, axis), axis, stable=True)
+    places = np.argsort(parted, axis, stable=True)
     return _reordered(_sort(a, axis), np.argsort(places, axis), axis)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    """Return the options that are not None. Older NumPy lacks some, or has other defaults."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@implements("numpy.top_k")  # from NumPy 2.6
+def _top_k(a: Any, k: int, *, axis: int | None = -1, mode: str = "largest", sorted: bool = True) -> Any:
+    if axis is None:
+        a, axis = a.reshape(-1), 0
+    _, indices = np.top_k(plain(a), k, axis=axis, mode=mode, sorted=sorted)  # type: ignore[attr-defined]
+    return _reordered(a, indices.copy(), axis), indices  # a copy: the caller may change the indices
 
 
 def _reordered(a: Any, order: np.ndarray, axis: int) -> Any:

@@ -64,8 +64,14 @@ def _reshaped(out: Any, a: Any, shape: Any) -> Any:
 
 
 @implements(np.reshape)
-def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Any:
+def _reshape(
+    a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: bool | None = None
+) -> Any:
     shape = newshape if shape is None else shape  # its name before NumPy 2.1
+    if copy:
+        return _reshape(a, shape, order).copy()
+    if copy is not None:
+        plain(a).reshape(shape, order=order, copy=False)  # raises if it takes a copy
     if order == "C":
         return _reshaped(a, shape)
     if order != "F":
@@ -146,7 +152,8 @@ def _cast_plain(x: Any, dtype: np.dtype[Any]) -> Any:
 
 
 @implements(np.astype)
-def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+def _astype(x: Any, dtype: Any, *, copy: bool = True, device: str | None = None) -> Any:
+    x = x if device is None else x.to_device(device)
     dtype = np.dtype(dtype)
     return _converted(x, dtype, copy) if dtypes.is_inexact(dtype) else plain(x).astype(dtype)
 

@@ -49,9 +49,9 @@ def method(name):
 
 
 @wrapping(np.partition)
-def kth_smallest(x, kth, axis):
+def kth_entry(x, kth, axis, **options):
     """The order of the other entries depends on the dtype and the processor."""
-    return np.take(np.partition(x, kth, axis), kth, axis)
+    return np.take(np.partition(x, kth, axis, **options), kth, axis)
 
 
 ARITHMETIC = [
@@ -103,7 +103,8 @@ SELECTION = [
     *unary([np.nan_to_num]),
     *(row(f, array(*s), k) for f in (np.triu, np.tril) for s, k in [((3, 4), 0), ((2, 3, 3), -1), ((3,), 1)]),
     *(row(np.sort, array(3, 4), axis) for axis in (0, -1, None)),
-    *(real_row(kth_smallest, array(3, 4), *args) for args in [(1, -1), ([0, 2], 0), (5, None)]),
+    *(real_row(kth_entry, array(3, 4), *args) for args in [(1, -1), ([0, 2], 0), (5, None)]),
+    real_row(kth_entry, array(5), 2, 0, kind="introselect"),
     row(np.sort, array(0, 2), kind="stable"),
 ]
 
@@ -408,14 +409,44 @@ STACKING = [
     row(np.meshgrid, array(2), array(3)),
     row(np.meshgrid, array(2), array(3), array(), indexing="ij", sparse=True),
 ]
-if hasattr(np, "unstack"):  # from NumPy 2.1
-    STACKING += [
+
+NUMPY = np.lib.NumpyVersion(np.__version__)
+RECENT = []
+if NUMPY >= "2.1.0":
+    RECENT += [
+        *(row(np.reshape, array(2, 6), (3, 4), copy=copy) for copy in (True, False)),
+        row(np.reshape, array(2, 6), (3, 4), order="F", copy=True),
+        row(lambda x: np.astype(x, x.dtype, device="cpu"), array(3)),
         row(np.unstack, array(2, 3), axis=-1),
         *(row(f, array(3)) for f in (np.cumulative_sum, np.cumulative_prod)),
         *(
             row(f, array(2, 3), axis=-1, include_initial=True)
             for f in (np.cumulative_sum, np.cumulative_prod)
         ),
+    ]
+if NUMPY >= "2.2.0":
+    for batch, other in [((), ()), ((2, 1), (5,)), ((), (2,)), ((0,), ())]:
+        RECENT += [
+            row(np.matvec, array(*batch, 3, 4), array(*other, 4)),
+            row(np.vecmat, array(*batch, 3), array(*other, 3, 4)),
+        ]
+if NUMPY >= "2.5.0":
+    RECENT += [
+        *(row(np.sort, array(3, 4), axis, descending=True) for axis in (0, -1, None)),
+        row(np.sort, array(3, 4), descending=False),
+    ]
+if NUMPY >= "2.6.0":
+    top_values = wrapping(np.top_k)(lambda *args, **kwargs: np.top_k(*args, **kwargs)[0])
+    RECENT += [
+        *(
+            real_row(kth_entry, array(3, 4), *args, descending=True)
+            for args in [(1, -1), ([0, 2], 0), (5, None)]
+        ),
+        *(row(top_values, array(3, 4), k, axis=axis) for k, axis in [(2, -1), (3, 0), (5, None), (0, 1)]),
+        row(top_values, array(3, 4), 2, mode="smallest"),
+        row(top_values, array(3, 4), 1, sorted=False),
+        *reductions([np.minmax], real_row),
+        *(real_row(np.minmax, array(2, 3), 0, where=MASK, initial=x) for x in (0.25, (1, -1))),
     ]
 
 ENTROPIES = [
@@ -452,5 +483,5 @@ FFT = [
 ROWS = [
     *(*ARITHMETIC, *COMPLEX, *SPECIAL, *SELECTION, *REDUCTIONS),
     *(*SHAPE, *INDEXING, *PRODUCTS, *LINEAR_ALGEBRA, *FFT),
-    *(*DECOMPOSITIONS, *STATISTICS, *UFUNC_METHODS, *WHERE, *STACKING, *ENTROPIES),
+    *(*DECOMPOSITIONS, *STATISTICS, *UFUNC_METHODS, *WHERE, *STACKING, *RECENT, *ENTROPIES),
 ]

@@ -20,6 +20,14 @@ def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape)
 
 
+def test_at_a_bound_of_clip_the_value_gets_the_gradient():
+    # PyTorch is no oracle here: 2.13 agrees, and 2.16 does not.
+    x = np.array([1.0, 2.0, 0.0, 5.0])
+    np.testing.assert_array_equal(sg.grad(lambda x: np.clip(x, 1, 2).sum())(x), [1, 1, 0, 0])
+    _, pullback = sg.vjp(np.clip, x, np.array([1.0, 0.0, 1.0, 0.0]), np.full(4, 2.0))
+    np.testing.assert_array_equal(pullback(np.arange(1.0, 5.0)), [[1, 2, 0, 0], [0, 0, 3, 0], [0, 0, 0, 4]])
+
+
 def slope(function):
     return sg.grad(lambda x: np.sum(function(x)))
 

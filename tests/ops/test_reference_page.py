@@ -11,16 +11,16 @@ import sparse_grad as sg
 from sparse_grad.autodiff._authoring import registered
 
 PAGE = (Path(__file__).parents[2] / "docs" / "functions.md").read_text(encoding="utf-8")
+AFTER_NUMPY_2_0 = {"unstack", "cumulative_sum", "cumulative_prod", "matvec", "vecmat", "top_k", "minmax"}
 
 
 def test_it_lists_the_rule_table():
     listed = {
-        getattr(pkgutil.resolve_name(module), name, None)
+        getattr(pkgutil.resolve_name(module), name)
         for module, names in re.findall(r"^\| [\w ,]+ \| `([a-z.]+)` \| (.+) \|$", PAGE, re.MULTILINE)
         for name in re.findall(r"`(\w+)`", names)
+        if hasattr(np, name) or name not in AFTER_NUMPY_2_0
     }
-    if not hasattr(np, "unstack"):  # NumPy 2.0 lacks a few
-        listed.remove(None)
     assert listed == set(registered())
 
 

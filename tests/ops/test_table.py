@@ -166,6 +166,8 @@ REFUSED = {
     },
     "bfloat16": {f"{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")},
 }
+# bfloat16 can't be put in descending order.
+REFUSED["bfloat16"] |= {row.name for row in ROWS if row.kwargs.get("descending") or row.name == "top_k"}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.dtype(np.float16), 0.004), (bfloat16, 0.03)], ids=str)
