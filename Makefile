@@ -10,7 +10,7 @@ TORCH := torch==2.13.0
 MKDOCS := mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.11 numpy ruff
 FRAMEWORKS := lightning accelerate transformers
 
-.PHONY: demo test test-all lint docs sanitize fuzz installs bench bench-quick clean
+.PHONY: demo test test-all test-newest lint docs sanitize fuzz installs bench bench-quick clean
 .SECONDARY:
 
 demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
@@ -21,6 +21,9 @@ test: $(VENV)/extra-test  ## The tests; those of the drop-ins are skipped withou
 
 test-all: $(VENV)/with-frameworks  ## The tests with PyTorch; a skipped drop-in test fails the run
 	$(MAKE) test ARGS="--require-torch $(ARGS)"
+
+test-newest:  ## The tests on the newest PyTorch, NumPy and SciPy, in an environment of its own
+	PYTHON="$(PYTHON)" VENV="$(VENV)" FRAMEWORKS="$(FRAMEWORKS)" .ci/newest $(ARGS)
 
 lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test
 	$(BIN)/ruff check
