@@ -1,5 +1,6 @@
 """The training loops of other libraries, with their own clipping and accumulation."""
 
+import contextlib
 import sys
 
 import pytest
@@ -17,7 +18,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 BATCHES = [batch(step) for step in range(12)]
 
 
-def test_lightning(tmp_path):
+def enabled_if(is_wanted):
+    return sgt.enable() if is_wanted else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("tested_way", ["accelerate", "enable"])
+def test_lightning(tmp_path, tested_way):
     lightning = pytest.importorskip("lightning")
 
     class Module(lightning.LightningModule):
@@ -35,10 +41,10 @@ def test_lightning(tmp_path):
             return [sgt.accelerate(self, optimizer) if self.accelerated else optimizer], [scheduler]
 
     results = []
-    for accelerated in False, True:
+    for way in "stock", tested_way:
         path = None
         for epochs in 1, 2:
-            module = Module(accelerated)
+            module = Module(way == "accelerate")
             trainer = lightning.Trainer(
                 accelerator="cpu",
                 max_epochs=epochs,
@@ -46,34 +52,38 @@ def test_lightning(tmp_path):
                 accumulate_grad_batches=2,
                 logger=False,
                 enable_progress_bar=False,
-                default_root_dir=tmp_path / f"{accelerated}{epochs}",
+                default_root_dir=tmp_path / f"{way}{epochs}",
             )
-            trainer.fit(module, torch.utils.data.DataLoader(BATCHES, batch_size=None), ckpt_path=path)
+            with enabled_if(way == "enable"):
+                trainer.fit(module, torch.utils.data.DataLoader(BATCHES, batch_size=None), ckpt_path=path)
+                report = sgt.report(module)
             path = trainer.checkpoint_callback.best_model_path
         results.append(module.state_dict())
     assert_close(*results, rtol=1e-5, atol=1e-6)
-    assert_sparse(sgt.report(module))
+    assert_sparse(report)
 
 
-@pytest.mark.parametrize("after_prepare", [False, True])
-def test_accelerate(after_prepare):
+@pytest.mark.parametrize("tested_way", ["before prepare", "after prepare", "enable"])
+def test_accelerate(tested_way):
     accelerate = pytest.importorskip("accelerate")
     results = []
-    for accelerated in False, True:
-        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
-        model, optimizer = accelerator.prepare(*build(accelerated=accelerated and not after_prepare))
-        if accelerated and after_prepare:
-            optimizer = sgt.accelerate(model, optimizer)
-        for ids in BATCHES:
-            with accelerator.accumulate(model):
-                accelerator.backward(model(ids))
-                if accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
-                optimizer.step()
-                optimizer.zero_grad()
-        results.append(accelerator.get_state_dict(model))
+    for way in "stock", tested_way:
+        with enabled_if(way == "enable"):
+            accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+            model, optimizer = accelerator.prepare(*build(accelerated=way == "before prepare"))
+            if way == "after prepare":
+                optimizer = sgt.accelerate(model, optimizer)
+            for ids in BATCHES:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(ids))
+                    if accelerator.sync_gradients:
+                        accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                    optimizer.step()
+                    optimizer.zero_grad()
+            report = sgt.report(model)
+            results.append(accelerator.get_state_dict(model))
     assert_close(*results, rtol=1e-5, atol=1e-6)
-    assert_sparse(sgt.report(model))
+    assert_sparse(report)
 
 
 def test_trainer(tmp_path):
