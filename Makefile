@@ -9,8 +9,12 @@ LINTERS := ruff mypy cython-lint import-linter pandas-stubs types-tqdm
 TORCH := torch==2.13.0
 MKDOCS := mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.11 numpy ruff
 FRAMEWORKS := lightning accelerate transformers
+MODEL_LIBRARIES := pykeen==1.11.1 deepctr-torch==0.3.0
+# RecBole asks for old releases and for Ray, so it comes without its requirements. Its models need only these.
+RECBOLE := recbole==1.2.1
+RECBOLE_NEEDS := colorlog==6.12.0 faiss-cpu==1.16.1 tensorboard==2.22.0 texttable==1.7.7
 
-.PHONY: demo test test-all test-newest lint docs sanitize fuzz installs bench bench-quick clean
+.PHONY: demo test test-all test-models test-newest lint docs sanitize fuzz installs bench bench-quick clean
 .SECONDARY:
 
 demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
@@ -19,8 +23,11 @@ demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
 test: $(VENV)/extra-test  ## The tests; those of the drop-ins are skipped without PyTorch
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-all: $(VENV)/with-frameworks  ## The tests with PyTorch; a skipped drop-in test fails the run
+test-all: $(VENV)/with-frameworks $(VENV)/with-recbole  ## The tests with PyTorch; a skipped drop-in test fails the run
 	$(MAKE) test ARGS="--require-torch $(ARGS)"
+
+test-models: $(VENV)/extra-test $(VENV)/with-frameworks $(VENV)/with-recbole  ## Every model of RecBole, PyKEEN and DeepCTR, with enable and without
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.torch.frameworks $(ARGS)
 
 test-newest:  ## The tests on the newest PyTorch, NumPy and SciPy, in an environment of its own
 	PYTHON="$(PYTHON)" VENV="$(VENV)" FRAMEWORKS="$(FRAMEWORKS)" .ci/newest $(ARGS)
@@ -66,7 +73,8 @@ $(VENV)/extra-%: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/with-torch: PACKAGES = $(TORCH)
-$(VENV)/with-frameworks: PACKAGES = $(TORCH) $(FRAMEWORKS)
+$(VENV)/with-frameworks: PACKAGES = $(TORCH) $(FRAMEWORKS) $(MODEL_LIBRARIES) $(RECBOLE_NEEDS)
+$(VENV)/with-recbole: PACKAGES = --no-deps $(RECBOLE)
 $(VENV)/with-linters: PACKAGES = $(LINTERS)
 $(VENV)/with-mkdocs: PACKAGES = $(MKDOCS)
 $(VENV)/with-builders: PACKAGES = "setuptools>=77" "Cython>=3.1"
