@@ -2,6 +2,8 @@
 
 suites:
   pytorch      stock PyTorch models with and without sgt.accelerate
+  frameworks   jobs in RecBole, PyKEEN, DeepCTR, TorchRec and PyG under the launcher
+               (all but frameworks/sizes need --data)
   deferred     BPR in NumPy with deferred, lazy and swept updates
   users        the same with fewer and more users
   curve        their losses on Gowalla (needs --data)
@@ -64,6 +66,7 @@ QUICK_SELECTION = (
         "training",
         "small/sgd",
     ),
+    *("deepctr-deepfm", "pyg-transe", "sizes/30000"),
     *("steps/sgd", "steps/bag-zipf", "bag-ragged", "bag-int32/adagrad", "bag-width10/adagrad"),
     *("keyed", "sweeps/dtype", "sweeps/threads", "ops", "allreduce/zipf"),
     *("traffic/zipf/2", "checkpoints", "memory", "ranking", "quality/mf", "reading"),

@@ -7,8 +7,9 @@ from typing import Any
 
 from bench.workloads import CRITEO_ROWS, OPTIMIZERS, ZIPF, Workload
 from bench.workloads.checkpoints import Checkpoint
+from bench.workloads.frameworks import ReluScript, Script, SizedScript
 from bench.workloads.keyed import Keyed, KeyStream
-from bench.workloads.loops import Bpr, Curve, History, ManyTables, NextItem
+from bench.workloads.loops import Bpr, Curve, History, ManyTables, NextItem, OneTable
 from bench.workloads.models import MODELS
 from bench.workloads.ops import Allreduce, Coalesce, Segment
 from bench.workloads.recommenders import Quality, Ranking, Reading
@@ -50,6 +51,26 @@ _BPR = {
     "momentum": Bpr((1_000_000, 200_000), 1000, "SGD", {"lr": 1, "momentum": 0.9, "weight_decay": 1e-4}),
 }
 _COUPLED = replace(_BPR["adam"], settings={"weight_decay": 1e-6})
+JOB_SIZES = (30_000, 200_000, 1_000_000, 3_000_000, 10_000_000)
+_SCRIPTS = {
+    "five": (
+        Script("recbole", "BPR"),
+        Script("pykeen", "TransE"),
+        Script("pykeen", "RotatE"),
+        ReluScript("deepctr", "DeepFM"),
+        ReluScript("torchrec", "DLRM"),
+    ),
+    "further": (
+        ReluScript("recbole", "NeuMF"),
+        Script("recbole", "LightGCN", steps=20),
+        Script("recbole", "GRU4Rec", steps=10),
+        Script("pykeen", "DistMult"),
+        Script("pykeen", "ComplEx"),
+        ReluScript("deepctr", "DCN"),
+        ReluScript("deepctr", "xDeepFM"),
+        Script("pyg", "TransE"),
+    ),
+}
 
 
 def _loops() -> Iterator[Case]:
@@ -66,6 +87,10 @@ def _loops() -> Iterator[Case]:
     for optimizer, lr in (("SGD", 0.1), ("Adagrad", 1e-3)):
         sparse = replace(dlrm, steps=150, optimizer=optimizer, settings={"lr": lr}, is_sparse=True)
         yield Case(f"pytorch/sparse-{optimizer.lower()}", sparse, (*one_line, "drop-in"))
+    one_table = OneTable((100_000,), 5000, width=32)
+    yield Case("pytorch/one-table-adam", one_table, one_line)
+    plain_sgd = replace(one_table, optimizer="SGD", settings={"lr": 0.1}, is_sparse=True)
+    yield Case("pytorch/one-table-sgd", plain_sgd, (*one_line, "drop-in"))
 
     for name, bpr in (_BPR | {"coupled": _COUPLED}).items():
         yield Case(f"deferred/{name}", bpr, ("ours", "lazy", "swept", "pytorch"))
@@ -73,6 +98,15 @@ def _loops() -> Iterator[Case]:
         for name, bpr in _BPR.items():
             yield Case(f"users/{users}/{name}", replace(bpr, rows=(users, 200_000)), ("ours", "lazy"))
     yield Case("curve/gowalla", Curve(), ("swept", "ours", "lazy"))
+
+
+def _frameworks() -> Iterator[Case]:
+    engines = ("as-written", "fused-adam", "launcher")
+    for group, scripts in _SCRIPTS.items():
+        for script in scripts:
+            yield Case(f"frameworks/{group}/{script.framework}-{script.model.lower()}", script, engines)
+    for rows in JOB_SIZES:
+        yield Case(f"frameworks/sizes/{rows}", SizedScript("torchrec", "DLRM", rows=rows), engines[1:])
 
 
 def _steps() -> Iterator[Case]:
@@ -176,7 +210,8 @@ def matches(name: str, term: str) -> bool:
 
 def select(terms: Sequence[str], cores: int) -> list[Case]:
     """The cases that match any of `terms`, or all of them if there are no terms."""
-    cases = [*_loops(), *_training(), *_steps(), *_sweeps(cores), *_operations(), *_recommenders()]
+    cases = [*_loops(), *_frameworks(), *_training(), *_steps(), *_sweeps(cores)]
+    cases += [*_operations(), *_recommenders()]
     for term in terms:
         if not any(matches(case.name, term) for case in cases):
             raise ValueError(f"no case matches {term!r}; --list shows the names")

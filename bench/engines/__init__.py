@@ -37,12 +37,22 @@ class Engine:
     @property
     def python(self) -> Path:
         """The interpreter that runs the engine."""
-        return Path(sys.prefix, "peers", self.venv, "bin", "python") if self.venv else Path(sys.executable)
+        return python_of(self.venv) if self.venv else Path(sys.executable)
+
+
+def python_of(venv: str) -> Path:
+    """The interpreter of a peer's own environment."""
+    return Path(sys.prefix, "peers", venv, "bin", "python")
 
 
 def _in_pytorch(module: str, role: Any, *needs: str, **fields: Any) -> Engine:
     environment = {"THP_MEM_ALLOC_ENABLE": "1"}
-    return Engine(module, role, ("torch", *needs), environment=environment, tuned_malloc=True, **fields)
+    return Engine(module, role, (*needs, "torch"), environment=environment, tuned_malloc=True, **fields)
+
+
+def _in_frameworks(role: Any, **options: bool) -> Engine:
+    needs = "recbole", "pykeen", "deepctr_torch", "torchrec", "torch_geometric"
+    return _in_pytorch("frameworks", role, *needs, options=options, venv="frameworks")
 
 
 def _in_own_venv(name: str, package: str | None = None) -> Engine:
@@ -59,6 +69,9 @@ ENGINES = {
     "accelerate": _in_pytorch("drop_in", "ours", options={"accelerate": True}),
     "drop-in": _in_pytorch("drop_in", "ours"),
     "drop-in-lazy": _in_pytorch("drop_in", "ours", options={"lazy": True}),
+    "launcher": _in_frameworks("ours", launcher=True),
+    "as-written": _in_frameworks("peer"),
+    "fused-adam": _in_frameworks("peer", fused=True),
     "pytorch": _in_pytorch("pytorch", "peer"),
     "fbgemm": _in_pytorch("fbgemm", "peer", "fbgemm_gpu"),
     "gloo": _in_pytorch("gloo", "peer", launcher="processes"),

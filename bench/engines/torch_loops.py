@@ -32,6 +32,15 @@ class _Bpr(_Tables):
         return loss
 
 
+class _OneTable(_Tables):
+    def __init__(self, work: Any, sparse: bool) -> None:
+        super().__init__(work, sparse)
+        self.direction = torch.randn(work.size * work.width)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.tables[0](ids).view(-1) @ self.direction
+
+
 class _NextItem(_Tables):
     def __init__(self, work: Any, sparse: bool) -> None:
         super().__init__(work, sparse)
@@ -60,7 +69,12 @@ class _ManyTables(_Tables):
         return F.binary_cross_entropy_with_logits(self.top(torch.cat([dense, dots], 1)), clicks)
 
 
-_MODELS = {loops.Bpr: _Bpr, loops.NextItem: _NextItem, loops.ManyTables: _ManyTables}
+_MODELS = {
+    loops.Bpr: _Bpr,
+    loops.OneTable: _OneTable,
+    loops.NextItem: _NextItem,
+    loops.ManyTables: _ManyTables,
+}
 
 
 def model_of(work: loops.Loop, sparse: bool = False) -> Any:

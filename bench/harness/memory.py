@@ -11,6 +11,8 @@ import numpy as np
 _LIBC = ctypes.CDLL(None)
 _MEASURABLE = hasattr(_LIBC, "malloc_trim") and Path("/proc/self/clear_refs").exists()
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# In its environment, these do for a new program what `keep_freed_memory` does for this one.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def _proc_bytes(file: str, field: str) -> int:

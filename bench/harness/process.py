@@ -37,7 +37,7 @@ def _commands(name: str, ranks: int, address: Path, checkout: Path) -> list[list
     engine = engine_named(name)
     # A failed install leaves an environment in which the worker could not even start.
     if engine.venv and not any(engine.python.parents[1].glob(f"lib/*/site-packages/{engine.needs[0]}")):
-        raise EngineError("missing", f"it is not installed; run `python -m bench.setup {name}`")
+        raise EngineError("missing", f"it is not installed; run `python -m bench.setup {engine.venv}`")
     command = [str(engine.python), "-m", "bench.harness.worker", name, str(address), str(checkout)]
     if engine.launcher != "mpi":
         return [command] * ranks

@@ -139,7 +139,7 @@ class JobRuns:
 
     def plan(self) -> Plan:
         """The job knows how often it runs."""
-        return Plan(self.job.runs)
+        return Plan(self.job.runs, is_one_run=self.job.is_one_run)
 
     def round(self, number: int, plan: Plan) -> Report:
         """Run it."""

@@ -63,11 +63,15 @@ class Report:
 
 @dataclass
 class Job:
-    """A workload that takes its own figures, such as quality, bytes or memory, in each of a few `runs`."""
+    """A workload that takes its own figures, such as quality, bytes or memory, in each of a few `runs`.
+
+    With `is_one_run` they are equal parts of one run.
+    """
 
     run: Callable[[int], Report]
     runs: int = 1
     close: Callable[[], object] = lambda: None
+    is_one_run: bool = False
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

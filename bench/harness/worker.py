@@ -34,6 +34,8 @@ class _Session:
         task = getattr(self.module, workload.task, None)
         if task is None or not self.engine.options.keys() <= inspect.signature(task).parameters.keys():
             raise Unsupported(f"no {workload.task}")
+        if self.engine.tuned_malloc and not settings.default_malloc:
+            os.environ.update(memory.KEEP_FREED_MEMORY)  # For the programs that the engine starts.
         batches = workload.batches(rank)
         built = task(workload, batches, **self.engine.options)
         self.schedule: JobRuns | LongRun | Steady

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
+from bench.cases import JOB_SIZES
 from bench.harness.results import CaseResult, Results
 from bench.report import figures, text
 from bench.workloads import OPTIMIZERS
@@ -38,8 +39,24 @@ LABELS = {
     "pytorch/too-small": "tables too small to gain",
     "pytorch/tied": "a table tied to the output layer",
     "pytorch/penalized": "a penalty on whole tables",
-    "pytorch/sparse-sgd": "plain SGD",
-    "pytorch/sparse-adagrad": "Adagrad",
+    "pytorch/sparse-sgd": "that DLRM, plain SGD",
+    "pytorch/sparse-adagrad": "that DLRM, Adagrad",
+    "pytorch/one-table-adam": "256 ids into one table of 100,000 rows of 32, Adam",
+    "pytorch/one-table-sgd": "256 ids into one table, plain SGD",
+    "frameworks/five/recbole-bpr": "RecBole, BPR",
+    "frameworks/five/pykeen-transe": "PyKEEN, TransE, which renormalises every row",
+    "frameworks/five/pykeen-rotate": "PyKEEN, RotatE",
+    "frameworks/five/deepctr-deepfm": "DeepCTR, DeepFM, which penalises whole tables",
+    "frameworks/five/torchrec-dlrm": "TorchRec, DLRM",
+    "frameworks/further/recbole-neumf": "RecBole, NeuMF",
+    "frameworks/further/recbole-lightgcn": "RecBole, LightGCN, which propagates over the whole graph",
+    "frameworks/further/recbole-gru4rec": "RecBole, GRU4Rec, with a softmax over all items",
+    "frameworks/further/pykeen-distmult": "PyKEEN, DistMult, which renormalises every row",
+    "frameworks/further/pykeen-complex": "PyKEEN, ComplEx",
+    "frameworks/further/deepctr-dcn": "DeepCTR, DCN, which penalises whole tables",
+    "frameworks/further/deepctr-xdeepfm": "DeepCTR, xDeepFM, which does too",
+    "frameworks/further/pyg-transe": "PyTorch Geometric, TransE",
+    **{f"frameworks/sizes/{rows}": f"{rows:,}" for rows in JOB_SIZES},
     "keyed/zipf": "2,000,000 keys present, Zipf",
     "keyed/uniform": "the same, uniform",
     "keyed/new": "every key new, from none to 2,000,000",
@@ -87,6 +104,11 @@ def _figure(engine: str, name: str) -> Column:
         return show(case[engine].value(name)) + ends or case[engine].status
 
     return column
+
+
+def _sparse_tables(case: CaseResult) -> str:
+    sparse, seen = (_figure("launcher", name)(case) for name in ("sparse tables", "tables"))
+    return f"{sparse} of {seen}" if case["launcher"].figures else ""
 
 
 def _received(algorithm: str) -> Column:
@@ -162,21 +184,31 @@ def _ranking(results: Results) -> Iterator[Sequence[str]]:
 
 
 _ONE_LINE = {"`accelerate`": _time("accelerate"), "speed-up": _speedup("accelerate")}
+_LAUNCHER = {
+    "`fused=True`": _time("fused-adam"),
+    "the launcher": _time("launcher"),
+    "over `fused=True`": _speedup("launcher", "fused-adam"),
+    "sparse tables": _sparse_tables,
+}
+_JOBS = {"as written": _time("as-written"), **_LAUNCHER}
 _RIVALS = {"ours": _time("ours"), "drop-ins": _time("drop-in"), "PyTorch": _time("pytorch")}
 _TRAFFIC = {algorithm: _received(algorithm) for algorithm in ALGORITHMS}
 TABLES: dict[str, Callable[[Results], Rows]] = {
     "accelerate": Table(
-        "pytorch/bpr-*,dlrm-adam,least,too-small,tied,penalized",
+        "pytorch/bpr-*,dlrm-adam,least,too-small,tied,penalized,one-table-adam",
         ("model",),
         {"`fused=True`": _time("pytorch"), **_ONE_LINE}
         | {"`sgt.optim`, deferred": _time("drop-in"), "`sgt.optim`, lazy": _time("drop-in-lazy")},
     ),
     "sparse-layers": Table(
-        "pytorch/sparse-*",
-        ("optimizer",),
+        "pytorch/sparse-*,one-table-sgd",
+        ("model",),
         {"`sparse=True`": _time("pytorch"), **_ONE_LINE}
         | {"`convert`": _time("drop-in"), "its speed-up": _speedup("drop-in")},
     ),
+    "jobs": Table("frameworks/five", ("job",), _JOBS),
+    "further-jobs": Table("frameworks/further", ("job",), _JOBS),
+    "job-sizes": Table("frameworks/sizes", ("rows of the largest tables",), _LAUNCHER),
     "models": Table(
         "models",
         ("model",),

@@ -37,6 +37,8 @@ def quantity(figure: str, value: float | None) -> str:
         return ""
     if figure.endswith("seconds"):
         return duration(value)
+    if figure.endswith("tables"):
+        return f"{value:.0f}"
     if figure.endswith("bytes"):
         return f"{_digits(value / 1e6) if value >= 1e6 else round(value / 1e6, 1)} MB"
     return f"{value:.3f}" if abs(value) < 10 else _digits(value)

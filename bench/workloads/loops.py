@@ -73,6 +73,15 @@ class Bpr(Loop):
         return [random_ids(rng, rows, 2048, skew) for rows, skew in ((users, 0.7), (items, ZIPF), (items, 0))]
 
 
+class OneTable(Loop):
+    """A lookup of 256 ids and a dot product: so little work that the step's fixed cost is most of it."""
+
+    size: ClassVar[int] = 256
+
+    def batch(self, rng: np.random.Generator) -> list[np.ndarray]:
+        return [random_ids(rng, self.rows[0], self.size, ZIPF)]
+
+
 class NextItem(Loop):
     """A softmax over all items, whose output layer is tied to the table."""
 
