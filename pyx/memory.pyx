@@ -154,6 +154,14 @@ def new_array(shape, cnp.dtype dtype, bint zeroed):
     return allocate(len(shape), sizes, dtype, zeroed)
 
 
+def array_at(uintptr_t address, cnp.npy_intp length, cnp.dtype dtype):
+    """A vector over memory that the caller keeps alive."""
+    Py_INCREF(dtype)
+    return PyArray_NewFromDescr(
+        cnp.ndarray, dtype, 1, &length, NULL, <void*>address, cnp.NPY_ARRAY_CARRAY, NULL
+    )
+
+
 cdef cnp.ndarray reserve(Scratch* scratch, int threads, int buffers, int64_t width):
     """Point `scratch` at new memory, which lives as long as the array that is returned."""
     cdef cnp.npy_intp shape[3]

@@ -2,7 +2,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from rowtensor._kernels.conversion cimport read_rows, write_rows
 from rowtensor._kernels.formats cimport FLOAT64
@@ -10,14 +10,14 @@ from rowtensor._kernels.formulas cimport (
     DECAY, MAX_SETTINGS, MAX_STATES, ROW_WISE_ADAGRAD, Block, Formula, Span, apply_formula,
 )
 from rowtensor._kernels.groups cimport Groups, Runs, split_groups, task_groups
-from rowtensor._kernels.memory cimport BYTE, Scratch, buffer_of, new_vector, reserve
+from rowtensor._kernels.memory cimport BYTE, DOUBLE, Scratch, buffer_of, doubles_of, new_vector, reserve
 from rowtensor._kernels.rows cimport (
-    MOST_BLOCK_ROWS, RUN_ELEMENTS, Rows, computed_bytes, prefetch_heads, prefetch_row, rows_of,
+    MOST_BLOCK_ROWS, RUN_ELEMENTS, Rows, computed_bytes, prefetch_heads, prefetch_row, row_at, rows_of,
     rows_per_block,
 )
 from rowtensor._kernels.rules cimport formula_of, read_settings
 from rowtensor._kernels.search cimport count_at_most
-from rowtensor._kernels.simd cimport doubles, fill, floats
+from rowtensor._kernels.simd cimport dot_rows, doubles, fill, floats
 from rowtensor._kernels.sums cimport Sums, prepare_sums, sum_chunks, sum_some_groups
 from rowtensor._kernels.tasks cimport TASK_ELEMENTS, Split, run, split_into, task_fn, task_range
 
@@ -39,6 +39,8 @@ cdef struct UpdateJob:
     bint direct   # the formula can work in place on all the arrays
     bint maximizes, rounds_stochastically
     uint64_t rounding_key
+    char* before     # if set, a sweep copies the table here as it was
+    double* squares  # and each task leaves the sum of its new weights' squares here
 
 
 cdef struct Updater:
@@ -131,6 +133,8 @@ cdef void all_rows_task(void* context, int64_t task, int slot) noexcept nogil:
     start_task(&updater, job, slot)
     memset(zeros, 0, job.run * computed_bytes(&job.table))
     row, stop = task_range(&job.split, task)
+    cdef int64_t size = job.table.row_bytes
+    cdef double squares = 0
     cdef int64_t count, listed, group = count_at_most(runs.rows, runs.count, row - 1)
     while row < stop:
         listed = min(runs.rows[group], stop) if group < runs.count else stop
@@ -138,8 +142,15 @@ cdef void all_rows_task(void* context, int64_t task, int slot) noexcept nogil:
         if row == listed:
             sum_some_groups(&job.sums, group, 1, gradient)
             group += 1
+        weights = row_at(&job.table, row)
+        if job.before:
+            memcpy(job.before + row * size, weights, count * size)
         update_rows(&updater, row, count, gradient if row == listed else zeros)
+        if job.before:
+            squares += dot_rows(weights, weights, count * job.table.width, job.table.format)
         row += count
+    if job.before:
+        job.squares[task] = squares
 
 
 cdef void dense_task(void* context, int64_t task, int slot) noexcept nogil:
@@ -203,6 +214,20 @@ cdef class Update:
             job.sums.ahead = job.sums.ahead * 5 // 8  # the table's prefetches use the same queue
             job.split = split_groups(&groups.runs, width)
         self.memory = reserve(&job.scratch, job.split.threads, STATE_BUFFER + job.states, job.run * width)
+
+    def record(self, cnp.ndarray before not None):
+        """Have a sweep copy the table into `before`. The result gets parts of its new squared norm."""
+        cdef UpdateJob* job = &self.job
+        cdef Rows copy = rows_of(before)
+        if not (
+            self.task == all_rows_task and job.table.direct and job.table.contiguous and copy.contiguous
+            and (copy.count, copy.width, copy.format) == (job.table.count, job.table.width, job.table.format)
+        ):
+            raise ValueError("only a sweep of a contiguous table can be recorded, into an array like it")
+        squares = new_vector(job.split.tasks if job.table.width else 0, DOUBLE)
+        job.before, job.squares = copy.data, doubles_of(squares)
+        self.operands += before, squares
+        return squares
 
     cdef int detach_source(self) except -1:
         self.source = self.source.copy()

@@ -32,8 +32,8 @@ from ._base.checks import arguments_of
 from ._table.step import Step
 from ._table.store import RowState
 
-# Plain SGD without grouping the rows: for PyTorch's CPU back end.
-from ._kernels import short_addition
+# Plain SGD without grouping the rows, and a view that costs next to nothing: for PyTorch's CPU back end.
+from ._kernels import array_at, short_addition
 
 # Making a write whole, against other threads and Ctrl-C: for steps, loads and admissions.
 from ._kernels import locked, uninterrupted

@@ -44,7 +44,7 @@ from .least_squares import solve_rows
 from .locks import locked
 from .lookups import gather, row_dots
 from .maxima import max_bags
-from .memory import new_array
+from .memory import array_at, new_array
 from .operands import check_update, rounding_key
 from .products import careful_products
 from .rows import is_packed

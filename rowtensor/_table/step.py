@@ -80,6 +80,17 @@ class Step:
             self._deferrals.append((store, store.backlog or Backlog(table, rule, state), rule, rows, key))
         self._written.append((store, state))
 
+    def add_flat(self, rule: Rule, table: np.ndarray, gradient: np.ndarray, *state: np.ndarray) -> None:
+        """Prepare a dense update without a store. The caller has checked that the vectors are all alike."""
+        self._updates.append(Update(rule, table, state, None, gradient, 1, False, None))
+
+    def record_last(self, before: np.ndarray) -> np.ndarray:
+        """Have the last update, a sweep, copy its table into `before`.
+
+        Once it is applied, the numbers in the result add up to the table's squared norm.
+        """
+        return self._updates[-1].record(before)
+
     def apply(self) -> None:
         if self._scattered:
             with scattered_access(*self._scattered):

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _namesakes
+from . import _namesakes, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
 from ._backend import backends
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
 from ._places import Place
-from ._table.guard import GuardedParameter
 from ._table.owner import MANY_ROWS, guard_table, table_of
+from ._table.parameter import GuardedParameter
 from ._table.scripting import settle_when_scripted
 
 _ONE_PASS_FACTOR = 4  # a table must be this much larger to gain on an update that is one pass over it

@@ -17,7 +17,7 @@ from ._gradient.coo import coo_tensor
 from ._internals import has_gradient_hooks
 from ._layers import Embedding, EmbeddingBag
 from ._lookup.arguments import BAG_FREQUENCY_FAULT
-from ._table.guard import GuardedParameter
+from ._table.parameter import GuardedParameter
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Embedding: Embedding,

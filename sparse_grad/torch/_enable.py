@@ -13,8 +13,9 @@ from ._internals import before_compiling, uncompiled, watch_all_optimizers, with
 from ._places import find_places
 from ._report import seen_tables
 from ._stock_step import StockStep, take_over
-from ._table.guard import Guarded, GuardedParameter, owner_of
+from ._table.guard import Guarded, owner_of
 from ._table.owner import MANY_ROWS, Table, unguard
+from ._table.parameter import GuardedParameter
 from ._update import parameter_name
 from .optim._base import KernelOptimizer
 

@@ -32,7 +32,7 @@ def has_global_hooks() -> bool:
 
 
 def watch_all_optimizers(hook: Callable[..., None]) -> Callable[[], None]:
-    """Run an `uncompiled` hook before each step, until the result is called. Our own optimizers may skip it."""
+    """Run an `uncompiled` hook before each step, until the result is called. Our optimizers may skip it."""
     handle = _optimizer_module.register_optimizer_step_pre_hook(hook)
     _own_global_hooks.append(handle)
 
@@ -73,11 +73,13 @@ def uncompiled(function: F) -> F:
 _frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
 
 
+def may_be_compiling() -> bool:
+    return torch.compiler.is_compiling() or _frame_callback() is not None
+
+
 def call_uncompiled(function: Callable[..., T], *args: Any) -> T:
     """Call `function` as `uncompiled`, if there may be a compiler. That costs as much as a small update."""
-    if torch.compiler.is_compiling() or _frame_callback() is not None:
-        return _call(function, *args)
-    return function(*args)
+    return _call(function, *args) if may_be_compiling() else function(*args)
 
 
 @uncompiled
@@ -115,6 +117,11 @@ def _refuses_our_functions() -> bool:
 is_in_func_transform: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", _refuses_our_functions
 )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or a trace needs to see PyTorch's own operators."""
+    return is_in_func_transform() or is_tracing()
 
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -163,15 +170,17 @@ def give_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
         accumulator = torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
     if tensor_users(tensor) > 1 + (accumulator is not None):
         return False
-    kept = {name: getattr(tensor, name, None) for name in ("grad_dtype", "grad", *_HOOKS)}
-    kept = {name: value for name, value in kept.items() if value is not None}
+    kept = {name: value for name in ("grad", *_HOOKS) if (value := getattr(tensor, name, None)) is not None}
+    if (
+        getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
+    ):  # Once set, it no longer follows a cast.
+        kept = {"grad_dtype": tensor.grad_dtype} | kept
     other = torch.Tensor._make_subclass(kind, tensor.detach(), tensor.requires_grad)
     with uninterrupted:
         for name in kept.keys() & _HOOKS:
             setattr(tensor, name, OrderedDict())
         tensor.grad = None
-        tensor.__class__, other.__class__ = kind, type(tensor)
-        torch._C._swap_tensor_impl(tensor, other)
+        swap(tensor, other)
         with unguarded():
             for name, value in kept.items():
                 setattr(tensor, name, value)
@@ -179,6 +188,18 @@ def give_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
         if accumulator is not None:
             accumulator.register_prehook(functools.partial(_pass_on, tensor))
     return True
+
+
+def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange all that two Python objects stand for, and their classes, but not their attributes."""
+    with uninterrupted:
+        tensor.__class__, other.__class__ = type(other), type(tensor)
+        torch._C._swap_tensor_impl(tensor, other)
+
+
+def reporting_alias(kind: Any, tensor: torch.Tensor) -> Any:
+    """An instance of `kind` over the same memory, whose `__torch_dispatch__` is asked even for its sizes."""
+    return torch.Tensor._make_subclass(kind, tensor, dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
 
 
 def _pass_on(tensor: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tuple[None]:

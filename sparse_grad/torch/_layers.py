@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from ._backend import HALF_DTYPES, TABLE_DTYPES, backend_for, backends
 from ._internals import call_uncompiled, is_in_func_transform, is_tracing, without_torch_function
 from ._lookup.arguments import Options, bag, check_device, lookup
-from ._table.guard import GuardedParameter
 from ._table.owner import table_of
+from ._table.parameter import GuardedParameter
 from ._table.scripting import settled
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)

@@ -1,4 +1,4 @@
-"""The step of a stock optimizer, with its tables' updates taken over by the engine."""
+"""The step of a stock optimizer, with its updates taken over by the engine."""
 
 import weakref
 from collections import Counter
@@ -6,20 +6,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._backend import backends
-from ._gradient.dense_face import RowGradient, listed_rows
-from ._internals import run_first, step_hooks, uncompiled, without_torch_function
+from ._gradient.dense_face import RowGradient, sparse_content
+from ._internals import is_capturing, run_first, step_hooks, uncompiled, without_torch_function
 from ._namesakes import Namesake, namesake_of
-from ._table.guard import GuardedParameter, owner_of
+from ._table.guard import Guarded, owner_of
 from ._table.owner import Table, guard_table, table_of, unguard
-from ._update import update_parameters
+from ._table.parameter import GuardedParameter
+from ._update import Group, update_parameters
 
 _PATIENCE, _RESTING_STEPS = 16, 64
-_LISTED_TWICE = "an optimizer that lists it more than once"
-_NOT_ORDINARY = "a differentiable or capturable step"
+_FULL_PRECISION = (torch.float32, torch.float64)
 
 
 def take_over(optimizer: Optimizer) -> "StockStep | None":
@@ -33,16 +34,17 @@ def take_over(optimizer: Optimizer) -> "StockStep | None":
 
 
 class StockStep:
-    """Update the tables whose gradients list rows, and hide those gradients from the stock step.
+    """Update what the engine is quicker at, and hide those gradients from the stock step.
 
-    Hooks run however `step` was wrapped or captured. The update is part of the step's
-    closure, so it comes after the user's closure and all pre-hooks.
+    That is the tables whose gradients list rows, and, unless the stock step is fused, all ordinary dense
+    parameters. Hooks run however `step` was wrapped or captured. The update is part of the step's closure, so
+    it comes after the user's closure and all pre-hooks.
     """
 
     def __init__(self, optimizer: Optimizer, namesake: Namesake) -> None:
         self.is_permanent = False  # `accelerate` has asked for it, so it outlasts `enable`
         self._optimizer, self._namesake = weakref.ref(optimizer), namesake
-        self._hidden: list[tuple[GuardedParameter, RowGradient]] = []
+        self._hidden: list[tuple[Tensor, Tensor]] = []
         self._resting: list[tuple[Tensor, int]] = []  # with the number of the step after which each wakes
         self._steps = 0
         self._handles = [
@@ -74,53 +76,91 @@ class StockStep:
 
     @uncompiled
     def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        with without_torch_function():
-            for table, gradient in self._hidden:
-                table.grad = gradient
+        for parameter, gradient in self._hidden:
+            parameter.grad = gradient
         self._hidden = []
 
     def _update(self, optimizer: Optimizer) -> None:
-        groups, taken, dense = [], [], []
-        listings = Counter(id(table) for group in optimizer.param_groups for table in group["params"])
-        for group in optimizer.param_groups:
-            is_ordinary = not (group.get("differentiable") or group.get("capturable"))
-            tables = []
-            for table in group["params"]:
-                if type(table) is GuardedParameter and (gradient := table.grad) is not None:
-                    if type(gradient) is not RowGradient or not listed_rows(gradient):
-                        dense.append(table)
-                    elif is_ordinary and listings[id(table)] == 1:
-                        tables.append(table)
-                        taken.append((table, gradient))
-                    else:
-                        gradient.content.dense(_LISTED_TWICE if is_ordinary else _NOT_ORDINARY)
-                        dense.append(table)
-            if tables:
-                options = {key: value for key, value in group.items() if key != "param_names"}
-                groups.append(options | {"params": tables})
-
         # GradScaler leaves it to a fused optimizer to unscale the gradients, or to skip the step.
         scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        groups, taken, dense_tables = self._share_out(optimizer, found_inf is None and not is_capturing())
+        for table in dense_tables:
+            table_of(table).log.note_dense_step(table)
         if taken and not found_inf:
             if scale is not None:
                 for _, gradient in taken:
                     gradient.div_(scale)
             update_parameters(optimizer, self._namesake, groups)
-        for table in (*dense, *(table for table, _ in taken)):
-            table_of(table).log.note_step(table)
-        self._rest(dense)
+        self._rest(dense_tables)
         self._hidden = taken
-        for table, _ in taken:
-            table.grad = None
+        for parameter, _ in taken:
+            parameter.grad = None
 
-    def _rest(self, dense: list[GuardedParameter]) -> None:
+    def _share_out(
+        self, optimizer: Optimizer, may_take_dense: bool
+    ) -> tuple[list[Group], list[tuple[Tensor, Tensor]], list[Tensor]]:
+        """The engine's part of the groups, its gradients, and the tables whose gradients are dense."""
+        groups, taken, dense_tables, repeated = [], [], [], _repeated(optimizer)
+        for group in optimizer.param_groups:
+            is_ordinary = not (group.get("differentiable") or group.get("capturable"))
+            takes_dense, parameters = may_take_dense and not group.get("fused"), []
+            for parameter in group["params"]:
+                is_table = type(parameter) is GuardedParameter
+                if not (is_table or takes_dense) or (gradient := parameter.grad) is None:
+                    continue
+                if not is_ordinary:
+                    obstacle = "a differentiable or capturable step"
+                elif id(parameter) in repeated:
+                    obstacle = "an optimizer that lists it more than once"
+                else:
+                    obstacle = _obstacle(parameter, gradient, optimizer.state.get(parameter))
+                content = sparse_content(gradient) if is_table else None
+                if content and obstacle:
+                    content.dense(obstacle)
+                if is_table and (obstacle or not content):
+                    dense_tables.append(parameter)
+                if not obstacle and (content or takes_dense):
+                    parameters.append(parameter)
+                    taken.append((parameter, gradient))
+            if parameters:
+                groups.append(group | {"params": parameters})
+                groups[-1].pop("param_names", None)
+        return groups, taken, dense_tables
+
+    def _rest(self, dense_tables: list[Tensor]) -> None:
         """A table that is always used whole only pays for its guard. Drop that, and look again later."""
         self._steps += 1
         while self._resting and self._resting[0][1] <= self._steps:
             table, _ = self._resting.pop(0)
             if not guard_table(table):
                 self._resting.append((table, self._steps + _RESTING_STEPS))
-        for table in dense:
-            if table_of(table).log.whole_steps >= _PATIENCE and unguard(table):
-                table_of(table).log.is_resting = True
+        for table in dense_tables:
+            if (log := table_of(table).log).whole_steps >= _PATIENCE and unguard(table):
+                log.is_resting = True
                 self._resting.append((table, self._steps + _RESTING_STEPS))
+
+
+def _repeated(optimizer: Optimizer) -> set[int]:
+    listed = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    if len(set(listed)) == len(listed):
+        return set()
+    return {parameter for parameter, count in Counter(listed).items() if count > 1}
+
+
+def _obstacle(parameter: Tensor, gradient: Tensor, state: dict[str, Any] | None) -> str | None:
+    """Why the stock step must have it. That step has its own rules for mixed types, and its own errors."""
+    dtype, shape = parameter.dtype, parameter.shape
+    if type(parameter) not in (nn.Parameter, GuardedParameter) or backends[parameter.device] is None:
+        return "an optimizer on another device"
+    if dtype not in _FULL_PRECISION or parameter.layout is not torch.strided:
+        return "an optimizer that rounds at every step"
+    if type(gradient) not in (Tensor, RowGradient) or gradient.is_sparse or gradient.dtype is not dtype:
+        return "an optimizer that casts it"
+    if not (gradient.layout is torch.strided and parameter.is_contiguous() and gradient.shape == shape):
+        return "an optimizer, as the table's rows are not contiguous"
+    for key, tensor in state.items() if state else ():
+        if key != "step" and tensor is not None:
+            is_plain = type(tensor) in (Tensor, Guarded) and tensor.layout is torch.strided
+            if not (is_plain and tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous()):
+                return "an optimizer whose state is unlike the table"
+    return None

@@ -9,12 +9,14 @@ from torch.optim import Optimizer
 
 from rowtensor.lowlevel import rules, uninterrupted
 
-from ._backend import Backend, Update, backend_for
+from ._backend import Backend, Rows, Update, backend_for
 from ._gradient.coo import parts_of, rows_of
-from ._gradient.dense_face import dense, listed_rows
+from ._gradient.dense_face import dense, sparse_content
+from ._gradient.penalty import Penalty
 from ._namesakes import Namesake
 from ._table.guard import Guarded, owner_of
-from ._table.owner import guard_table, settle, table_of
+from ._table.owner import guard_table, table_of
+from ._table.parameter import GuardedParameter
 
 Group = dict[str, Any]
 
@@ -25,7 +27,7 @@ def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence
     Everything is checked before the first write, so a step that raises has changed nothing.
     """
     updates: dict[Backend, list[Update]] = {}
-    outcomes = []
+    outcomes, sequels = [], []
     for group_number, group in enumerate(groups):
         check_options(group)
         rule_of_count: dict[int, rules.Rule] = {}
@@ -56,7 +58,9 @@ def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence
             else:
                 _plan_dense(update, gradient, optimizer)
             if update.store is not None:
-                backend = table_of(parameter).backend
+                table = table_of(parameter)
+                backend = table.backend
+                sequels.append((table, update))
             updates.setdefault(backend, []).append(update)
             outcomes.append((parameter, state, count))
 
@@ -64,6 +68,8 @@ def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence
     with uninterrupted:
         for apply in prepared:
             apply()
+        for table, update in sequels:
+            table.end_update(update)
         written: list[Tensor] = []
         for parameter, state, count in outcomes:
             written += parameter, *state.values()
@@ -104,10 +110,15 @@ def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
     """A RowGradient stands for a dense one, so its update may be deferred, but is never lazy."""
     if gradient.layout is not torch.strided:
         raise TypeError(f"the gradient of {update.name} must be dense or sparse COO, got {gradient.layout}")
-    rows = listed_rows(gradient)
-    _find_store(update, optimizer, defers=rows is not None)
-    if update.store is not None and rows is not None:
-        update.gradient = rows
+    content = sparse_content(gradient)
+    if content and content.penalty:
+        if _plan_penalty(update, content.value, content.penalty):
+            return
+        content.dense("a step on a table that had changed since `backward`")
+        content = None
+    _find_store(update, optimizer, defers=content is not None)
+    if update.store is not None and content:
+        update.gradient = content.value
         return
 
     # A back end gets real tensors, with their dimensions in the order of the parameter's memory.
@@ -122,6 +133,22 @@ def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
     update.gradient = gradient
 
 
+def _plan_penalty(update: Update, rows: Rows | Tensor, penalty: Penalty) -> bool:
+    """A multiple of the table's present values is weight decay, for this step. Say whether it is that."""
+    weight, rule = update.weight, update.rule
+    if type(weight) is not GuardedParameter:
+        return False
+    table = table_of(weight)
+    store = table.store_with(weight, update.state)
+    if store is None or penalty.table is not table.loans.live_snapshot():
+        return False
+    decay = rule.decay - penalty.factor if rule.maximize else rule.decay + penalty.factor
+    update.rule = rule._replace(decay=decay, moves_unlisted_rows=True, catch_up="replay")
+    update.store, update.gradient, update.record = store, rows, table.loans.start_record(table.backend)
+    table.log.note_penalized_update(weight)
+    return True
+
+
 def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
     """Send the update through the table's store. Without one, nothing may be owed to what it writes to."""
     if isinstance(weight := update.weight, Guarded):
@@ -130,9 +157,11 @@ def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
         if may_wait:
             update.unlisted = "defer"
         elif update.store is None:
-            table.settle()
-    if update.state and update.store is None:
-        settle(update.state.values())
+            table.catch_up()
+    if update.store is None:
+        for tensor in update.state.values():
+            if isinstance(tensor, Guarded):
+                owner_of(tensor).catch_up()
 
 
 def _view(update: Update, view: Callable[[Tensor], Tensor]) -> None:

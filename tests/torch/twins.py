@@ -21,6 +21,20 @@ class Factors(nn.Module):
         return self.head((users + items) * users).sub(1).square().mean()
 
 
+class Bare(nn.Module):
+    def __init__(self, use, shape=(ROWS, WIDTH)):
+        super().__init__()
+        self.table, self.use = nn.Parameter(torch.randn(shape)), use
+
+    def forward(self, ids):
+        return self.use(self.table, ids).sin().sum()
+
+
+def line_of(function):
+    """As the report names it."""
+    return f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+
+
 def batch(step):
     return torch.randint(ROWS, (6, 2), generator=torch.Generator().manual_seed(step))
 

@@ -92,6 +92,14 @@ class BagsPullback(Pullback, Protocol):
 
 
 @dataclass(slots=True)
+class Record:
+    """What a sweep notes on its way through a contiguous float32 or float64 table."""
+
+    before: Tensor  # like the table; it gets the weights as they were
+    squared_norm: float = 0  # of the weights as they become
+
+
+@dataclass(slots=True)
 class Update:
     """One optimizer step for one parameter.
 
@@ -106,6 +114,7 @@ class Update:
     rule: rules.Rule
     unlisted: Literal["stay", "sweep", "defer"]
     name: str  # of the parameter, for errors
+    record: Record | None = None  # to be filled in, by a sweep with `Rows` and a rule that moves all rows
 
 
 class Backend(Protocol):

@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rowtensor import RowTensor, lowlevel
 from rowtensor.lowlevel import (
@@ -16,6 +16,7 @@ from rowtensor.lowlevel import (
     RowState,
     RowStore,
     Step,
+    array_at,
     checked_ids,
     dtypes,
     from_entries,
@@ -34,9 +35,7 @@ ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
 }
 # Below this many numbers, a dense gradient and update cost less than our calls from Python.
 _LEAST_SIZE = 2**18
-# Up to this many numbers in a dense gradient, preparing a call of our kernels costs more than they save.
-_SMALL_GRADIENT = 2**20
-_LARGEST_FACTOR = torch.finfo(torch.float32).max  # `add_` raises on one that its dtype can't hold
+_FULL_PRECISION = (torch.float32, torch.float64)
 # What `zeros` has allocated, by address. Any other memory that PyTorch borrows may be a file's.
 _own_arrays: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 
@@ -235,75 +234,66 @@ def sum_duplicates(gradients: Sequence[Rows], summed_as: Sequence[torch.dtype]) 
 
 
 def prepare_updates(updates: Sequence[Update]) -> Callable[[], None]:
-    additions = _Additions()
-    others = [update for update in updates if not additions.take(update)]
-    if not others:
-        return additions.apply
-    step = Step()
-    for update in others:
+    step, additions, records = Step(), [], []
+    for update in updates:
+        gradient, record = update.gradient, update.record
+        if not isinstance(gradient, Rows):
+            if update.store is None and (arrays := _flat_arrays(update, gradient)):
+                step.add_flat(update.rule, *arrays)
+                continue
+        elif record is None and (addition := _short_addition(update, gradient)):
+            additions.append(addition)
+            continue
         store: Any = update.store or open_store(update.weight, update.state, False)
-        gradient, lazy, deferred = update.gradient, update.unlisted == "stay", update.unlisted == "defer"
         operand = as_row_tensor(gradient) if isinstance(gradient, Rows) else numpy_view(gradient)
+        lazy, deferred = update.unlisted == "stay", update.unlisted == "defer"
         step.add(
             store.table, update.rule, operand, store.state, lazy=lazy, deferred=deferred, name=update.name
         )
+        if record is not None:
+            records.append((record, step.record_last(numpy_view(record.before))))
 
-    def apply() -> None:
+    def apply(_operands: object = updates) -> None:  # They keep the memory of the flat arrays.
         step.apply()
-        additions.apply()
+        for addition in additions:
+            addition.apply()
+        for record, squares in records:
+            record.squared_norm = float(squares.sum())
 
     return apply
 
 
-class _Additions:
-    """Kernels for small updates of plain SGD, which take less time than planning a `Step` does."""
+def _flat_arrays(update: Update, gradient: Tensor) -> list[np.ndarray] | None:
+    """The table, its dense gradient and its state, if they are all alike and contiguous.
 
-    def __init__(self) -> None:
-        self._sparse: list[Any] = []
-        self._dense: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
+    Unlike `numpy_view` this is quick, and leaves the tensors resizable, as a stock optimizer would.
+    """
+    weight, arrays = update.weight, []
+    dtype, shape, size = weight.dtype, weight.shape, weight.numel()
+    if dtype not in _FULL_PRECISION or update.rule.row_wise:
+        return None
+    for tensor in (weight, gradient, *update.state.values()):
+        if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous():
+            return None
+        if tensor.is_neg() or not tensor.is_cpu or not (address := tensor.data_ptr()):
+            return None
+        arrays.append(array_at(address, size, ARRAY_DTYPES[dtype]))
+    return arrays
 
-    def take(self, update: Update) -> bool:
-        """Accept an update if it is small and of the usual kind, and so can't fail later."""
-        rule, gradient = update.rule, update.gradient
-        if rule.formula != "sgd" or rule.decay:
-            return False
-        factor = rule.settings.lr if rule.maximize else -rule.settings.lr
-        if isinstance(gradient, Rows):
-            return self._take_rows(update.weight, update.store, gradient, factor)
-        return update.store is None and self._take_dense(update.weight, gradient, factor)
 
-    def _take_rows(self, weight: Tensor, store: Any, rows: Rows, factor: float) -> bool:
-        if store is not None and type(store.table) is not _TensorRows:  # A keyed table counts its steps.
-            return False
-        if isinstance(rows, EntryRows) and rows.entries.is_plain:
-            indices, values = rows.entries.indices, rows.entries.source
-        elif rows.sources is None and rows.weights is None:
-            indices, values = rows.indices.numpy(), numpy_view(rows.values)
-        else:
-            return False
-        table = numpy_view(weight) if store is None else store.table.read()
-        if len(table) != rows.length:
-            return False
-        if addition := short_addition(table, indices, values, factor):
-            self._sparse.append(addition)
-        return addition is not None
-
-    def _take_dense(self, weight: Tensor, gradient: Tensor, factor: float) -> bool:
-        dtype = weight.dtype
-        if type(weight) is not nn.Parameter or dtype not in (torch.float32, torch.float64):
-            return False
-        if gradient.dtype is not dtype or gradient.shape != weight.shape or weight.is_inference():
-            return False
-        if gradient.numel() > _SMALL_GRADIENT or abs(factor) > _LARGEST_FACTOR:
-            return False
-        weights, gradients = self._dense.setdefault(factor, ([], []))
-        weights.append(weight)
-        gradients.append(gradient)
-        return True
-
-    def apply(self) -> None:
-        for addition in self._sparse:
-            addition.apply()
-        for factor, (weights, gradients) in self._dense.items():
-            with torch.no_grad():
-                torch._foreach_add_(weights, gradients, alpha=factor)
+def _short_addition(update: Update, rows: Rows) -> Any:
+    """The kernel for a small update of plain SGD, which takes less time than planning a `Step` does."""
+    rule, store = update.rule, cast("Store | None", update.store)
+    if rule.formula != "sgd" or rule.decay:
+        return None
+    if store is not None and type(store.table) is not _TensorRows:  # A keyed table counts its steps.
+        return None
+    if isinstance(rows, EntryRows) and rows.entries.is_plain:
+        indices, values = rows.entries.indices, rows.entries.source
+    elif rows.sources is None and rows.weights is None:
+        indices, values = rows.indices.numpy(), numpy_view(rows.values)
+    else:
+        return None
+    table = numpy_view(update.weight) if store is None else store.table.read()
+    factor = rule.settings.lr if rule.maximize else -rule.settings.lr
+    return short_addition(table, indices, values, factor) if len(table) == rows.length else None

@@ -1,6 +1,5 @@
 """A tensor that answers as a table's dense gradient would, and holds only the rows that were looked up."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,19 +7,31 @@ import torch
 from torch import Tensor
 
 from .._backend import TABLE_DTYPES, Rows
-from .._internals import RAW_READS, delegate_raw_reads, no_torch_function, uncompiled, wrapper_tensor
+from .._callers import user_line
+from .._internals import no_torch_function, uncompiled, wrapper_tensor
+from .hollow import Hollow
+from .penalty import Penalty
 from .rows import summed
 
 
 class Content:
     """What a gradient and its aliases hold: listed rows, until something needs the dense tensor."""
 
-    __slots__ = ("cause", "fill", "value")
+    __slots__ = ("cause", "fill", "penalty", "value")
 
-    def __init__(self, value: Rows | Tensor, fill: Tensor | None = None, cause: str | None = None) -> None:
+    def __init__(
+        self, value: Rows | Tensor, fill: Tensor | None = None, penalty: Penalty | None = None
+    ) -> None:
         self.value = value
         self.fill = fill  # of the unlisted rows: one element in as many dimensions, or None for zero
-        self.cause = cause  # what made it dense
+        self.penalty = penalty  # a term that is added to all rows; never together with a fill
+        self.cause: str | None = None  # what gave it a fill, or made it dense
+
+    def copy(self) -> "Content":
+        """Of listed rows, to which nobody writes."""
+        content = Content(self.value, self.fill, self.penalty)
+        content.cause = self.cause
+        return content
 
     def summed(self) -> Rows:
         assert isinstance(self.value, Rows)
@@ -36,17 +47,25 @@ class Content:
         rows = self.summed()
         self.value = Rows(rows.length, rows.indices, values, is_summed=True)
         self.fill = fill if fill is not None and fill.any() else None
+        if self.fill is not None:
+            self.cause = f"the rows of its gradient that were not looked up were changed, at {user_line()}"
 
     def dense(self, cause: str) -> Tensor:
         if isinstance(self.value, Rows):
             with torch.inference_mode(False):
                 rows = self.summed()
-                dense = self.filler().expand(rows.shape).clone(memory_format=torch.contiguous_format)
-                self.value, self.cause = dense.index_copy_(0, rows.indices, rows.values), cause
+                if self.penalty is None:
+                    dense = self.filler().expand(rows.shape).clone(memory_format=torch.contiguous_format)
+                    dense.index_copy_(0, rows.indices, rows.values)
+                else:
+                    dense = self.penalty.dense_with(rows)
+            if self.fill is None:
+                self.cause = f"its whole gradient was needed by {cause}, at {user_line()}"
+            self.value, self.fill, self.penalty = dense, None, None
         return self.value
 
 
-class RowGradient(Tensor):
+class RowGradient(Hollow):
     """The gradient of a guarded table. An operator that can't work on rows makes it dense, and goes on."""
 
     content: Content
@@ -55,16 +74,22 @@ class RowGradient(Tensor):
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def holding(content: Content, like: Tensor) -> "RowGradient":
-        gradient = wrapper_tensor(RowGradient, like.shape, like.dtype, like.device)
+    def holding(content: Content, like: Tensor, dtype: torch.dtype | None = None) -> "RowGradient":
+        gradient = wrapper_tensor(RowGradient, like.shape, dtype or like.dtype, like.device)
         gradient.content = content
         return gradient
 
     @staticmethod
-    def of(rows: Rows, fill: Tensor | None = None) -> "RowGradient":
-        gradient = wrapper_tensor(RowGradient, rows.shape, rows.values.dtype, rows.values.device)
-        gradient.content = Content(rows, fill)
+    def of(rows: Rows) -> "RowGradient":
+        values = rows.values
+        gradient = wrapper_tensor(RowGradient, rows.shape, values.dtype, values.device)
+        gradient.content = Content(rows)
         return gradient
+
+    @staticmethod
+    def of_penalty(penalty: Penalty) -> "RowGradient":
+        table = penalty.table.values
+        return RowGradient.holding(Content(no_rows(table), None, penalty), table)
 
     @classmethod
     @uncompiled
@@ -80,10 +105,6 @@ class RowGradient(Tensor):
     def _plain(self) -> Tensor:
         return self.content.dense("a direct read of its memory")
 
-    def materialize(self) -> None:
-        """Give this tensor real memory, for code that takes it without an operator."""
-        self.data = self._plain()
-
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         return self.detach()
@@ -94,10 +115,8 @@ class RowGradient(Tensor):
         if isinstance(value, RowGradient):
             self.content = value.content
         else:
-            self.content = Content(value.detach(), cause="an assignment to `.data`")
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self._plain(), memo)
+            self.content = Content(value.detach())
+            self.content.cause = f"its gradient was assigned, at {user_line()}"
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Zeroing whole rows, as hooks do to freeze them, needs no dense tensor."""
@@ -113,17 +132,25 @@ class RowGradient(Tensor):
         self.content.set_values(values)
 
 
-delegate_raw_reads(RowGradient, (*RAW_READS, "data_ptr", "untyped_storage", "share_memory_", "apply_"))
-
-
-def listed_rows(gradient: Any) -> Rows | None:
-    """The Rows of a RowGradient of floats, if all its other rows are zero."""
+def sparse_content(gradient: Any) -> Content | None:
+    """That of a RowGradient of floats, if its unlisted rows are zero, or only penalized."""
     if type(gradient) is RowGradient:
         content = gradient.content
         rows = content.value
         if isinstance(rows, Rows) and content.fill is None and rows.values.dtype in TABLE_DTYPES:
-            return rows
+            return content
     return None
+
+
+def listed_rows(gradient: Any) -> Any:
+    """The Rows of a RowGradient of floats if all its other rows are zero, or else None."""
+    content = sparse_content(gradient)
+    return content.value if content and content.penalty is None else None
+
+
+def no_rows(like: Tensor) -> Rows:
+    values = torch.empty((0, *like.shape[1:]), dtype=like.dtype, device=like.device)
+    return Rows(like.shape[0], values.new_empty(0, dtype=torch.int64), values, is_summed=True)
 
 
 def dense(value: Any, cause: str) -> Any:

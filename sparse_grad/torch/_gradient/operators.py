@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._backend import Rows
 from .._internals import storage_users, tensor_users
-from .dense_face import Content, RowGradient, dense, listed_rows
+from .dense_face import Content, RowGradient, dense, listed_rows, no_rows, sparse_content
+from .penalty import Penalty
 from .rows import add, add_into
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -17,6 +18,11 @@ aten = torch.ops.aten
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
 _UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+_SCALINGS = {
+    getattr(getattr(aten, name), kind)
+    for name in ("mul", "mul_", "div", "div_")
+    for kind in ("Tensor", "Scalar")
+}
 _SUMS = (aten.sum.default, aten.mean.default, aten.count_nonzero.default)
 _EXTREMES = tuple(getattr(aten, name).default for name in ("max", "min", "any", "all", "_is_any_true"))
 _REDUCTIONS = frozenset((*_SUMS, *_EXTREMES, aten.linalg_vector_norm.default))
@@ -30,6 +36,8 @@ def _on_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     gradients = [arg for arg in args if isinstance(arg, RowGradient)]
     if not gradients or not all(isinstance(gradient.content.value, Rows) for gradient in gradients):
         return NotImplemented
+    if any(gradient.content.penalty for gradient in gradients):
+        return _on_penalized(func, *args, **kwargs)
     if func in _REDUCTIONS:
         return _reduced(func, args[0].content, args[1:], kwargs)
     is_cast = func is aten._to_copy.default and kwargs.get("device", args[0].device) == args[0].device
@@ -64,7 +72,31 @@ def _elementwise(func: Any, gradients: list[RowGradient], args: Any, kwargs: dic
 
     result = first.content if is_in_place else Content(rows)
     result.set_values(apply(lambda content: content.summed().values), apply(Content.filler))
-    return first if is_in_place else RowGradient.of(result.summed(), result.fill)
+    return first if is_in_place else RowGradient.holding(result, first, result.summed().values.dtype)
+
+
+def _on_penalized(func: Any, gradient: Any, *others: Any, **kwargs: Any) -> Any:
+    """Clipping and loss scaling need only the Euclidean norm, and products with a number."""
+    if not (content := sparse_content(gradient)) or content.penalty is None or kwargs:
+        return NotImplemented
+    if func is aten.linalg_vector_norm.default and others in ((), (2,)):
+        return content.penalty.norm_with(content.summed())
+    if func not in _SCALINGS or not _is_number(number := others[0]):
+        return NotImplemented
+    penalty = content.penalty.times(func(torch.ones((), dtype=torch.float64), number).item())
+    if not penalty.is_moderate():
+        return NotImplemented
+    is_in_place = func._schema.is_mutable
+    result = content if is_in_place else content.copy()
+    result.set_values(func(content.summed().values.clone(), number))
+    result.penalty = penalty
+    return gradient if is_in_place else RowGradient.holding(result, gradient)
+
+
+def _is_number(value: Any) -> bool:
+    if type(value) is Tensor:
+        return not (value.dim() or value.is_complex())
+    return isinstance(value, int | float)
 
 
 def _reduced(func: Any, content: Content, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -119,7 +151,7 @@ def _alias(gradient: RowGradient) -> RowGradient:
 def _clone(gradient: RowGradient, memory_format: Any = None) -> Any:
     rows = gradient.content.value
     if isinstance(rows, Rows) and memory_format in (None, torch.preserve_format, torch.contiguous_format):
-        return RowGradient.of(rows, gradient.content.fill)
+        return RowGradient.holding(gradient.content.copy(), gradient)
     return NotImplemented
 
 
@@ -134,9 +166,9 @@ def _new_like(gradient: RowGradient, size: list[int], stride: list[int], **optio
 
 @_handles(aten.copy_.default)
 def _copy(target: RowGradient, source: Tensor, non_blocking: bool = False) -> Any:
-    if not (listed_rows(target) and (rows := listed_rows(source)) and _are_alike(target, source)):
+    if not (sparse_content(target) and (content := sparse_content(source)) and _are_alike(target, source)):
         return NotImplemented
-    target.content.value = rows
+    target.content.value, target.content.penalty = content.value, content.penalty
     return target
 
 
@@ -145,31 +177,48 @@ def _zero(gradient: RowGradient) -> Any:
     value = gradient.content.value
     if isinstance(value, Tensor) and (tensor_users(value) > 1 or storage_users(value.untyped_storage()) > 2):
         return NotImplemented  # A view of the dense tensor must see the zeros too.
-    values = torch.empty((0, *gradient.shape[1:]), dtype=gradient.dtype, device=gradient.device)
-    indices = values.new_empty(0, dtype=torch.int64)
-    gradient.content.value, gradient.content.fill = Rows(len(gradient), indices, values, is_summed=True), None
+    content = gradient.content
+    content.value, content.fill, content.penalty = no_rows(gradient), None, None
     return gradient
 
 
 @_handles(aten.add_.Tensor)
 def _add_in_place(total: Any, addend: Tensor, alpha: float = 1) -> Any:
-    if alpha != 1 or not (rows := listed_rows(addend)) or not _are_alike(total, addend):
+    if alpha != 1 or not (term := sparse_content(addend)) or not _are_alike(total, addend):
         return NotImplemented
-    if earlier := listed_rows(total):
-        total.content.value = add(earlier, rows) if earlier.values.numel() else rows
-    elif type(total) is Tensor and total.layout is torch.strided and total.is_contiguous():
+    if content := sparse_content(total):
+        penalty, other = (content.penalty, term.penalty) if content.penalty else (term.penalty, None)
+        if penalty and other:
+            penalty = Penalty(penalty.table, penalty.factor + other.factor)
+            if other.table is not penalty.table or not penalty.is_moderate():
+                return NotImplemented
+        content.value, content.penalty = _sum_of(content.value, term.value), penalty
+    elif (
+        (rows := listed_rows(addend))
+        and type(total) is Tensor
+        and total.layout is torch.strided
+        and total.is_contiguous()
+    ):
         add_into(total, rows)
     else:
         return NotImplemented
     return total
 
 
+def _sum_of(total: Any, term: Any) -> Rows:
+    if not term.values.numel():
+        return total
+    return add(total, term) if total.values.numel() else term
+
+
 @_handles(aten.add.Tensor)
 def _add(first: Tensor, second: Tensor, alpha: float = 1) -> Any:
     if alpha != 1 or not _are_alike(first, second):
         return NotImplemented
-    if not listed_rows(second):
+    if not sparse_content(second):
         first, second = second, first
+    if sparse_content(first):
+        return _add_in_place(_clone(first), second)
     return _add_in_place(first.clone(), second) if listed_rows(second) else NotImplemented
 
 
@@ -177,10 +226,13 @@ def _add(first: Tensor, second: Tensor, alpha: float = 1) -> Any:
 def _unscale(gradients: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """The operator of GradScaler."""
     for gradient in gradients:
-        if listed_rows(gradient):
-            values = gradient.content.summed().values.clone()
+        content = sparse_content(gradient)
+        penalty = content and content.penalty and content.penalty.times(float(inverse_scale))
+        if content and (penalty is None or penalty.is_moderate()):
+            values = content.summed().values.clone()
             _UNSCALE([values], found_inf, inverse_scale)
-            gradient.content.set_values(values)
+            content.set_values(values)
+            content.penalty = penalty
         else:
             _UNSCALE([dense(gradient, "`GradScaler`")], found_inf, inverse_scale)
 

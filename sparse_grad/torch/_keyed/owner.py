@@ -23,7 +23,8 @@ class KeyedTable(Table):
     coo: KeyedCooFace
 
     def __init__(self, weight: Tensor, store: TensorStore) -> None:
-        super().__init__(StepLog(), KeyedCooFace(store))
+        super().__init__(StepLog())
+        self.coo = KeyedCooFace(store)
         self._keyed, store.weight = store, weakref.ref(weight)
         self.backend, self._store = cpu, cpu.Store(store, RowState({}))
         self.lookups = TrainingLookups()

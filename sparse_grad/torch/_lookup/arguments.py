@@ -157,7 +157,7 @@ def _renormalized(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float
     rows = ids.unique().long()
     rows = rows[(rows >= 0) & (rows < len(table))]
     if isinstance(weight, Guarded):
-        table_of(weight).settle(rows)
+        table_of(weight).catch_up(rows)
     before = table[rows]
     norms = torch.linalg.vector_norm(before, norm_type, dim=1).double()
     too_long = norms > max_norm

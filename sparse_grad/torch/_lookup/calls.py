@@ -1,11 +1,8 @@
 """The calls of PyTorch that look up a guarded table's rows.
 
-Each takes the arguments of PyTorch's function, and returns None to leave the call to PyTorch. That includes
-bad input, so that the error is PyTorch's own.
+Each takes the arguments of PyTorch's function, and returns NotImplemented to leave the call to PyTorch.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,25 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._backend import backends
-from .._internals import is_in_func_transform, unguarded
-from .._table.guard import LOOKUPS, Guarded, owner_of
+from .._internals import is_transformed, unguarded
+from .._table.guard import Guarded, owner_of, replaces
+from .._table.parameter import GuardedAlias
 from .arguments import Options, bag, lookup
+from .rows import on_rows, window
 
 _FULL_PRECISION = (torch.float32, torch.float64)
-
-
-def _replaces(*functions: Any) -> Callable[[Callable[..., Tensor | None]], None]:
-    def register(replacement: Callable[..., Tensor | None]) -> None:
-        @functools.wraps(replacement)
-        def attempt(*args: Any, **kwargs: Any) -> Tensor | None:
-            try:
-                return replacement(*args, **kwargs)
-            except (IndexError, TypeError, ValueError, NotImplementedError):
-                return None
-
-        LOOKUPS.update(dict.fromkeys(functions, attempt))
-
-    return register
 
 
 def _suits(table: Tensor, ids: Any) -> bool:
@@ -40,12 +25,12 @@ def _suits(table: Tensor, ids: Any) -> bool:
     if not (isinstance(table, Guarded) and isinstance(table, nn.Parameter)):
         return False
     owner_of(table).log.is_table = True
-    if is_in_func_transform() or torch.jit.is_tracing() or table.dtype not in _FULL_PRECISION:
+    if is_transformed() or table.dtype not in _FULL_PRECISION:
         return False
     return (device := table.device) == ids.device and backends[device] is not None
 
 
-@_replaces(F.embedding)
+@replaces(F.embedding)
 def _embedding(
     input: Tensor,
     weight: Tensor,
@@ -54,25 +39,28 @@ def _embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor | None:
+) -> Any:
+    if type(weight) is GuardedAlias:
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        return on_rows(lambda table: F.embedding(input, table, *options), weight, input)
     if not _suits(weight, input) or weight.dim() != 2 or (sparse and scale_grad_by_freq):
-        return None
+        return NotImplemented
     return lookup(weight, input, Options(padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse))
 
 
-@_replaces(torch.embedding)
+@replaces(torch.embedding)
 def _embedding_operator(
     weight: Tensor,
     indices: Tensor,
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor | None:
+) -> Any:
     padding = None if padding_idx < 0 else padding_idx
-    return LOOKUPS[F.embedding](indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+    return _embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
 
 
-@_replaces(F.embedding_bag)
+@replaces(F.embedding_bag)
 def _embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -85,34 +73,66 @@ def _embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Tensor | None:
+) -> Any:
     if not _suits(weight, input) or weight.dim() != 2:
-        return None
+        return NotImplemented
     if include_last_offset and input.dim() == 2:  # Releases of PyTorch differ on what that means.
-        return None
+        return NotImplemented
     if any(tensor is not None and type(tensor) is not Tensor for tensor in (offsets, per_sample_weights)):
-        return None
+        return NotImplemented
     options = Options(padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, mode, include_last_offset)
     return bag(weight, input, offsets, per_sample_weights, options)
 
 
-@_replaces(torch.index_select, Tensor.index_select)
-def _index_select(input: Tensor, dim: int, index: Tensor) -> Tensor | None:
-    if dim not in (0, -input.dim()) or not _suits(input, index) or index.dim() != 1:
-        return None
+@replaces(torch.index_select, Tensor.index_select)
+def _index_select(input: Tensor, dim: int, index: Tensor) -> Any:
+    if dim == 0 and type(input) is GuardedAlias:
+        return on_rows(lambda table: table.index_select(0, index), input, index)
+    if (
+        type(input) is GuardedAlias
+        or dim not in (0, -input.dim())
+        or not _suits(input, index)
+        or index.dim() != 1
+    ):
+        return NotImplemented
     return lookup(input, index, Options())
 
 
-@_replaces(Tensor.__getitem__)
-def _getitem(table: Tensor, key: Any) -> Tensor | None:
+@replaces(Tensor.__setitem__)
+def _setitem(table: Tensor, key: Any, value: Any) -> Any:
+    return on_rows(lambda plain: plain.__setitem__(key, value), table, key, value)
+
+
+def _write_by_index(method: Any) -> None:
+    @replaces(method)
+    def write(table: Tensor, dim: int, index: Tensor, value: Any, **options: Any) -> Any:
+        if dim != 0:
+            return NotImplemented
+        return on_rows(lambda plain: method(plain, 0, index, value, **options), table, index, value)
+
+
+for _method in Tensor.index_fill_, Tensor.index_copy_, Tensor.index_add_:
+    _write_by_index(_method)
+
+
+@replaces(Tensor.__getitem__)
+def _getitem(table: Tensor, key: Any) -> Any:
+    if (rows := _gathered(table, key)) is not NotImplemented:
+        return rows
+    if table.requires_grad and torch.is_grad_enabled():
+        return window(table, key)
+    return on_rows(lambda plain: plain[key], table, key)
+
+
+def _gathered(table: Tensor, key: Any) -> Any:
     ids, *rest = key if type(key) is tuple else (key,)
     if not all(part is ... or type(part) is slice for part in rest):
-        return None
+        return NotImplemented
     is_array = hasattr(ids, "__array_interface__") and ids.ndim
     if is_array or (type(ids) is list and all(type(id) is int for id in ids)):
         ids = torch.tensor(ids, device=table.device)
     if not _suits(table, ids) or ids.dim() == 0:  # PyTorch answers a single id with a view.
-        return None
+        return NotImplemented
     rows = lookup(table, ids, Options(wraps=True))
     if not rest and table.is_contiguous() and (ids.dim() == 1 or ids.is_contiguous()):
         return rows

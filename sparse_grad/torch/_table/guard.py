@@ -6,15 +6,14 @@ operators that never pass through Python's methods, such as those of `torch.tens
 
 import copy
 import functools
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._gradient.dense_face import RowGradient
+from .._gradient.hollow import Hollow
 from .._internals import (
     delegate_raw_reads,
     give_class,
@@ -24,18 +23,46 @@ from .._internals import (
     without_torch_function,
 )
 
-#: For each function of PyTorch that can be a lookup, ours. That returns None to leave the call to PyTorch.
-LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {}
-# These read no values, or only through operators, where `__torch_dispatch__` sees it.
-WITHOUT_VALUES = {
-    *("__get__", "__len__", "__dir__", "size", "dim", "ndimension", "numel", "nelement", "stride"),
-    *("element_size", "storage_offset", "get_device", "is_contiguous", "is_floating_point", "is_complex"),
-    *("is_inference", "is_shared", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
-    *("retain_grad", "backward", "grad", "to", "cpu", "float", "double", "type", "type_as", "contiguous"),
-    *("_has_compatible_shallow_copy_type", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SHORTCUTS: dict[Any, Callable[..., Any]] = {}
+METADATA = {
+    *(
+        "__len__",
+        "size",
+        "dim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "stride",
+        "element_size",
+        "storage_offset",
+    ),
+    *("get_device", "is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_shared"),
+    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
 }
+# The others read values only through operators, where `__torch_dispatch__` sees it.
+WITHOUT_VALUES = METADATA | {
+    *("__get__", "__dir__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
+    *("retain_grad", "backward", "grad", "to", "cpu", "float", "double", "type", "type_as", "contiguous"),
+    "_has_compatible_shallow_copy_type",
+}
 _OPERATORS_WITHOUT_VALUES = {name for name in WITHOUT_VALUES if name.startswith("new_") or "_like" in name}
+
+
+def replaces(*functions: Any) -> Callable[[F], F]:
+    """Register a shortcut: a way to do these functions of PyTorch without settling all of a table.
+
+    It takes their arguments. If it returns NotImplemented, or refuses them, the call is left to PyTorch. So
+    the error for bad input is PyTorch's own.
+    """
+
+    def register(shortcut: F) -> F:
+        _SHORTCUTS.update(dict.fromkeys(functions, shortcut))
+        return shortcut
+
+    return register
 
 
 class _Attributes(dict[str, Any]):
@@ -69,18 +96,27 @@ class Guarded(Tensor):
     @classmethod
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with without_torch_function():
-            name = getattr(func, "__name__", "")
-            if name in WITHOUT_VALUES or (name == "__set__" and not _replaces_data(func, *args)):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in WITHOUT_VALUES or (name == "__set__" and not _replaces_data(func, *args)):
+            with without_torch_function():
                 if name == "__get__" and func.__self__.__name__ in ("T", "mT"):
                     _note_whole_use(args[0], "its transpose")
                 return func(*args, **kwargs)
-            if (lookup := LOOKUPS.get(func)) and (out := lookup(*args, **kwargs)) is not None:
-                return out
+        return cls._use_values(func, types, args, kwargs)
+
+    @staticmethod
+    def _use_values(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with without_torch_function():
+            if shortcut := _SHORTCUTS.get(func):
+                try:
+                    if (result := shortcut(*args, **kwargs)) is not NotImplemented:
+                        return result
+                except (IndexError, TypeError, ValueError, NotImplementedError):
+                    pass
             for tensor in guarded_in((*args, *kwargs.values())):
-                owner_of(tensor).settle()
-                _note_whole_use(tensor, f"`{name}`")
+                _note_whole_use(tensor, f"`{getattr(func, '__name__', '')}`")
+                if isinstance(tensor, Guarded):  # An alias that is given twice is plain by now.
+                    tensor._settle()
             if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded) for kind in types):
                 return func(*args, **kwargs)
             args, kwargs = _as_views(args), {key: _as_views(value) for key, value in kwargs.items()}
@@ -98,6 +134,13 @@ class Guarded(Tensor):
         with unguarded():
             return func(*args, **kwargs)
 
+    def _settle(self) -> None:
+        owner_of(self).settle()
+
+    def _unsettled(self) -> Tensor:
+        """A tensor that may stand for this one in an `unguarded` block."""
+        return self
+
     def _plain(self) -> Tensor:
         """An ordinary tensor over the same, settled memory."""
         plain = self.detach()
@@ -111,24 +154,6 @@ class Guarded(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
-
-
-class GuardedParameter(Guarded, nn.Parameter):
-    """A table. The gradient of its lookups is a `RowGradient`."""
-
-    __torch_function__ = vars(Guarded)["__torch_function__"]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return nn.Parameter(*args, **kwargs)  # Libraries rebuild a parameter with `type(parameter)(data)`.
-
-    def detach(self) -> Tensor:
-        """`nn.Parameter(table)` insists that this keeps the type, so there it gives a guarded twin."""
-        alias = Tensor.detach(self)
-        if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
-            return alias
-        table = Tensor._make_subclass(GuardedParameter, alias)
-        set_owner(table, owner_of(self).twin())
-        return table
 
 
 def guard(tensor: Tensor, kind: type[Guarded], owner: Any) -> bool:
@@ -147,7 +172,7 @@ def _watch_data_assignments() -> object:
     def prepare(target: Tensor, source: Tensor) -> None:
         if isinstance(source, Guarded) and source is not target:
             owner_of(source).settle()
-        elif isinstance(source, RowGradient) and not isinstance(target, RowGradient):
+        elif isinstance(source, Hollow) and type(target) is not type(source):
             source.materialize()
 
     return on_data_assignment(prepare)
@@ -159,7 +184,8 @@ def _replaces_data(setter: Any, tensor: Tensor, value: Any) -> bool:
 
 
 def _note_whole_use(tensor: Guarded, use: str) -> None:
-    if torch.is_grad_enabled() and tensor.requires_grad and use not in ("`detach`", "`__set__`"):
+    is_differentiated = isinstance(tensor, nn.Parameter) and tensor.requires_grad and torch.is_grad_enabled()
+    if is_differentiated and use not in ("`detach`", "`__set__`"):
         owner_of(tensor).log.note_whole_use(use)
 
 

@@ -8,28 +8,35 @@ from torch import Tensor, nn
 from rowtensor.lowlevel import DensifyWarning, dense_cost
 
 from .. import _ddp
-from .._gradient.dense_face import RowGradient, listed_rows
+from .._callers import user_line
+from .._gradient.dense_face import RowGradient, sparse_content
 
-_FIRST_STEP = "it has taken only the step at which it was found"
+# Passes that are not the last step's own count if two of the last eight steps had one, and one was recent.
+_REMEMBERED, _RECENT = 0b11111111, 0b111
+_MOST_SUSPECTS = 3
+_NO_STEP = "it has had no gradient yet"
 
 
 class StepLog:
     """A *reason* says why steps pass over the whole table, and is None if they don't. It is only for show."""
 
     def __init__(self, name: str | None = None, is_table: bool = False) -> None:
-        self.name = name  # in the model that `accelerate` was given
+        self.name = name  # in the model, once a stock optimizer has been accelerated for it
         self.is_table = is_table  # it is in an embedding layer, or has been looked up
-        self.refusal: str | None = None  # why `accelerate` left it unguarded
+        self.refusal: str | None = None  # why it was left unguarded
         self.is_resting = False  # it is unguarded for a while, as its steps were dense anyway
+        self.released_at: int | None = None  # its version when `enable` let go of it
         self.whole_steps = 0  # how many in a row were dense, with a use of the whole table
-        self._reason: str | None = "it has had no gradient yet"  # at the last step
-        self._sweep_reason: str | None = None  # at the last step whose gradient listed rows
+        self._reason: str | None = _NO_STEP  # at the last step
         self._whole_use: str | None = None  # the last function that was differentiated over all of it
         self._is_used_whole = False  # since the last step
-        self._passes = 0  # a bit for each of the last steps, and the next: whether a pass came before it
+        self._read: str | None = None  # the line that has made all rows catch up since the last step
+        self._penalty_line = ""
+        self._suspects: dict[str, None] = {}  # lines that got at its memory since it was last found unheld
+        self._is_held = False
+        self._passes, self._last_pass = 0, ""  # a bit for each of the last steps, and the last cause
         self._sweeper: weakref.ref[object] | None = None
         self._has_warned = self._is_late = False
-        self.released_at: int | None = None  # the table's version when `enable` let go of it
 
     def note_place(self, name: str, is_embedding: bool) -> None:
         self.name, self.is_table = self.name or name, self.is_table or is_embedding
@@ -53,11 +60,6 @@ class StepLog:
         if isinstance(tensor, nn.Parameter):
             self.refusal, self.released_at = reason, tensor._version
 
-    @property
-    def last_reason(self) -> str | None:
-        """What can be said without the table."""
-        return self.refusal or self._reason
-
     def note_sweep(self, optimizer: object | None) -> None:
         """Note the optimizer whose last step swept it for want of `deferred` or `lazy`, or that none did."""
         self._sweeper = None if optimizer is None else weakref.ref(optimizer)
@@ -67,54 +69,86 @@ class StepLog:
         return self._sweeper is not None and self._sweeper() is not None
 
     def note_whole_use(self, use: str) -> None:
-        self._whole_use, self._is_used_whole = use, True
+        self._whole_use, self._is_used_whole = f"{use} at {user_line()}", True
 
-    def note_pass(self) -> None:
-        """All rows had to catch up, or were given new values."""
-        self._passes |= 1
+    def note_penalty(self) -> None:
+        self._penalty_line = user_line()
 
-    def note_update(self, exposure: str | None) -> None:
+    def note_read(self) -> None:
+        """All rows had to catch up."""
+        self._read = user_line()
+
+    def note_access(self) -> None:
+        """The caller may keep an alias of the memory."""
+        if not self._is_held and len(self._suspects) < _MOST_SUSPECTS:
+            self._suspects[user_line()] = None
+
+    def holder_lines(self) -> str:
+        """The end of the reason for a step that found the memory held."""
+        return f", taken at {' or '.join(self._suspects)}" if self._suspects else ""
+
+    def note_update(self, weight: Tensor, exposure: str | None) -> None:
         """Note an update whose gradient listed rows, and what made it a sweep all the same."""
-        recent, self._passes = self._passes, self._passes << 1 & 0xFF
-        if exposure is None and (recent & 3 == 3 or recent.bit_count() >= 4):
-            exposure = "all of it is read or replaced between steps, as by `.data` or `state_dict()`"
-        self._reason = self._sweep_reason = exposure
+        self._is_held = exposure is not None
+        if self._suspects and exposure is None:
+            self._suspects = {}
+        self._end_step(weight, exposure)
+        self.whole_steps, self._whole_use = 0, None
 
-    def note_step(self, weight: Tensor) -> None:
+    def note_penalized_update(self, weight: Tensor) -> None:
+        self._end_step(weight, self._penalty_reason())
+        self.whole_steps, self._whole_use = 0, None
+
+    def note_dense_step(self, weight: Tensor) -> None:
         """Note what became of the gradient, which the user is about to drop."""
-        is_late, self._is_late = self._is_late, False
-        if is_late and type(weight.grad) is Tensor and not self._is_used_whole:
-            self._reason = _FIRST_STEP
+        if self._is_late and type(weight.grad) is Tensor and not self._is_used_whole:
+            self._reason, self._is_late = "it has taken only the step at which it was found", False
             return
-        self._reason = reason = self.reason(weight)
-        if reason is not None and self.is_table and not self._has_warned:
-            self._has_warned = True
-            _warn_if_large(weight, self.name, reason)
+        reason = self.reason(weight)
         self.whole_steps = self.whole_steps + 1 if self._is_used_whole and reason is not None else 0
         if not self._blames_whole_use(weight.grad):
             self._whole_use = None
-        self._is_used_whole = False
+        self._end_step(weight, reason)
+
+    def _end_step(self, weight: Tensor, reason: str | None) -> None:
+        cause = reason or (self._read and f"all of it is read or replaced between steps, at {self._read}")
+        self._passes = (self._passes << 1 | bool(cause)) & _REMEMBERED
+        self._last_pass = cause or self._last_pass
+        if reason is None and self._passes & _RECENT and self._passes.bit_count() > 1:
+            reason = self._last_pass
+        self._reason, self._read, self._is_used_whole, self._is_late = reason, None, False, False
+        if reason is not None and self.is_table and self.name and not self._has_warned:
+            self._has_warned = True
+            _warn_if_large(weight, self.name, reason)
+
+    @property
+    def last_reason(self) -> str | None:
+        """What can be said without the table."""
+        return self.refusal or self._reason
 
     def reason(self, weight: Tensor) -> str | None:
         """That of the present gradient, or else of the last step."""
         gradient = weight.grad
         if gradient is None or self.is_resting:
             return self._reason
-        if listed_rows(gradient) or gradient.is_sparse:
-            return self._sweep_reason
+        if (content := sparse_content(gradient)) or gradient.is_sparse:
+            if content and content.penalty:
+                return self._penalty_reason()
+            return None if self._reason is _NO_STEP else self._reason
         if _ddp.may_hold(weight):
             return "DistributedDataParallel averages its whole gradient"
         if self._blames_whole_use(gradient):
             return f"it is used whole, in {self._whole_use}"
         if not isinstance(gradient, RowGradient):
             return "its gradient was assigned, or came from captured code"
-        if gradient.content.cause is None:
-            return "the rows of its gradient that were not looked up are no longer zero"
-        return f"its whole gradient was needed by {gradient.content.cause}"
+        return gradient.content.cause
+
+    def _penalty_reason(self) -> str:
+        return f"its norm is in the loss, at {self._penalty_line}, which leaves one pass a step"
 
     def _blames_whole_use(self, gradient: Tensor | None) -> bool:
         """A plain gradient with no use since the last step is taken to be that step's."""
-        if gradient is None or gradient.is_sparse or listed_rows(gradient):
+        if gradient is None or gradient.is_sparse or sparse_content(gradient):
             return False
         return self._is_used_whole or (self._whole_use is not None and not isinstance(gradient, RowGradient))
 

@@ -16,10 +16,10 @@ class Memory:
     def is_under(self, tensor: Tensor) -> bool:
         return _place(tensor) == self._place
 
-    def has_other_holders(self) -> bool:
+    def has_other_holders(self, own_aliases: int = 0) -> bool:
         users, references = self._holders()
         lone_users, lone_references = _holders_of_lone_memory()
-        return users > lone_users or references > lone_references
+        return users > lone_users + own_aliases or references > lone_references
 
     def _holders(self) -> tuple[int, int]:
         return storage_users(self.storage), sys.getrefcount(self.storage)

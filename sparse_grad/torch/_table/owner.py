@@ -3,17 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rowtensor.lowlevel import rules
 
 from .. import _ddp
-from .._backend import TABLE_DTYPES, Backend, Store, backend_for, backends
+from .._backend import TABLE_DTYPES, Backend, Store, Update, backend_for, backends
 from .._gradient.coo_face import CooFace
+from .._gradient.penalty import Snapshot
 from .._internals import give_class, is_borrowed, is_held, unguarded, without_torch_function
-from .guard import Guarded, GuardedParameter, guard, owner_of, set_owner
+from .guard import Guarded, guard, owner_of, set_owner
+from .loans import Loans
 from .log import StepLog
+from .mapped import is_sole_reader
 from .memory import Memory
+from .parameter import GuardedParameter
 
 # With fewer rows, a parameter outside an embedding layer is more likely the weight of a hidden layer.
 MANY_ROWS = 2**14
@@ -28,62 +33,116 @@ class Table:
 
     backend: Backend  # of its store
 
-    def __init__(self, log: StepLog, coo: CooFace, may_lag_if_borrowed: bool = True) -> None:
-        self.log, self.coo = log, coo
+    def __init__(self, log: StepLog, may_lag_if_borrowed: bool = True) -> None:
+        self.log, self.coo, self.loans = log, CooFace(), Loans()
         self.may_lag_if_borrowed = may_lag_if_borrowed  # the user has agreed that an array under it may lag
         self.is_adopted = False  # for a stock optimizer
         self._store: Store | None = None
         self._memory: Memory | None = None
         self._state_memory: dict[str, Memory] = {}
-        self._is_borrowed = False
+        self._is_borrowed = self._may_be_mapped = False
+        self._reads = 0  # a bit for the time before the last step, and one since: whether it was read whole
+        self._is_swept_ahead = False  # the last step did not defer, as such a read was to be expected
 
     def twin(self) -> "Table":
         """One for another Parameter over the same memory, which may come to take this one's place."""
-        twin = Table(StepLog(self.log.name, self.log.is_table), CooFace(), self.may_lag_if_borrowed)
+        twin = Table(StepLog(self.log.name, self.log.is_table), self.may_lag_if_borrowed)
         twin.is_adopted = self.is_adopted
         return twin
 
-    def settle(self, rows: Tensor | None = None) -> None:
-        """Bring these distinct rows up to date, or all."""
+    def settle(self) -> None:
+        """Prepare for the user's code to read or write any of it."""
+        self.log.note_access()
+        if self._is_swept_ahead or (self._store is not None and self._store.is_behind):
+            self._reads |= 1
+            self.log.note_read()
+        self.catch_up()
+
+    def settle_rows(self, tensor: Tensor, rows: Tensor) -> None:
+        """The same for some distinct rows of the table, or of an alias that may be of its earlier memory."""
+        self.log.note_access()
+        self.catch_up(rows if self._memory is not None and self._memory.is_under(tensor) else None)
+
+    def catch_up(self, rows: Tensor | None = None) -> None:
+        """Bring these distinct rows up to date, or all, and let them be changed."""
+        self.loans.recall()
         if (store := self._store) is not None and store.is_behind:
             self.backend.catch_up([store], [rows])
-            if rows is None:
-                self.log.note_pass()
 
     def close(self) -> None:
-        """Settle, and let go of the memory."""
-        self.settle()
+        """Catch up, and let go of the memory."""
+        self.catch_up()
+        self.loans.drop_spare()
         self._store, self._memory, self._state_memory = None, None, {}
 
     def store(self, weight: Tensor) -> Store | None:
         """The store over the table's present memory, if a back end can work on that."""
         with without_torch_function():
             if self._memory is None or not self._memory.is_under(weight):
-                if self._memory is not None:  # What moved it went through the guard, so nothing is owed.
-                    self.log.note_pass()
-                    self.close()
+                self.close()  # What moved it went through the guard, so nothing is owed.
                 if _fits_a_store(weight):
                     self._open(weight, {})
             return self._store
+
+    def snapshot(self, weight: Tensor) -> Snapshot | None:
+        """The table as it is now, unless someone could change it without our knowing."""
+        if self.store(weight) is None or self._memory is None:
+            return None
+        if snapshot := self.loans.live_snapshot():
+            return snapshot
+        if self._may_be_mapped:
+            self._leave_file(weight)
+        if self._is_borrowed or self._is_exposed(self._memory):
+            return None
+        if self._store is not None and self._store.is_behind:
+            self.catch_up()
+        with unguarded():
+            return self.loans.new_snapshot(Tensor.detach(weight))
+
+    def store_with(self, weight: Tensor, state: dict[str, Tensor]) -> Store | None:
+        """The store over the table and this state, if a back end can work on both."""
+        if self.store(weight) is None:
+            return None
+        if self._may_be_mapped:
+            self._leave_file(weight)
+        known = self._state_memory
+        with without_torch_function():
+            is_known = len(known) == len(state)
+            for key, tensor in state.items():
+                if not self.guard_state(tensor):
+                    return None
+                is_known = is_known and key in known and known[key].is_under(tensor)
+            if not is_known:
+                if not all(map(_fits_a_store, state.values())):
+                    return None
+                if self._store is not None and self._store.is_behind:
+                    self.catch_up()
+                self._open(weight, state)
+        return self._store
 
     def store_for_update(
         self, weight: Tensor, state: dict[str, Tensor], rule: rules.Rule, optimizer: Any, defers: bool
     ) -> tuple[Store | None, bool]:
         """The store that an update is to go through, if any, and whether unlisted rows may wait."""
-        if not defers or self.store(weight) is None:
+        self.loans.recall()
+        if not defers or self.store_with(weight, state) is None:
             return None, False
-        if not all(self.guard_state(tensor) for tensor in state.values()):
-            return None, False
-        with without_torch_function():
-            known = self._state_memory
-            if known.keys() != state.keys() or not all(known[key].is_under(state[key]) for key in state):
-                if not all(map(_fits_a_store, state.values())):
-                    return None, False
-                self.settle()
-                self._open(weight, state)
-            exposure = self._exposure(weight) if rule.moves_unlisted_rows else None
-        self.log.note_update(exposure)
-        return self._store, exposure is None
+        exposure = None
+        if rule.moves_unlisted_rows:
+            with without_torch_function():
+                exposure = self._exposure(weight)
+        self.log.note_update(weight, exposure)
+        # Rows that were read whole after each of the last two steps would only be visited twice.
+        self._is_swept_ahead = self._reads == 0b11 and rule.moves_unlisted_rows
+        self._reads = self._reads << 1 & 0b11
+        return self._store, exposure is None and not self._is_swept_ahead
+
+    def end_update(self, update: Update) -> None:
+        """Follow up on one that has gone through the store."""
+        if update.record is not None:
+            self.loans.end_record(update.record)
+        for rows in self.loans.window_rows():
+            self.catch_up(rows)
 
     def guard_state(self, tensor: Tensor) -> bool:
         """Have a tensor of optimizer state settle with this table, if it can be guarded."""
@@ -96,7 +155,7 @@ class Table:
 
     def _give_up(self, state: Tensor) -> None:
         """A store that has moved on to other state stays open: this very step may be going through it."""
-        self.settle()
+        self.catch_up()
         with without_torch_function():
             if any(memory.is_under(state) for memory in self._state_memory.values()):
                 self.close()
@@ -105,6 +164,7 @@ class Table:
         with unguarded():
             if self._memory is None:
                 self.backend, self._is_borrowed = backend_for(weight), is_borrowed(weight)
+                self._may_be_mapped = self._is_borrowed
             plain_state = {key: tensor.detach() for key, tensor in state.items()}
             store = self.backend.open_store(weight.detach(), plain_state, self._is_borrowed)
             state_memory = {key: Memory(tensor) for key, tensor in state.items()}
@@ -113,18 +173,32 @@ class Table:
     def _exposure(self, weight: Tensor) -> str | None:
         """Say who would see stale values if the next update were deferred."""
         assert self._memory
-        if self._is_exposed(self._memory):
-            return "something holds its memory, such as a kept `.data`, view or `state_dict()`"
-        if not _ddp.has_ranks() and is_held(weight):  # DistributedDataParallel reads only through operators.
+        if self._is_exposed(self._memory, len(self.loans.window_rows())):
+            lines = self.log.holder_lines()
+            return f"something holds its memory, such as a kept `.data`, view or `state_dict()`{lines}"
+        if is_held(weight) and not _ddp.has_ranks():  # DistributedDataParallel reads only through operators.
             return "PyTorch holds it, for a TorchScript module or a retained graph"
         if self._is_borrowed and not self.may_lag_if_borrowed:
-            return "its memory is a NumPy array's or a file's; make the Parameter from a `.clone()`"
-        if any(map(self._is_exposed, self._state_memory.values())):
-            return "something holds the memory of its optimizer state"
+            return "its memory is a NumPy array's or a shared file's; make the Parameter from a `.clone()`"
+        for memory in self._state_memory.values():
+            if self._is_exposed(memory):
+                return f"something holds the memory of its optimizer state{self.log.holder_lines()}"
         return None
 
-    def _is_exposed(self, memory: Memory) -> bool:
-        return memory.has_other_holders() or self.backend.is_shared(memory.storage)
+    def _is_exposed(self, memory: Memory, own_aliases: int = 0) -> bool:
+        return memory.has_other_holders(own_aliases) or self.backend.is_shared(memory.storage)
+
+    def _leave_file(self, weight: Tensor) -> None:
+        """Move out of a private mapping, where rows that are not written to would change with the file."""
+        assert self._memory
+        if self.may_lag_if_borrowed or self._is_exposed(self._memory):
+            return
+        self._may_be_mapped = False
+        if is_sole_reader(self._memory.storage):
+            self.close()
+            with unguarded(), torch.inference_mode(False):
+                weight.data = Tensor.detach(weight).clone()
+            self._open(weight, {})
 
 
 def _fits_a_store(tensor: Tensor) -> bool:
@@ -134,7 +208,7 @@ def _fits_a_store(tensor: Tensor) -> bool:
 def table_of(weight: Tensor) -> Table:
     """The owner of a table's state, which is made when it is first needed."""
     if (table := owner_of(weight)) is None:
-        set_owner(weight, table := Table(StepLog(), CooFace()))
+        set_owner(weight, table := Table(StepLog()))
     return table
 
 

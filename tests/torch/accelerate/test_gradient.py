@@ -19,6 +19,7 @@ from tests.torch.twins import (
     assert_unchanged,
     batch,
     build,
+    line_of,
     train,
 )
 
@@ -79,6 +80,7 @@ def test_what_makes_it_dense(use):
     report = assert_unchanged(before_step=lambda model: TURN_DENSE[use](model.items.weight.grad))
     assert report["users.weight"] == "sparse"
     assert "gradient" in report["items.weight"]
+    assert report["items.weight"].endswith(line_of(TURN_DENSE[use])) or use == "assigned"
 
 
 @pytest.mark.parametrize("family", [nn.utils, sgt])

@@ -23,6 +23,7 @@ from tests.torch.twins import (
     ROWS,
     WIDTH,
     Factors,
+    adamw,
     assert_sparse,
     assert_unchanged,
     batch,
@@ -57,7 +58,8 @@ class Tagged(torch.Tensor):
 READS = {
     "data": lambda w: w.data.clone(),
     "scores": lambda w: (torch.ones(WIDTH, dtype=w.dtype) @ w.T).detach(),
-    "row": lambda w: w[7].tolist(),
+    "most rows": lambda w: w[7:].tolist(),
+    "column": lambda w: w.data[:, 1].tolist(),
     "tolist": lambda w: w.tolist(),
     "numpy": lambda w: w.numpy(force=True).copy(),
     "dlpack": lambda w: np.from_dlpack(w.detach()).copy(),
@@ -81,7 +83,7 @@ WRITES = {
     "renormalize": lambda w: setattr(w, "data", F.normalize(w.data)),
     "through data": lambda w: w.data.div_(w.data.norm(dim=1, keepdim=True)),
     "init": lambda w: nn.init.constant_(w, 0.5),
-    "row": lambda w: w.__setitem__(batch(1), 0),
+    "mask": lambda w: w.__setitem__(torch.arange(ROWS) < 3, 0),
     "out": lambda w: torch.mul(w, 0.5, out=w),
     "foreach": lambda w: torch._foreach_mul_([w], 0.5),
     "set": lambda w: w.set_(w * 0.5),
@@ -90,7 +92,7 @@ WRITES = {
 
 def assert_reports_passes(report):
     assert report["users.weight"] == "sparse"
-    assert "read or replaced between steps" in report["items.weight"]
+    assert f"read or replaced between steps, at {__file__}:" in report["items.weight"]
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
@@ -218,6 +220,16 @@ def test_the_model_can_be_cast_or_moved(move):
         return train(model, optimizer, range(3))
 
     assert_unchanged(run, make_optimizer=partial(torch.optim.SGD, lr=0.001, momentum=0.9))
+
+
+def test_the_gradients_type_follows_a_cast_unless_it_was_set():
+    model, _ = build(accelerated=False)
+    if can_be_set := hasattr(model.users.weight, "grad_dtype"):
+        model.users.weight.grad_dtype = torch.float16
+    sgt.accelerate(model, adamw(model.parameters()))
+    model.double()(batch(0)).backward()
+    assert model.items.weight.grad.dtype is torch.float64
+    assert model.users.weight.grad.dtype is (torch.float16 if can_be_set else torch.float64)
 
 
 def test_a_late_call_keeps_state_gradients_hooks_attributes_and_graphs():

@@ -15,25 +15,18 @@ import sparse_grad.torch as sgt
 from tests.torch.twins import (
     ROWS,
     WIDTH,
+    Bare,
     Factors,
     adamw,
     assert_sparse,
     assert_unchanged,
     batch,
     build,
+    line_of,
     train,
 )
 
 pytestmark = pytest.mark.usefixtures("each_precision")
-
-
-class Bare(nn.Module):
-    def __init__(self, use, shape=(ROWS, WIDTH)):
-        super().__init__()
-        self.table, self.use = nn.Parameter(torch.randn(shape)), use
-
-    def forward(self, ids):
-        return self.use(self.table, ids).sin().sum()
 
 
 class Scaled(nn.Embedding):
@@ -68,8 +61,8 @@ LOOKUPS = {
 WHOLE_USES = {
     "linear": lambda w, ids: F.linear(w[ids], w),
     "transpose": lambda w, ids: w[ids] @ w.T,
-    "norm": lambda w, ids: w[ids] + w.norm(),
-    "pow": lambda w, ids: (w**2).sum() + w[ids],
+    "norm": lambda w, ids: w[ids] + w.norm(3),
+    "pow": lambda w, ids: (w**2).sum(1).mean() + w[ids],
     "cat": lambda w, ids: w[ids] + torch.cat([w, w])[ids],
     "getitem": lambda w, ids: w[ids] + w[3] + w[ids[0, 0]] + w[torch.arange(ROWS) < 1],
     "embedding_bag": lambda w, ids: F.embedding_bag(ids, w, scale_grad_by_freq=True),
@@ -94,7 +87,9 @@ def test_layers(layer):
 
 @pytest.mark.parametrize("use", WHOLE_USES)
 def test_a_table_that_is_used_whole_is_dense(use):
-    assert use in assert_unchanged(make_model=partial(Bare, WHOLE_USES[use]))["table"]
+    reason = assert_unchanged(make_model=partial(Bare, WHOLE_USES[use]))["table"]
+    assert use in reason
+    assert reason.endswith(line_of(WHOLE_USES[use]))
 
 
 def test_a_table_can_turn_dense_and_sparse_again():
@@ -174,7 +169,7 @@ def test_a_large_table_that_turns_dense_warns_once(monkeypatch):
         model.use = WHOLE_USES["norm"]
         train(model, optimizer)
     assert [str(warning.message) for warning in caught] == [
-        "every step passes over the whole of table: it is used whole, in `norm`"
+        f"every step passes over the whole of table: it is used whole, in `norm` at {line_of(model.use)}"
     ]
 
 

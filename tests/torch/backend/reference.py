@@ -194,6 +194,9 @@ def prepare_updates(updates):
         w = stepped(rule, w, gradient.detach().to(w.dtype), state)
 
         def apply():
+            if update.record:
+                update.record.before.copy_(store.weight)
+                update.record.squared_norm = float(w.double().square().sum())
             if defers and rule.moves_unlisted_rows:
                 store.history.append(rule)
             store.write(rows, w, state)
