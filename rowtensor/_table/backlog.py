@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._base.disk import IN_MEMORY, mapping_of, scattered_access
+from .._base.disk import mapping_of, scattered_access
 from .._base.memory import zeros
 from .._base.spare_rows import SpareRows
 from .._kernels import History, catch_up
@@ -68,9 +68,11 @@ class Backlog:
         if rows is None:
             for start in range(0, len(table), _ROWS_AT_ONCE):
                 catch_up(*operands, None, start, min(start + _ROWS_AT_ONCE, len(table)), *options)
-        else:
-            with scattered_access(*arrays) if self._is_on_disk else IN_MEMORY:
+        elif self._is_on_disk:
+            with scattered_access(*arrays):
                 catch_up(*operands, rows, 0, rows.size, *options)
+        else:
+            catch_up(*operands, rows, 0, rows.size, *options)
 
 
 class EarlyReads:

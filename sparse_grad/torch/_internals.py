@@ -65,26 +65,25 @@ def is_in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+_frames = torch._C._dynamo.eval_frame
+_frame_callback = getattr(_frames, "get_eval_frame_callback", lambda: True)
+
+
 def uncompiled(function: F) -> F:
-    """`torch.compiler.disable`, except that it loads the compiler at the first call, not at our import."""
-    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    """`torch.compiler.disable`, except that it doesn't load the compiler at our import.
 
-
-_frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+    Where it can, it marks the function itself, since that wrapper costs a tenth of a small lookup.
+    """
+    if hasattr(function, "__wrapped__") or not hasattr(_frames, "_FrameExecStrategy"):  # The code isn't ours.
+        return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def may_be_compiling() -> bool:
     return torch.compiler.is_compiling() or _frame_callback() is not None
-
-
-def call_uncompiled(function: Callable[..., T], *args: Any) -> T:
-    """Call `function` as `uncompiled`, if there may be a compiler. That costs as much as a small update."""
-    return _call(function, *args) if may_be_compiling() else function(*args)
-
-
-@uncompiled
-def _call(function: Callable[..., T], *args: Any) -> T:
-    return function(*args)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -263,9 +262,8 @@ def is_borrowed(tensor: torch.Tensor) -> bool:
     return False
 
 
-def has_storage(tensor: torch.Tensor) -> bool:
-    """False for the batched tensors of `vmap` and `is_grads_batched`."""
-    return torch._C._has_storage(tensor)
+#: False for the batched tensors of `vmap` and `is_grads_batched`.
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 
 
 def on_data_assignment(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from ._backend import HALF_DTYPES, TABLE_DTYPES, backend_for, backends
-from ._internals import call_uncompiled, is_in_func_transform, is_tracing, without_torch_function
+from ._internals import is_in_func_transform, is_tracing, uncompiled, without_torch_function
 from ._lookup.arguments import Options, bag, check_device, lookup
 from ._table.owner import table_of
 from ._table.parameter import GuardedParameter
@@ -66,7 +66,7 @@ class Embedding(nn.Embedding):
             if out is not None:
                 return out
             if _suits_kernels(weight, input) and self.sparse:
-                return call_uncompiled(_kernel_lookup, self, weight, input)
+                return _kernel_lookup(self, weight, input)
             sparse = sparse and not _is_dense_here(self)
         sparse = sparse and not self.scale_grad_by_freq
         if sparse and self.padding_idx is None:
@@ -131,7 +131,7 @@ class EmbeddingBag(nn.EmbeddingBag):
         weight, sparse = self.weight, self.sparse
         if not torch.jit.is_scripting():
             if _suits_kernels(weight, input) and self.sparse:
-                return call_uncompiled(_bag, self, weight, input, offsets, per_sample_weights)
+                return _bag(self, weight, input, offsets, per_sample_weights)
             sparse = sparse and not _is_dense_here(self)
         return F.embedding_bag(
             input.clone() if sparse else input,  # A sparse gradient borrows the ids.
@@ -197,11 +197,13 @@ def _small_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor | N
     return coo.counted(weight, out)
 
 
+@uncompiled
 def _kernel_lookup(layer: Embedding, weight: Tensor, input: Tensor) -> Tensor:
     with without_torch_function():  # Each attribute of a guarded table would pass through its guard.
         return lookup(weight, input, _options(layer))
 
 
+@uncompiled
 def _bag(
     layer: EmbeddingBag, weight: Tensor, input: Tensor, offsets: Tensor | None, sample_weights: Tensor | None
 ) -> Tensor:

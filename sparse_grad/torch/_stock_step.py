@@ -17,9 +17,11 @@ from ._namesakes import Namesake, namesake_of
 from ._table.guard import Guarded, owner_of
 from ._table.owner import Table, guard_table, table_of, unguard
 from ._table.parameter import GuardedParameter
-from ._update import Group, update_parameters
+from ._update import Updates
 
 _PATIENCE, _RESTING_STEPS = 16, 64
+_LISTED_TWICE = "an optimizer that lists it more than once"
+_SPECIAL_STEP = "a differentiable or capturable step"
 _FULL_PRECISION = (torch.float32, torch.float64)
 
 
@@ -83,53 +85,41 @@ class StockStep:
     def _update(self, optimizer: Optimizer) -> None:
         # GradScaler leaves it to a fused optimizer to unscale the gradients, or to skip the step.
         scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        groups, taken, dense_tables = self._share_out(optimizer, found_inf is None and not is_capturing())
-        for table in dense_tables:
-            table_of(table).log.note_dense_step(table)
-        if taken and not found_inf:
-            if scale is not None:
-                for _, gradient in taken:
-                    gradient.div_(scale)
-            update_parameters(optimizer, self._namesake, groups)
-        self._rest(dense_tables)
-        self._hidden = taken
-        for parameter, _ in taken:
-            parameter.grad = None
-
-    def _share_out(
-        self, optimizer: Optimizer, may_take_dense: bool
-    ) -> tuple[list[Group], list[tuple[Tensor, Tensor]], list[Tensor]]:
-        """The engine's part of the groups, its gradients, and the tables whose gradients are dense."""
-        groups, taken, dense_tables, repeated = [], [], [], _repeated(optimizer)
+        is_skipped, may_take_dense = bool(found_inf), found_inf is None and not is_capturing()
+        updates, taken, dense_tables = Updates(optimizer, self._namesake), [], []
+        repeated = _repeated(optimizer)
         for group in optimizer.param_groups:
-            is_ordinary = not (group.get("differentiable") or group.get("capturable"))
-            takes_dense, parameters = may_take_dense and not group.get("fused"), []
+            is_special = group.get("differentiable") or group.get("capturable")
+            takes_dense = may_take_dense and not group.get("fused")
             for parameter in group["params"]:
                 is_table = type(parameter) is GuardedParameter
                 if not (is_table or takes_dense) or (gradient := parameter.grad) is None:
                     continue
-                if not is_ordinary:
-                    obstacle = "a differentiable or capturable step"
-                elif id(parameter) in repeated:
-                    obstacle = "an optimizer that lists it more than once"
-                else:
-                    obstacle = _obstacle(parameter, gradient, optimizer.state.get(parameter))
+                kept = optimizer.state.get(parameter, {})
+                obstacle = _obstacle(parameter, gradient, kept)
+                if is_special or id(parameter) in repeated:
+                    obstacle = _SPECIAL_STEP if is_special else _LISTED_TWICE
                 content = sparse_content(gradient) if is_table else None
                 if content and obstacle:
                     content.dense(obstacle)
                 if is_table and (obstacle or not content):
+                    owner_of(parameter).log.note_dense_step(parameter)
                     dense_tables.append(parameter)
                 if not obstacle and (content or takes_dense):
-                    parameters.append(parameter)
                     taken.append((parameter, gradient))
-            if parameters:
-                groups.append(group | {"params": parameters})
-                groups[-1].pop("param_names", None)
-        return groups, taken, dense_tables
+                    if not is_skipped:
+                        gradient = gradient if scale is None else gradient.div_(scale)
+                        updates.add(parameter, gradient, kept, group, "a parameter")
+        updates.apply()
+        self._steps += 1
+        if dense_tables or self._resting:
+            self._rest(dense_tables)
+        self._hidden = taken
+        for parameter, _ in taken:
+            parameter.grad = None
 
     def _rest(self, dense_tables: list[Tensor]) -> None:
         """A table that is always used whole only pays for its guard. Drop that, and look again later."""
-        self._steps += 1
         while self._resting and self._resting[0][1] <= self._steps:
             table, _ = self._resting.pop(0)
             if not guard_table(table):
@@ -147,18 +137,18 @@ def _repeated(optimizer: Optimizer) -> set[int]:
     return {parameter for parameter, count in Counter(listed).items() if count > 1}
 
 
-def _obstacle(parameter: Tensor, gradient: Tensor, state: dict[str, Any] | None) -> str | None:
+def _obstacle(parameter: Tensor, gradient: Tensor, state: dict[str, Any]) -> str | None:
     """Why the stock step must have it. That step has its own rules for mixed types, and its own errors."""
     dtype, shape = parameter.dtype, parameter.shape
     if type(parameter) not in (nn.Parameter, GuardedParameter) or backends[parameter.device] is None:
         return "an optimizer on another device"
     if dtype not in _FULL_PRECISION or parameter.layout is not torch.strided:
         return "an optimizer that rounds at every step"
-    if type(gradient) not in (Tensor, RowGradient) or gradient.is_sparse or gradient.dtype is not dtype:
+    if type(gradient) not in (Tensor, RowGradient) or gradient.dtype is not dtype:
         return "an optimizer that casts it"
     if not (gradient.layout is torch.strided and parameter.is_contiguous() and gradient.shape == shape):
         return "an optimizer, as the table's rows are not contiguous"
-    for key, tensor in state.items() if state else ():
+    for key, tensor in state.items():
         if key != "step" and tensor is not None:
             is_plain = type(tensor) in (Tensor, Guarded) and tensor.layout is torch.strided
             if not (is_plain and tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous()):

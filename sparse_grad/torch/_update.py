@@ -1,6 +1,6 @@
 """The one route of an update, for `accelerate` and for our optimizers: from `.grad` to a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,75 +9,69 @@ from torch.optim import Optimizer
 
 from rowtensor.lowlevel import rules, uninterrupted
 
-from ._backend import Backend, Rows, Update, backend_for
+from ._backend import Backend, Update, backends
 from ._gradient.coo import parts_of, rows_of
-from ._gradient.dense_face import dense, sparse_content
+from ._gradient.dense_face import RowGradient, dense, sparse_content
 from ._gradient.penalty import Penalty
-from ._namesakes import Namesake
+from ._internals import without_torch_function
+from ._namesakes import Namesake, State
 from ._table.guard import Guarded, owner_of
-from ._table.owner import guard_table, table_of
+from ._table.owner import Table, guard_table, table_of
 from ._table.parameter import GuardedParameter
 
 Group = dict[str, Any]
 
 
-def update_parameters(optimizer: Optimizer, namesake: Namesake, groups: Sequence[Group]) -> None:
-    """Take a step for each parameter of `groups` that has a gradient, on the state of `optimizer`.
+class Updates:
+    """One step of an optimizer, on its own state. Nothing is written until all has been checked."""
 
-    Everything is checked before the first write, so a step that raises has changed nothing.
-    """
-    updates: dict[Backend, list[Update]] = {}
-    outcomes, sequels = [], []
-    for group_number, group in enumerate(groups):
-        check_options(group)
-        rule_of_count: dict[int, rules.Rule] = {}
-        for number, parameter in enumerate(group["params"]):
-            if (gradient := parameter.grad) is None:
-                continue
-            name = parameter_name(group, group_number, number)
-            backend = backend_for(parameter, name)
-            if not namesake.can_update(parameter):
-                raise TypeError(
-                    f"{type(optimizer).__name__} can't update {name}, "
-                    f"of dtype {parameter.dtype} and layout {parameter.layout}"
-                )
-            kept = optimizer.state.get(parameter, {})
-            count = namesake.steps_taken(kept) + 1
-            if (rule := rule_of_count.get(count)) is None:
-                rule = rule_of_count[count] = namesake.algorithm.rule(group, count)
-            state = {}
-            for key in rule.state:
-                if (tensor := kept.get(key)) is None:
-                    tensor = namesake.new_state(key, parameter, optimizer.defaults)
-                state[key] = tensor
-            update = Update(parameter, None, state, gradient, rule, "sweep", name)
-            if table := owner_of(parameter):
-                table.log.note_sweep(None)
-            if gradient.is_sparse:
-                _plan_sparse(update, gradient, optimizer, namesake, group)
-            else:
-                _plan_dense(update, gradient, optimizer)
-            if update.store is not None:
-                table = table_of(parameter)
-                backend = table.backend
-                sequels.append((table, update))
-            updates.setdefault(backend, []).append(update)
-            outcomes.append((parameter, state, count))
+    def __init__(self, optimizer: Optimizer, namesake: Namesake) -> None:
+        self._optimizer, self._namesake = optimizer, namesake
+        self._rules: dict[tuple[int, int], rules.Rule] = {}  # by group and count
+        self._updates: dict[Backend, list[Update]] = {}
+        self._through_stores: list[tuple[Table, Update]] = []
+        self._outcomes: list[tuple[Tensor, State, State, int]] = []
 
-    prepared = [backend.prepare_updates(listed) for backend, listed in updates.items()]
-    with uninterrupted:
-        for apply in prepared:
-            apply()
-        for table, update in sequels:
-            table.end_update(update)
+    def add(self, parameter: Tensor, gradient: Tensor, kept: State, group: Group, name: str) -> None:
+        """Plan the update of a parameter that a back end can take. `kept` is its state so far."""
+        optimizer, namesake = self._optimizer, self._namesake
+        count = namesake.steps_taken(kept) + 1
+        if (rule := self._rules.get(key := (id(group), count))) is None:
+            rule = self._rules[key] = namesake.algorithm.rule(group, count)
+        state = {}
+        for part in rule.state:
+            if (tensor := kept.get(part)) is None:
+                tensor = namesake.new_state(part, parameter, optimizer.defaults)
+            state[part] = tensor
+        update = Update(parameter, None, state, gradient, rule, "sweep", name)
+        if gradient.is_sparse:
+            _plan_sparse(update, gradient, optimizer, namesake, group)
+        elif type(gradient) is not RowGradient or not _plan_rows(update, gradient, optimizer):
+            _plan_dense(update, gradient, optimizer)
+        if update.store is None:
+            backend = backends[parameter.device]
+        else:
+            backend = (table := owner_of(parameter)).backend
+            self._through_stores.append((table, update))
+        self._updates.setdefault(backend, []).append(update)
+        self._outcomes.append((parameter, kept, state, count))
+
+    def apply(self) -> None:
+        prepared = [backend.prepare_updates(listed) for backend, listed in self._updates.items()]
         written: list[Tensor] = []
-        for parameter, state, count in outcomes:
-            written += parameter, *state.values()
-            if state:
-                kept = optimizer.state[parameter]
-                namesake.count_step(kept, count)
-                kept.update(state)
-        torch.autograd.graph.increment_version(written)
+        with uninterrupted:
+            for apply in prepared:
+                apply()
+            for table, update in self._through_stores:
+                table.end_update(update)
+            for parameter, kept, state, count in self._outcomes:
+                written.append(parameter)
+                if state:
+                    written += state.values()
+                    kept = kept or self._optimizer.state[parameter]
+                    self._namesake.count_step(kept, count)
+                    kept.update(state)
+            torch.autograd.graph.increment_version(written)
 
 
 def _plan_sparse(
@@ -104,22 +98,27 @@ def _plan_sparse(
     _find_store(update, optimizer, defers)
     if moves_all and update.store is None:
         table_of(parameter).log.note_sweep(optimizer)
+    elif table := owner_of(parameter):
+        table.log.note_sweep(None)
+
+
+def _plan_rows(update: Update, gradient: Tensor, optimizer: Optimizer) -> bool:
+    """Give `update` the rows of a RowGradient, if it can. It stands for a dense one, and so is never lazy."""
+    if (content := sparse_content(gradient)) is None:
+        return False
+    if content.penalty is None:
+        _find_store(update, optimizer, defers=True)
+    elif not _plan_penalty(update, content.penalty):
+        content.dense("a step on a table that had changed since `backward`")
+    if update.store is not None:
+        update.gradient = content.value
+    return update.store is not None
 
 
 def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
-    """A RowGradient stands for a dense one, so its update may be deferred, but is never lazy."""
     if gradient.layout is not torch.strided:
         raise TypeError(f"the gradient of {update.name} must be dense or sparse COO, got {gradient.layout}")
-    content = sparse_content(gradient)
-    if content and content.penalty:
-        if _plan_penalty(update, content.value, content.penalty):
-            return
-        content.dense("a step on a table that had changed since `backward`")
-        content = None
-    _find_store(update, optimizer, defers=content is not None)
-    if update.store is not None and content:
-        update.gradient = content.value
-        return
+    _find_store(update, optimizer, defers=False)
 
     # A back end gets real tensors, with their dimensions in the order of the parameter's memory.
     gradient, weight = dense(gradient, "a direct read of its memory"), update.weight
@@ -133,18 +132,19 @@ def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
     update.gradient = gradient
 
 
-def _plan_penalty(update: Update, rows: Rows | Tensor, penalty: Penalty) -> bool:
+def _plan_penalty(update: Update, penalty: Penalty) -> bool:
     """A multiple of the table's present values is weight decay, for this step. Say whether it is that."""
     weight, rule = update.weight, update.rule
     if type(weight) is not GuardedParameter:
         return False
     table = table_of(weight)
-    store = table.store_with(weight, update.state)
+    with without_torch_function():
+        store = table.store_with(weight, update.state)
     if store is None or penalty.table is not table.loans.live_snapshot():
         return False
     decay = rule.decay - penalty.factor if rule.maximize else rule.decay + penalty.factor
     update.rule = rule._replace(decay=decay, moves_unlisted_rows=True, catch_up="replay")
-    update.store, update.gradient, update.record = store, rows, table.loans.start_record(table.backend)
+    update.store, update.record = store, table.loans.start_record(table.backend)
     table.log.note_penalized_update(weight)
     return True
 
@@ -152,7 +152,7 @@ def _plan_penalty(update: Update, rows: Rows | Tensor, penalty: Penalty) -> bool
 def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
     """Send the update through the table's store. Without one, nothing may be owed to what it writes to."""
     if isinstance(weight := update.weight, Guarded):
-        table = table_of(weight)
+        table = owner_of(weight)
         update.store, may_wait = table.store_for_update(weight, update.state, update.rule, optimizer, defers)
         if may_wait:
             update.unlisted = "defer"
@@ -167,12 +167,6 @@ def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
 def _view(update: Update, view: Callable[[Tensor], Tensor]) -> None:
     update.weight = view(update.weight)
     update.state = {key: view(tensor) for key, tensor in update.state.items()}
-
-
-def check_options(group: Group) -> None:
-    for option in ("differentiable", "capturable"):
-        if group.get(option):
-            raise ValueError(f"{option}=True is not supported by sparse_grad.torch.optim")
 
 
 def parameter_name(group: Group, group_number: int, number: int) -> str:

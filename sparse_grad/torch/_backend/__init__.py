@@ -160,7 +160,7 @@ class _Backends(dict[torch.device, Any]):
         return self.setdefault(device, import_module(name) if find_spec(name) else None)
 
 
-backends: dict[torch.device, Backend | None] = _Backends()
+backends: dict[torch.device, Any] = _Backends()
 
 
 def backend_for(tensor: Tensor, name: str = "the tensor") -> Backend:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
 }
 # Below this many numbers, a dense gradient and update cost less than our calls from Python.
 _LEAST_SIZE = 2**18
+_ID_DTYPES: dict[torch.dtype, np.dtype] = {torch.int64: np.dtype(np.int64), torch.int32: np.dtype(np.int32)}
+_BFLOAT16 = dtypes.bfloat16.type
 _FULL_PRECISION = (torch.float32, torch.float64)
 # What `zeros` has allocated, by address. Any other memory that PyTorch borrows may be a file's.
 _own_arrays: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
@@ -57,19 +59,24 @@ def numpy_view(tensor: Tensor) -> np.ndarray:
 
 def tensor_view(array: np.ndarray) -> Tensor:
     """View a writable array."""
-    if array.dtype == dtypes.bfloat16:
+    if array.dtype.type is _BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 class EntryRows(Rows):
-    """A view of Entries without a scale. Most go straight back to a kernel, so columns are made on demand."""
+    """A view of Entries without a scale. Most go straight back to a kernel, so tensors are made on demand."""
 
     __slots__ = ("entries",)
-    _COLUMNS: ClassVar = {"indices": "indices", "sources": "source_rows", "weights": "weights"}
+    _COLUMNS: ClassVar = {
+        "indices": "indices",
+        "values": "source",
+        "sources": "source_rows",
+        "weights": "weights",
+    }
 
     def __init__(self, entries: Entries) -> None:
-        self.entries, self.length, self.values = entries, entries.n_rows, tensor_view(entries.source)
+        self.entries, self.length = entries, entries.n_rows
         self.is_summed, self.unchecked, self.buffers = entries.is_coalesced and entries.is_plain, None, None
 
     def __getattr__(self, name: str) -> Tensor | None:
@@ -77,7 +84,7 @@ class EntryRows(Rows):
         if name not in self._COLUMNS:
             raise AttributeError(name)
         if (column := getattr(self.entries, self._COLUMNS[name])) is not None:
-            column = torch.from_numpy(column if column.flags.writeable else column.copy())
+            column = tensor_view(column if column.flags.writeable else column.copy())
         setattr(self, name, column)
         return column
 
@@ -161,9 +168,17 @@ def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
 def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, LookupPullback]]:
     results: list[Any] = []
     for weight, store, ids, padding_idx, by_frequency, wraps in lookups:
-        out, plan = LookupPlan.run(_table(weight, store), ids.numpy(), wrap=wraps)
-        pullback = _LookupPullback(plan.indices, plan.table_shape, padding_idx, by_frequency)
-        results.append((tensor_view(out), pullback))
+        table = _table(weight, store)
+        flat_ids = ids.contiguous()
+        found = LookupPlan.gather(
+            table, array_at(flat_ids.data_ptr(), ids.numel(), _ID_DTYPES[ids.dtype]), wraps
+        )
+        if found is None:
+            out, plan = LookupPlan.run(table, ids.numpy(), wrap=wraps)
+            found = out, plan.indices
+        out, shape = found[0], table.unsettled.shape
+        out = out if ids.dim() == 1 else out.reshape(ids.shape + shape[1:])
+        results.append((tensor_view(out), _LookupPullback(found[1], shape, padding_idx, by_frequency)))
     return results
 
 
@@ -205,6 +220,8 @@ class _LookupPullback(NamedTuple):
     def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:
         indices, positions, factors = self.indices, None, None
         source = numpy_view(dout).reshape(len(indices), *self.table_shape[1:])
+        if summed_as is None and self.padding_idx is None and not self.by_frequency:
+            return EntryRows(Entries(indices, self.table_shape[0], source.copy()))
         if self.padding_idx is not None:
             positions = np.flatnonzero(indices != self.padding_idx)
             indices = indices[positions]
@@ -281,9 +298,9 @@ def _flat_arrays(update: Update, gradient: Tensor) -> list[np.ndarray] | None:
     return arrays
 
 
-def _short_addition(update: Update, rows: Rows) -> Any:
+def _short_addition(update: Any, rows: Rows) -> Any:
     """The kernel for a small update of plain SGD, which takes less time than planning a `Step` does."""
-    rule, store = update.rule, cast("Store | None", update.store)
+    rule, store = update.rule, update.store
     if rule.formula != "sgd" or rule.decay:
         return None
     if store is not None and type(store.table) is not _TensorRows:  # A keyed table counts its steps.

@@ -1,6 +1,6 @@
 """A tensor that answers as a table's dense gradient would, and holds only the rows that were looked up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,8 @@ from .._internals import no_torch_function, uncompiled, wrapper_tensor
 from .hollow import Hollow
 from .penalty import Penalty
 from .rows import summed
+
+_DETACH = torch.ops.aten.detach.default
 
 
 class Content:
@@ -74,17 +76,14 @@ class RowGradient(Hollow):
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def holding(content: Content, like: Tensor, dtype: torch.dtype | None = None) -> "RowGradient":
-        gradient = wrapper_tensor(RowGradient, like.shape, dtype or like.dtype, like.device)
+    def holding(content: Content, like: Tensor, shape: Sequence[int] | None = None) -> "RowGradient":
+        gradient = wrapper_tensor(RowGradient, shape or like.shape, like.dtype, like.device)
         gradient.content = content
         return gradient
 
     @staticmethod
     def of(rows: Rows) -> "RowGradient":
-        values = rows.values
-        gradient = wrapper_tensor(RowGradient, rows.shape, values.dtype, values.device)
-        gradient.content = Content(rows)
-        return gradient
+        return RowGradient.holding(Content(rows), rows.values, rows.shape)
 
     @staticmethod
     def of_penalty(penalty: Penalty) -> "RowGradient":
@@ -94,6 +93,8 @@ class RowGradient(Hollow):
     @classmethod
     @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is _DETACH:  # Autograd does this to each gradient that it stores.
+            return RowGradient.holding(args[0].content, args[0])
         kwargs = kwargs or {}
         if "out" not in kwargs and (result := RowGradient.on_rows(func, args, kwargs)) is not NotImplemented:
             return result
@@ -136,8 +137,7 @@ def sparse_content(gradient: Any) -> Content | None:
     """That of a RowGradient of floats, if its unlisted rows are zero, or only penalized."""
     if type(gradient) is RowGradient:
         content = gradient.content
-        rows = content.value
-        if isinstance(rows, Rows) and content.fill is None and rows.values.dtype in TABLE_DTYPES:
+        if isinstance(content.value, Rows) and content.fill is None and gradient.dtype in TABLE_DTYPES:
             return content
     return None
 

@@ -72,7 +72,7 @@ def _elementwise(func: Any, gradients: list[RowGradient], args: Any, kwargs: dic
 
     result = first.content if is_in_place else Content(rows)
     result.set_values(apply(lambda content: content.summed().values), apply(Content.filler))
-    return first if is_in_place else RowGradient.holding(result, first, result.summed().values.dtype)
+    return first if is_in_place else RowGradient.holding(result, result.summed().values, first.shape)
 
 
 def _on_penalized(func: Any, gradient: Any, *others: Any, **kwargs: Any) -> Any:
@@ -142,13 +142,13 @@ def _handles(*operators: Any) -> Callable[[F], F]:
     return register
 
 
-@_handles(aten.detach.default, aten.alias.default)
+@_handles(aten.alias.default)
 def _alias(gradient: RowGradient) -> RowGradient:
     return RowGradient.holding(gradient.content, gradient)
 
 
 @_handles(aten.clone.default)
-def _clone(gradient: RowGradient, memory_format: Any = None) -> Any:
+def _clone(gradient: Any, memory_format: Any = None) -> Any:
     rows = gradient.content.value
     if isinstance(rows, Rows) and memory_format in (None, torch.preserve_format, torch.contiguous_format):
         return RowGradient.holding(gradient.content.copy(), gradient)
@@ -227,7 +227,7 @@ def _unscale(gradients: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> 
     """The operator of GradScaler."""
     for gradient in gradients:
         content = sparse_content(gradient)
-        penalty = content and content.penalty and content.penalty.times(float(inverse_scale))
+        penalty = content.penalty.times(float(inverse_scale)) if content and content.penalty else None
         if content and (penalty is None or penalty.is_moderate()):
             values = content.summed().values.clone()
             _UNSCALE([values], found_inf, inverse_scale)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._backend import backends
+from .._backend import Lookup, backends
 from .._internals import is_transformed, unguarded
 from .._table.guard import Guarded, owner_of, replaces
 from .._table.parameter import GuardedAlias
 from .arguments import Options, bag, lookup
+from .functions import apply_lookup
 from .rows import on_rows, window
 
 _FULL_PRECISION = (torch.float32, torch.float64)
@@ -22,12 +23,19 @@ _FULL_PRECISION = (torch.float32, torch.float64)
 def _suits(table: Tensor, ids: Any) -> bool:
     if type(ids) is not Tensor or ids.dtype not in (torch.int64, torch.int32) or ids.is_nested:
         return False
-    if not (isinstance(table, Guarded) and isinstance(table, nn.Parameter)):
+    if not isinstance(table, Guarded) or not issubclass(type(table), nn.Parameter):
         return False
     owner_of(table).log.is_table = True
-    if is_transformed() or table.dtype not in _FULL_PRECISION:
+    if table.dtype not in _FULL_PRECISION or is_transformed():
         return False
     return (device := table.device) == ids.device and backends[device] is not None
+
+
+def _rows_of(table: Tensor, ids: Tensor, wraps: bool = False) -> Tensor:
+    """A lookup without options. `_suits` has made all the checks that it needs."""
+    if (store := owner_of(table).store(table)) is None:
+        return lookup(table, ids, Options(wraps=wraps))
+    return apply_lookup(table, None, False, Lookup(table, store, ids, None, False, wraps))
 
 
 @replaces(F.embedding)
@@ -45,6 +53,8 @@ def _embedding(
         return on_rows(lambda table: F.embedding(input, table, *options), weight, input)
     if not _suits(weight, input) or weight.dim() != 2 or (sparse and scale_grad_by_freq):
         return NotImplemented
+    if padding_idx is None and max_norm is None and not (scale_grad_by_freq or sparse):
+        return _rows_of(weight, input)
     return lookup(weight, input, Options(padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse))
 
 
@@ -95,7 +105,7 @@ def _index_select(input: Tensor, dim: int, index: Tensor) -> Any:
         or index.dim() != 1
     ):
         return NotImplemented
-    return lookup(input, index, Options())
+    return _rows_of(input, index)
 
 
 @replaces(Tensor.__setitem__)
@@ -133,7 +143,7 @@ def _gathered(table: Tensor, key: Any) -> Any:
         ids = torch.tensor(ids, device=table.device)
     if not _suits(table, ids) or ids.dim() == 0:  # PyTorch answers a single id with a view.
         return NotImplemented
-    rows = lookup(table, ids, Options(wraps=True))
+    rows = _rows_of(table, ids, wraps=True)
     if not rest and table.is_contiguous() and (ids.dim() == 1 or ids.is_contiguous()):
         return rows
     # PyTorch lays the result out after the ids and the table, and `view` and dropout depend on that.

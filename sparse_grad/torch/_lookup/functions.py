@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._backend import Bags, Lookup, Pullback, backend_for
+from .._backend import Bags, Lookup, Pullback, backends
 from .._gradient.coo import as_coo
 from .._gradient.coo_face import CooFace
 from .._gradient.dense_face import Content, RowGradient
@@ -20,7 +20,7 @@ from .._internals import direct_apply, has_storage
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, target: Tensor, coo: CooFace | None, collects: bool, lookup: Lookup) -> Tensor:
-        ((out, pullback),) = backend_for(lookup.ids).look_up([lookup])
+        ((out, pullback),) = backends[lookup.ids.device].look_up([lookup])
         ctx.saved = pullback, target, coo, collects
         ctx.options = lookup.weight.shape, lookup.padding_idx, lookup.by_frequency
         return out
@@ -28,6 +28,18 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (pullback, _, coo, _), (shape, padding_idx, by_frequency) = ctx.saved, ctx.options
+        if (
+            coo is None
+            and type(dout) is Tensor
+            and not (torch.is_grad_enabled() or dout.is_sparse)
+            and has_storage(dout)
+        ):
+            return (
+                RowGradient.holding(Content(pullback.table_gradient(dout, None)), dout, shape),
+                None,
+                None,
+                None,
+            )
         dout, sparse = strided(dout), coo is not None
         is_traced = torch.is_grad_enabled() and dout.requires_grad
         if not (sparse and by_frequency) and (is_traced or not (sparse or has_storage(dout))):
@@ -55,7 +67,7 @@ class _Bags(torch.autograd.Function):
         sample_weights: Tensor | None,
         table: Tensor | None,
     ) -> Tensor:
-        ((out, pullback),) = backend_for(bags.ids).pool([bags])
+        ((out, pullback),) = backends[bags.ids.device].pool([bags])
         ctx.saved, ctx.sample_weights = (pullback, target, coo, collects), sample_weights
         if table is not None:
             ctx.save_for_backward(table)

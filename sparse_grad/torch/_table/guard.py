@@ -96,16 +96,7 @@ class Guarded(Tensor):
     @classmethod
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in WITHOUT_VALUES or (name == "__set__" and not _replaces_data(func, *args)):
-            with without_torch_function():
-                if name == "__get__" and func.__self__.__name__ in ("T", "mT"):
-                    _note_whole_use(args[0], "its transpose")
-                return func(*args, **kwargs)
-        return cls._use_values(func, types, args, kwargs)
-
-    @staticmethod
-    def _use_values(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs or {}
         with without_torch_function():
             if shortcut := _SHORTCUTS.get(func):
                 try:
@@ -113,8 +104,13 @@ class Guarded(Tensor):
                         return result
                 except (IndexError, TypeError, ValueError, NotImplementedError):
                     pass
+            name = getattr(func, "__name__", "")
+            if not cls._is_settled_by(name, func, args):
+                if name == "__get__" and func.__self__.__name__ in ("T", "mT"):
+                    _note_whole_use(args[0], "its transpose")
+                return func(*args, **kwargs)
             for tensor in guarded_in((*args, *kwargs.values())):
-                _note_whole_use(tensor, f"`{getattr(func, '__name__', '')}`")
+                _note_whole_use(tensor, f"`{name}`")
                 if isinstance(tensor, Guarded):  # An alias that is given twice is plain by now.
                     tensor._settle()
             if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded) for kind in types):
@@ -133,6 +129,10 @@ class Guarded(Tensor):
                 owner_of(tensor).settle()
         with unguarded():
             return func(*args, **kwargs)
+
+    @staticmethod
+    def _is_settled_by(name: str, func: Any, args: Any) -> bool:
+        return _replaces_data(func, *args) if name == "__set__" else name not in WITHOUT_VALUES
 
     def _settle(self) -> None:
         owner_of(self).settle()

@@ -89,7 +89,7 @@ class StepLog:
 
     def note_update(self, weight: Tensor, exposure: str | None) -> None:
         """Note an update whose gradient listed rows, and what made it a sweep all the same."""
-        self._is_held = exposure is not None
+        self._is_held, self._sweeper = exposure is not None, None
         if self._suspects and exposure is None:
             self._suspects = {}
         self._end_step(weight, exposure)

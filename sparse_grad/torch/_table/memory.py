@@ -11,26 +11,20 @@ from .._internals import storage_users
 
 class Memory:
     def __init__(self, tensor: Tensor) -> None:
-        self.storage, self._place = tensor.untyped_storage(), _place(tensor)
+        self.storage = tensor.untyped_storage()
+        self._place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
     def is_under(self, tensor: Tensor) -> bool:
-        return _place(tensor) == self._place
+        return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) == self._place
 
     def has_other_holders(self, own_aliases: int = 0) -> bool:
-        users, references = self._holders()
-        lone_users, lone_references = _holders_of_lone_memory()
-        return users > lone_users + own_aliases or references > lone_references
-
-    def _holders(self) -> tuple[int, int]:
-        return storage_users(self.storage), sys.getrefcount(self.storage)
+        users, references = _holders_of_lone_memory()
+        return storage_users(self.storage) > users + own_aliases or sys.getrefcount(self.storage) > references
 
 
 @functools.cache
 def _holders_of_lone_memory() -> tuple[int, int]:
     tensor = torch.empty(1, device="cpu")
     alias = tensor.detach()  # as a store has
-    return Memory(alias)._holders()
-
-
-def _place(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...], torch.dtype]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    memory = Memory(alias)
+    return storage_users(memory.storage), sys.getrefcount(memory.storage)

@@ -28,7 +28,7 @@ class Table:
     """All that the engine keeps for one Parameter, which holds it. It does not hold the Parameter.
 
     Only a guarded Parameter has a store, since only there can rows be owed a step. Its optimizer state is
-    guarded too, and has the same owner.
+    guarded too, and has the same owner. A method that takes the `weight` is called `without_torch_function`.
     """
 
     backend: Backend  # of its store
@@ -77,12 +77,11 @@ class Table:
 
     def store(self, weight: Tensor) -> Store | None:
         """The store over the table's present memory, if a back end can work on that."""
-        with without_torch_function():
-            if self._memory is None or not self._memory.is_under(weight):
-                self.close()  # What moved it went through the guard, so nothing is owed.
-                if _fits_a_store(weight):
-                    self._open(weight, {})
-            return self._store
+        if self._memory is None or not self._memory.is_under(weight):
+            self.close()  # What moved it went through the guard, so nothing is owed.
+            if _fits_a_store(weight):
+                self._open(weight, {})
+        return self._store
 
     def snapshot(self, weight: Tensor) -> Snapshot | None:
         """The table as it is now, unless someone could change it without our knowing."""
@@ -106,18 +105,17 @@ class Table:
         if self._may_be_mapped:
             self._leave_file(weight)
         known = self._state_memory
-        with without_torch_function():
-            is_known = len(known) == len(state)
-            for key, tensor in state.items():
-                if not self.guard_state(tensor):
-                    return None
-                is_known = is_known and key in known and known[key].is_under(tensor)
-            if not is_known:
-                if not all(map(_fits_a_store, state.values())):
-                    return None
-                if self._store is not None and self._store.is_behind:
-                    self.catch_up()
-                self._open(weight, state)
+        is_known = len(known) == len(state)
+        for key, tensor in state.items():
+            if (type(tensor) is not Guarded or owner_of(tensor) is not self) and not self.guard_state(tensor):
+                return None
+            is_known = is_known and key in known and known[key].is_under(tensor)
+        if not is_known:
+            if not all(map(_fits_a_store, state.values())):
+                return None
+            if self._store is not None and self._store.is_behind:
+                self.catch_up()
+            self._open(weight, state)
         return self._store
 
     def store_for_update(
@@ -125,12 +123,10 @@ class Table:
     ) -> tuple[Store | None, bool]:
         """The store that an update is to go through, if any, and whether unlisted rows may wait."""
         self.loans.recall()
-        if not defers or self.store_with(weight, state) is None:
-            return None, False
-        exposure = None
-        if rule.moves_unlisted_rows:
-            with without_torch_function():
-                exposure = self._exposure(weight)
+        with without_torch_function():
+            if not defers or self.store_with(weight, state) is None:
+                return None, False
+            exposure = self._exposure(weight) if rule.moves_unlisted_rows else None
         self.log.note_update(weight, exposure)
         # Rows that were read whole after each of the last two steps would only be visited twice.
         self._is_swept_ahead = self._reads == 0b11 and rule.moves_unlisted_rows

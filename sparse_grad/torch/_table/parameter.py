@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from .._callers import is_users
 from .._internals import (
-    call_uncompiled,
     may_be_compiling,
     reporting_alias,
     swap,
@@ -40,9 +39,9 @@ def _caller() -> _Caller:
     return _Caller.USER if is_users(frame) else _Caller.LIBRARY
 
 
-def _past_guard(function: Any, *args: Any) -> Any:
-    with without_torch_function():
-        return function(*args)
+@uncompiled  # The compiler would turn this back into `tensor.data`, which calls it again.
+def _plain_data(tensor: Tensor) -> Tensor:
+    return _DATA.__get__(tensor)
 
 
 class GuardedParameter(Guarded, nn.Parameter):
@@ -64,22 +63,25 @@ class GuardedParameter(Guarded, nn.Parameter):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        if _caller() is _Caller.USER:
-            return GuardedAlias.of(self, _DATA.__get__)
-        return call_uncompiled(_DATA.__get__, self)  # The compiler would turn it back into `self.data`.
+        return GuardedAlias.of(self, _DATA.__get__) if _caller() is _Caller.USER else _plain_data(self)
 
     @data.setter
+    @uncompiled
     def data(self, value: Tensor) -> None:
-        call_uncompiled(_DATA.__set__, self, value)
+        _DATA.__set__(self, value)
 
     # Each `zero_grad` and clipping asks for this, and the guard would cost several times as much.
     @property  # type: ignore[override]
+    @uncompiled
     def grad(self) -> Tensor | None:
-        return call_uncompiled(_past_guard, _GRAD.__get__, self)
+        with without_torch_function():
+            return _GRAD.__get__(self)
 
     @grad.setter
+    @uncompiled
     def grad(self, gradient: Tensor | None) -> None:
-        call_uncompiled(_past_guard, _GRAD.__set__, self, gradient)
+        with without_torch_function():
+            _GRAD.__set__(self, gradient)
 
     @grad.deleter
     def grad(self) -> None:
@@ -116,10 +118,11 @@ class GuardedAlias(Guarded):
         )
         if is_shared and args and type(args[0]) is cls:
             return func(args[0]._inner, *args[1:], **kwargs)
-        if name in _OWN_ATTRIBUTES:
-            with without_torch_function():
-                return func(*args, **kwargs)
-        return cls._use_values(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @staticmethod
+    def _is_settled_by(name: str, func: Any, args: Any) -> bool:
+        return (func.__self__.__name__ if name == "__get__" else name) not in _OWN_ATTRIBUTES
 
     @classmethod
     @uncompiled

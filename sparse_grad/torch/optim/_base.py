@@ -12,12 +12,12 @@ from torch.optim.optimizer import ParamsT
 from rowtensor.lowlevel import uninterrupted
 
 from .._backend import backend_for
-from .._internals import call_uncompiled
+from .._internals import uncompiled
 from .._keyed.states import KeyedStates
 from .._keyed.weight import KeyedWeight
 from .._namesakes import Namesake, State
 from .._table.owner import MANY_ROWS, guard_table, settle
-from .._update import Group, check_options, parameter_name, update_parameters
+from .._update import Group, Updates, parameter_name
 from ._overhead import LeanOptimizer
 
 
@@ -55,7 +55,7 @@ class KernelOptimizer(LeanOptimizer):
         """Add a group of parameters, with options that override the optimizer's."""
         super().add_param_group(param_group)
         try:
-            check_options(param_group)
+            _check_options(param_group)
             if param_group.get("deferred"):
                 param_group["lazy"] = False  # A saved state is to resume with the dense algorithm.
             parameters = param_group["params"]
@@ -80,10 +80,27 @@ class KernelOptimizer(LeanOptimizer):
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            call_uncompiled(update_parameters, self, self._namesake, self.param_groups)
+            self._update()
         finally:
             self._keyed_states.end_step()
         return loss
+
+    @uncompiled
+    def _update(self) -> None:
+        updates = Updates(self, self._namesake)
+        for group_number, group in enumerate(self.param_groups):
+            _check_options(group)
+            for number, parameter in enumerate(group["params"]):
+                if (gradient := parameter.grad) is None:
+                    continue
+                backend_for(parameter, name := parameter_name(group, group_number, number))
+                if not self._namesake.can_update(parameter):
+                    raise TypeError(
+                        f"{type(self).__name__} can't update {name}, "
+                        f"of dtype {parameter.dtype} and layout {parameter.layout}"
+                    )
+                updates.add(parameter, gradient, self.state.get(parameter, {}), group, name)
+        updates.apply()
 
     def flush(self) -> None:
         """Bring every row up to date. With `deferred=True`, any read of a table or its state does so too."""
@@ -117,7 +134,7 @@ class KernelOptimizer(LeanOptimizer):
         groups, states = [], dict(saved["state"])
         for group_number, group in enumerate(self.param_groups):
             saved_group = saved["param_groups"][group_number]
-            check_options(saved_group)
+            _check_options(saved_group)
             groups.append({**{key: group[key] for key in self.defaults if key in group}, **saved_group})
             if group.get("lazy"):  # A saved False is only the default, which nobody need have chosen.
                 groups[-1]["lazy"] = True
@@ -158,6 +175,12 @@ class KernelOptimizer(LeanOptimizer):
             if isinstance(value, _Sealed):
                 self.state[parameter] = value.state
         self._keyed_states.follow_all(self)
+
+
+def _check_options(group: Group) -> None:
+    for option in ("differentiable", "capturable"):
+        if group.get(option):
+            raise ValueError(f"{option}=True is not supported by sparse_grad.torch.optim")
 
 
 def _guard_likely_tables(parameters: list[Tensor]) -> None:
