@@ -22,6 +22,7 @@ BROKEN, SAME, NOISY, DIFFERENT, CRASHED = OUTCOMES = (
     "BROKEN UNDER enable",
 )
 ALL, SOME, NONE, NO_TABLES = SHARES = "all sparse", "some sparse", "none sparse", "no tables"
+PENALIZED = "with a penalty that leaves one pass"
 UNUSED = "it has had no gradient yet"  # Many models build tables that they never read. Those don't count.
 
 
@@ -81,6 +82,7 @@ def main():
             line = f"{group} {name}: {outcome} ({remark})"
             if reasons is not None:
                 counts[group][sparse_share(reasons)] += 1
+                counts[group][PENALIZED] += any("its norm is in the loss" in reason for reason in reasons)
                 line += f"; {reasons.count('sparse')} of {len(reasons)} tables sparse"
                 for reason in set(reasons) - {"sparse"}:
                     dense[framework, re.sub(r"\S*site-packages/", "", reason)].add(name)
@@ -93,8 +95,9 @@ def main():
         print(f"{len(names):4}  {reason} ({framework}: {', '.join(sorted(names))})")
     print()
     for group, count in counts.items():
-        parts = [f"{count[key]} {key}" for key in OUTCOMES + SHARES if count[key]]
-        print(f"{group}: {count['models'] - count[BROKEN]} of {count['models']} run; {', '.join(parts)}")
+        print(f"{group}: {count['models'] - count[BROKEN]} of {count['models']} run")
+        for keys in OUTCOMES, (*SHARES, PENALIZED):
+            print("   ", ", ".join(f"{count[key]} {key}" for key in keys if count[key]))
     return any(count[DIFFERENT] or count[CRASHED] for count in counts.values())
 
 

@@ -1,11 +1,13 @@
 """RecBole's models in its `Trainer`, with a validation and a checkpoint after each of two epochs."""
 
 import contextlib
+import importlib
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import recbole
+import torch
 import yaml
 from recbole.config import Config
 from recbole.data import create_dataset, data_preparation
@@ -13,6 +15,12 @@ from recbole.data.dataset import Dataset
 from recbole.utils import ModelType, get_model, get_trainer, init_seed
 
 from tests.torch.frameworks import float64
+
+# This import switches on anomaly detection for the whole process. `train` gives it to the models that get it
+# in a user's program, which are those that RecBole finds in this package or a later one.
+with torch.autograd.set_detect_anomaly(False):
+    importlib.import_module("recbole.model.sequential_recommender")
+WITH_ANOMALY_DETECTION = ModelType.SEQUENTIAL, ModelType.KNOWLEDGE
 
 USERS, ITEMS, ENTITIES = 64, 150, 200
 HISTORY = 5  # items for each user
@@ -112,7 +120,10 @@ def train(name, **settings):
     model = get_model(name)(config, training._dataset).double()
     trainer = get_trainer(config["MODEL_TYPE"], name)(config, model)
     collector = trainer.eval_collector
-    with mock.patch.object(collector, "eval_batch_collect", wraps=collector.eval_batch_collect) as collect:
+    with (
+        torch.autograd.set_detect_anomaly(model.type in WITH_ANOMALY_DETECTION),
+        mock.patch.object(collector, "eval_batch_collect", wraps=collector.eval_batch_collect) as collect,
+    ):
         trainer.fit(training, validation, verbose=False)
     trainer.tensorboard.close()
     scores = [call.args[0].flatten() for call in collect.call_args_list]

@@ -7,6 +7,8 @@ import pytest
 
 pytest.importorskip("torch")
 
+import torch
+
 from sparse_grad.torch._internals import can_guard
 from tests.torch.frameworks.comparison import differences, run
 
@@ -16,8 +18,8 @@ pytestmark = [
 ]
 
 
-def sparse_tables(framework, name, **settings):
-    """Check that `enable` changes no weight, loss or prediction. Return the tables that it kept sparse."""
+def report_on_twins(framework, name, **settings):
+    """Check that `enable` changes no weight, loss or prediction, and return its report."""
     module = pytest.importorskip(f"tests.torch.frameworks.{framework}_models")
     train = functools.partial(module.train, name, **settings)
     gc.freeze()  # The frameworks collect garbage often, and their imports have made many objects.
@@ -26,42 +28,68 @@ def sparse_tables(framework, name, **settings):
     finally:
         gc.unfreeze()
     assert differences(train, stock, enabled) == {}
-    return {table.removesuffix(".weight") for table, reason in enabled.report.items() if reason == "sparse"}
+    assert not torch.is_anomaly_enabled()  # RecBole would leave it on for the other tests.
+    return {table.removesuffix(".weight"): reason for table, reason in enabled.report.items()}
+
+
+def tables_with(words, report):
+    return {table for table, reason in report.items() if words in reason}
+
+
+def sparse_tables(report):
+    return {table for table, reason in report.items() if reason == "sparse"}
 
 
 @pytest.mark.parametrize(
     ("name", "sparse"),
     [
         ("BPR", {"user_embedding", "item_embedding"}),
-        ("CKE", {"user_embedding", "item_embedding", "entity_embedding", "relation_embedding", "trans_w"}),
+        ("CFKG", {"user_embedding", "entity_embedding", "relation_embedding"}),  # reads `weight[-1]`
         ("SASRec", {"position_embedding"}),  # a softmax over all items
         ("LightGCN", set()),  # propagation over the whole graph
     ],
 )
 def test_recbole(name, sparse):
-    assert sparse_tables("recbole", name) == sparse
+    assert sparse_tables(report_on_twins("recbole", name)) == sparse
 
 
-@pytest.mark.parametrize("name", ["CFKG", "FISM"])
-def test_recbole_with_slices_and_norms(name):
-    assert sparse_tables("recbole", name) >= {"CFKG": {"user_embedding"}, "FISM": {"user_bias"}}[name]
+def test_recbole_with_norms():
+    report = report_on_twins("recbole", "FISM")
+    assert sparse_tables(report) == {"user_bias", "item_bias"}
+    assert tables_with("its norm is in the loss", report) == {"item_src_embedding", "item_dst_embedding"}
 
 
-@pytest.mark.parametrize("name", ["DistMA", "RotatE", "TransE"])
-def test_pykeen(name):
-    sparse_tables("pykeen", name)
+@pytest.mark.parametrize(
+    ("name", "sparse"),
+    [
+        ("DistMA", {"entity", "relation"}),
+        ("RotatE", {"entity"}),  # Each of these renormalises its other table after every step.
+        ("TransE", {"relation"}),
+    ],
+)
+def test_pykeen(name, sparse):
+    report = report_on_twins("pykeen", name)
+    assert sparse_tables(report) == {f"{kind}_representations.0._embeddings" for kind in sparse}
+    assert tables_with("pykeen/nn/representation.py", report) == report.keys() - sparse_tables(report)
 
 
 def test_deepctr():
-    sparse_tables("deepctr", "DeepFM")
+    report = report_on_twins("deepctr", "DeepFM")
+    assert len(tables_with("its norm is in the loss", report)) == len(report) == 6
 
 
 def test_deepctr_without_penalty():
-    assert sparse_tables("deepctr", "DIN", penalty=0) == {
-        f"embedding_dict.{f}" for f in ("user", "item", "site")
-    }
+    report = report_on_twins("deepctr", "DIN", penalty=0)
+    assert sparse_tables(report) == {"embedding_dict.user", "embedding_dict.item", "embedding_dict.site"}
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
-def test_trainer_from_pretrained(name):
-    sparse_tables("transformers", name)
+@pytest.mark.parametrize(
+    ("name", "sparse"),
+    [
+        ("bert", {"bert.embeddings.word_embeddings", "bert.embeddings.position_embeddings"}),
+        ("gpt2", {"transformer.wpe"}),
+        ("llama", {"model.embed_tokens"}),
+    ],
+)
+def test_trainer_from_pretrained(name, sparse):
+    assert sparse_tables(report_on_twins("transformers", name)) == sparse
