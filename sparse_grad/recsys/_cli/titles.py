@@ -23,7 +23,7 @@ class Titles:
         ids, names = Column(table.iloc[:, 0]).ids(), Column(table[named[0] if named else table.columns[1]])
         self._ids = Vocabulary.of(ids)
         codes = names.codes[np.unique(self._ids.rows(ids), return_index=True)[1]]
-        codes = np.append(codes, -1)  # for unknown ids
+        codes = np.append(codes, [-1])  # for unknown ids
         self._names = names.text.take(pa.array(codes, mask=codes < 0))
 
     def of(self, items: pd.Series) -> pa.Array:

@@ -69,7 +69,7 @@ class Features(NamedTuple):
         """A row for each of `ids` and a last one, which is empty like those of the ids without features."""
         padded = self.bags.copy()
         padded.resize(len(self.ids) + 1, self.encoder.n_rows)
-        return padded[np.append(self.ids.rows(ids.all()), len(self.ids))]
+        return padded[np.append(self.ids.rows(ids.all()), [len(self.ids)])]
 
     def state(self) -> dict[str, Any]:
         """The features, for a checkpoint."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 
 import numpy as np
@@ -13,6 +14,9 @@ from .._notices import shown
 from .limits import check_expansion
 from .rows import Rows
 from .text import Text
+
+# SciPy 1.13 lacks this keyword, and 1.18 warns without it.
+_AS_ARRAY = {"spmatrix": False} if "spmatrix" in inspect.signature(scipy.io.mmread).parameters else {}
 
 
 def fits(lines: pa.Array) -> bool:
@@ -30,7 +34,7 @@ def read(text: Text) -> Rows:
             raise ValueError("complex numbers are no ratings")
         # As real numbers, since SciPy would cut 4.5 to 4 if the banner says "integer".
         banner, _, body = data.partition(b"\n")
-        matrix = scipy.io.mmread(io.BytesIO(banner.replace(b"integer", b"real") + b"\n" + body))
+        matrix = scipy.io.mmread(io.BytesIO(banner.replace(b"integer", b"real") + b"\n" + body), **_AS_ARRAY)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{text.name} can't be read as Matrix Market: {shown(error, 200)}") from None
     matrix = scipy.sparse.coo_array(matrix)

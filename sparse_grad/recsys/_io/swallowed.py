@@ -29,7 +29,7 @@ class SwallowedRows:
         if self._width == 1 or count_lines(block.data) == len(first_lines):
             return
         lines = pc.split_pattern(pa.array([block.data], pa.string()), "\n").flatten()
-        bounds = np.append(first_lines - block.line, len(lines))
+        bounds = np.append(first_lines - block.line, [len(lines)])
         could_be_row = pc.count_substring(lines, self._mark).to_numpy() >= self._width - 1
         could_be_row[bounds[:-1]] = False
         only_quotes = block.data.count(b'"') == 2

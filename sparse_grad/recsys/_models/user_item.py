@@ -148,7 +148,7 @@ class UserItemModel(Model):
         met = None if met is None else met[rows][:, among].sorted_indices()
         scale, bias = (None if each is None else each[among] for each in (scale, bias))
         found, scores = best_items(queries, vectors[among], n, met, scale=scale, bias=bias)
-        return np.append(among, -1)[found], scores
+        return np.append(among, [-1])[found], scores
 
     def _rank_by(self, scores: np.ndarray, n: int, allowed: Filter) -> tuple[np.ndarray, np.ndarray]:
         """`_rank` for one query that has these `scores` for the items."""
