@@ -14,7 +14,8 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
-from . import enable, report
+from ._enable import enable
+from ._report import summary
 
 # What the interpreter calls for `-m`. Unlike `run_module`, it leaves the program as `__main__` when it ends,
 # where its threads and exit handlers look for the classes that they pickle.
@@ -70,7 +71,7 @@ def _has_safe_path() -> bool:
 def _print_report(launcher: int) -> None:
     if os.getpid() == launcher:  # A forked child inherits the exit handlers.
         rank = f" on rank {int(rank)}" if (rank := os.environ.get("RANK", "")).isdecimal() else ""
-        print(f"sparse_grad.torch{rank}:\n{report()}\n", end="", file=sys.stderr)
+        print(f"sparse_grad.torch{rank}:\n{summary()}\n", end="", file=sys.stderr)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -11,6 +11,7 @@ from ._backend import backends
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
 from ._places import Place
+from ._report import TOO_SMALL
 from ._table.owner import MANY_ROWS, guard_table, table_of
 from ._table.parameter import GuardedParameter
 from ._table.scripting import settle_when_scripted
@@ -61,7 +62,7 @@ def _obstacle(parameter: Tensor, size_factor: int) -> str | None:
     if parameter.dtype not in (torch.float32, torch.float64):
         return f"it is of dtype {parameter.dtype}, which the optimizer rounds at every step"
     if parameter.numel() < size_factor * backend.least_size(parameter.device):
-        return "it is too small to gain"
+        return TOO_SMALL
     return None
 
 

@@ -8,7 +8,7 @@ from ._places import EMBEDDINGS
 from ._table.guard import Guarded, owner_of
 from ._table.log import StepLog
 
-SPARSE = "sparse"
+SPARSE, TOO_SMALL = "sparse", "it is too small to gain"
 #: The logs of the Parameters that `enable` has looked at, in order. They outlive their models.
 seen_tables: dict[StepLog, None] = {}
 
@@ -17,9 +17,16 @@ class Report(dict[str, str]):
     """A dict that prints as a table."""
 
     def __str__(self) -> str:
-        width = max(map(len, self), default=0)
-        lines = (f"{name:{width}}  {'' if why == SPARSE else 'dense: '}{why}" for name, why in self.items())
-        return "\n".join(lines) or "no tables were found"
+        rows = [
+            (_shown(name), _shown(why if why == SPARSE else f"dense: {why}")) for name, why in self.items()
+        ]
+        width = max((len(name) for name, _ in rows), default=0)
+        return "\n".join(f"{name:{width}}  {status}" for name, status in rows) or "no tables were found"
+
+
+def _shown(text: str) -> str:
+    """A name or a path may hold characters that a terminal would obey."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def report(model: nn.Module | None = None) -> dict[str, str]:
@@ -43,6 +50,19 @@ def report(model: nn.Module | None = None) -> dict[str, str]:
         if parameter not in listed and log.is_table and _is_watched(parameter, log):
             result[name] = log.reason(parameter) or SPARSE
     return result
+
+
+def summary() -> str:
+    """The report on all that `enable` has seen, with the tables that are too small counted and not listed."""
+    full = _report_on_seen()
+    listed = Report({name: why for name, why in full.items() if why != TOO_SMALL})
+    if (small := len(full) - len(listed)) < 2:
+        return str(full)
+    return (
+        f"{listed}\n{small} other tables are too small to gain"
+        if listed
+        else f"all {small} tables are too small to gain"
+    )
 
 
 def _report_on_seen() -> Report:

@@ -1,5 +1,6 @@
 """The back end for main memory: tensors are viewed as NumPy arrays, on which rowtensor's kernels work."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -35,6 +36,7 @@ ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
 }
 # Below this many numbers, a dense gradient and update cost less than our calls from Python.
 _LEAST_SIZE = 2**18
+_HUGE_PAGE = 2**21
 _ID_DTYPES: dict[torch.dtype, np.dtype] = {torch.int64: np.dtype(np.int64), torch.int32: np.dtype(np.int32)}
 _BFLOAT16 = dtypes.bfloat16.type
 _FULL_PRECISION = (torch.float32, torch.float64)
@@ -117,7 +119,9 @@ def least_size(device: torch.device) -> int:
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On huge pages, which PyTorch doesn't ask for by default."""
+    """On huge pages, which PyTorch doesn't ask for by default, if it is large enough to get them."""
+    if math.prod(shape) * dtype.itemsize < _HUGE_PAGE:
+        return torch.zeros(shape, dtype=dtype, device=device)
     array = lowlevel.zeros(tuple(shape), ARRAY_DTYPES[dtype])
     _own_arrays[array.ctypes.data] = array
     return tensor_view(array)

@@ -76,11 +76,13 @@ def _elementwise(func: Any, gradients: list[RowGradient], args: Any, kwargs: dic
 
 
 def _on_penalized(func: Any, gradient: Any, *others: Any, **kwargs: Any) -> Any:
-    """Clipping and loss scaling need only the Euclidean norm, and products with a number."""
+    """What clipping, loss scaling and anomaly detection need."""
     if not (content := sparse_content(gradient)) or content.penalty is None or kwargs:
         return NotImplemented
     if func is aten.linalg_vector_norm.default and others in ((), (2,)):
         return content.penalty.norm_with(content.summed())
+    if func in (aten.isnan.default, aten.isinf.default):  # The penalty is moderate, so it has neither.
+        return func(RowGradient.of(content.summed()))
     if func not in _SCALINGS or not _is_number(number := others[0]):
         return NotImplemented
     penalty = content.penalty.times(func(torch.ones((), dtype=torch.float64), number).item())

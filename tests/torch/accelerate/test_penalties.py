@@ -181,6 +181,12 @@ def test_grad_scaler(fused, clips):
     assert_one_pass(assert_unchanged(run, Penalized, adam, tolerance=1e-5))
 
 
+@pytest.mark.parametrize("spelling", ["norm", "scaled first"])
+def test_anomaly_detection(spelling):
+    with torch.autograd.set_detect_anomaly(True):
+        assert_one_pass(assert_unchanged(make_model=partial(Penalized, SPELLINGS[spelling])))
+
+
 def test_a_penalty_in_some_steps_only():
     def run(model, optimizer):
         seen = []

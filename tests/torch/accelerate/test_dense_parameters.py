@@ -1,0 +1,85 @@
+"""The parameters that stay dense are updated in one pass, to the results of the stock optimizer."""
+
+from functools import partial
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import sparse_grad.torch as sgt
+from tests.torch.accelerate.test_optimizers import each_optimizer
+from tests.torch.twins import assert_unchanged, build, train
+
+pytestmark = pytest.mark.usefixtures("each_precision")
+
+
+class Odd(nn.Module):
+    """It has no table, and parameters of every kind."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = (), (0, 3), (1,), (7, 3), (2, 3, 5)
+        self.plain = nn.ParameterList(torch.randn(shape) for shape in shapes)
+        self.transposed, self.unused = nn.Parameter(torch.randn(3, 4).T), nn.Parameter(torch.ones(2))
+        self.sometimes = nn.Parameter(torch.randn(3))
+
+    def forward(self, ids):
+        used = *self.plain, self.transposed, *[self.sometimes][: ids[0, 0] % 2]
+        return sum((parameter - ids[0, 1] / 100).sin().sum() for parameter in used)
+
+
+@each_optimizer
+def test_optimizers(name, options):
+    if name == "SGD":
+        options = {**options, "fused": None}  # which fails on a momentum that starts late
+    assert_unchanged(make_model=Odd, make_optimizer=partial(getattr(torch.optim, name), lr=0.01, **options))
+
+
+def test_the_stock_step_is_left_no_arithmetic():
+    def operators(accelerated):
+        model, optimizer = build(partial(nn.Linear, 3, 2), accelerated=accelerated)
+        model(torch.ones(3, dtype=model.bias.dtype)).sum().backward()
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        assert model.bias.grad.tolist() == [1, 1]
+        return {event.name for event in profile.events()}
+
+    assert "aten::sqrt" in operators(False) - operators(True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
+def test_other_types_keep_their_bits(dtype):
+    results = []
+    for accelerated in False, True:
+        model = nn.ParameterList([torch.linspace(1, 2, 9).to(dtype)])
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+        if accelerated:
+            sgt.accelerate(model, optimizer)
+        for _ in range(3):
+            model[0].abs().pow(3).sum().backward()
+            optimizer.step()
+        results.append((model[0], optimizer.state[model[0]]))
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_state_of_another_type_is_left_to_the_stock_step():
+    def run(model, optimizer):
+        for state in optimizer.state.values():
+            state["sum"] = state["sum"].float()
+        return train(model, optimizer)
+
+    assert_unchanged(run, make_optimizer=partial(torch.optim.Adagrad, lr=0.01))
+
+
+def test_parameters_gradients_and_ids_stay_resizable():
+    model, optimizer = build()
+    ids = torch.tensor([[1, 2]])
+    model(ids).backward()
+    optimizer.step()
+    bias = model.head.bias
+    for tensor in ids, bias, bias.grad, optimizer.state[bias]["exp_avg"]:
+        assert tensor.untyped_storage().resizable()

@@ -1,0 +1,94 @@
+"""`python -m sparse_grad.torch` runs a program as Python would, and then reports."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+import sparse_grad
+
+PROGRAM = """\
+import atexit, pickle, sys
+import torch
+import neighbour
+
+class Own:
+    pass
+
+print(sys.argv, sys.path[0], __name__, __file__, __spec__ and __spec__.name, sys.stdin.read())
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own())))))
+torch.manual_seed(0)
+model = torch.nn.ModuleList(torch.nn.Embedding(rows, 16) for rows in (100_000, 100_000, 5, 6))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+for step in range(5):
+    optimizer.zero_grad()
+    sum(table(torch.tensor([step])).sum() for table in model).backward()
+    optimizer.step()
+    model[1].weight.data.clamp_(-1, 1)
+print(round(model[0].weight[0, 0].item(), 4))
+if "--fail" in sys.argv:
+    raise KeyError("failed")
+sys.exit(3)
+"""
+
+
+def run(*arguments, folder):
+    environment = os.environ | {"PYTHONPATH": str(Path(sparse_grad.__file__).parents[1])}
+    options = {"cwd": folder, "env": environment, "input": "typed", "capture_output": True, "text": True}
+    return subprocess.run([sys.executable, *arguments], **options)
+
+
+@pytest.mark.parametrize(
+    ("command", "place", "status"),
+    [
+        (["job/train.py", "-m", "--help"], "job/train.py", 3),
+        (["-m", "train", "--fail"], "train.py", 1),
+        (["job", "a b"], "job/__main__.py", 3),
+    ],
+    ids=["script", "module", "folder"],
+)
+def test_a_program_runs_as_under_python(command, place, status, tmp_path):
+    program = tmp_path / place
+    program.parent.mkdir(exist_ok=True)
+    program.write_text(PROGRAM)
+    program.with_name("neighbour.py").touch()
+    plain, launched = (run(*way, *command, folder=tmp_path) for way in ([], ["-m", "sparse_grad.torch"]))
+    assert (launched.returncode, plain.returncode) == (status, status), launched.stderr
+    assert launched.stdout == plain.stdout
+    assert ("KeyError: 'failed'" in launched.stderr) == (status == 1)
+    assert launched.stderr.splitlines()[-4:] == [
+        "sparse_grad.torch:",
+        "0.weight  sparse",
+        f"1.weight  dense: all of it is read or replaced between steps, at {program}:17",
+        "2 other tables are too small to gain",
+    ]
+
+
+def test_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(PROGRAM.replace("sys.exit(3)", "").replace("import neighbour", ""))
+    launch = (
+        "-m",
+        "torch.distributed.run",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    result = run(*launch, "-m", "sparse_grad.torch", "train.py", folder=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "sparse_grad.torch on rank 0:\n0.weight  sparse\n" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "name a script"), (["-m"], "a module after -m"), (["-u", "x"], "'-u'"), (["no.py"], "'no.py'")],
+)
+def test_a_bad_command_line(arguments, message, capsys):
+    from sparse_grad.torch.__main__ import main
+
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
