@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rowtensor as rt
-from rowtensor import _rules
+from rowtensor import _rules, lowlevel
 from rowtensor._kernels import apply_updates
 from rowtensor._table.updates import prepare_update
 from rowtensor.lowlevel import BagPlan
@@ -196,3 +196,22 @@ def test_maximizing_leaves_an_infinite_weight_infinite():
     table = np.array([np.inf, 1.0])
     apply_updates([prepare_update(_rules.SGD.rule({"lr": 0.5, "maximize": True}, 1), table, np.ones(2), [])])
     assert table.tolist() == [np.inf, 1.5]
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (5, 0), (7, 1), (40_000, 9)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_recorded_sweep_keeps_the_old_table_and_measures_the_new(shape, dtype):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=shape).astype(dtype)
+    rows = rng.integers(max(shape[0], 1), size=min(shape[0], 50))
+    gradient = rt.RowTensor(rows, rng.normal(size=(len(rows), shape[1])).astype(dtype), shape)
+    old, before, step = table.copy(), np.empty_like(table), lowlevel.Step()
+    rule = lowlevel.rules.SGD.rule({"lr": 0.5, "weight_decay": 0.2}, 1)
+    step.add(lowlevel.RowStore(table), rule, gradient, lowlevel.RowState({}), lazy=False)
+    with pytest.raises(ValueError, match="an array like it"):
+        step.record_last(np.empty((shape[0] + 1, shape[1]), dtype))
+    squares = step.record_last(before)
+    step.apply()
+    np.testing.assert_array_equal(before, old)
+    np.testing.assert_allclose(table, 0.9 * old - 0.5 * gradient.to_dense(), atol=1e-5)
+    np.testing.assert_allclose(squares.sum(), np.square(table, dtype=np.float64).sum(), rtol=1e-6)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from rowtensor.lowlevel import rules
-from sparse_grad.torch._backend import Bags, Lookup, Rows, Update
+from sparse_grad.torch._backend import Bags, Lookup, Record, Rows, Update
 from sparse_grad.torch._table.memory import Memory
 
 SHAPES = [(40, 5), (9, 1), (300, 33)]
@@ -250,6 +250,23 @@ def test_rows_that_stay_do_not_move_and_the_others_take_the_dense_step(backend, 
     for weight, twin, expected, rows in zip(training.weights, training.twins, before, gradients, strict=True):
         expected[rows.indices] = twin[rows.indices]
         assert_close(weight, expected, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)], ids=str)
+def test_a_sweep_records_the_old_weights_and_the_new_norm(backend, device, dtype, tolerance):
+    training = Training(backend, device, "Adam", {"weight_decay": 0.1}, dtype)
+    training.open_stores()
+    before = [weight.clone() for weight in training.weights]
+    updates = training.updates([random_rows(weight, 6, "plain") for weight in before], "sweep")
+    for update in updates:
+        update.record = Record(backend.empty(update.weight.shape, dtype, device))
+    backend.prepare_updates(updates)()
+    for update, old in zip(updates, before, strict=True):
+        assert torch.equal(update.record.before, old)
+        assert not torch.equal(update.weight, old)
+        assert update.record.squared_norm == pytest.approx(
+            update.weight.double().square().sum().item(), tolerance
+        )
 
 
 def test_row_wise_adagrad(backend, device):
