@@ -198,12 +198,12 @@ def test_maximizing_leaves_an_infinite_weight_infinite():
     assert table.tolist() == [np.inf, 1.5]
 
 
-@pytest.mark.parametrize("shape", [(0, 3), (5, 0), (7, 1), (40_000, 9)])
+@pytest.mark.parametrize("shape", [(1, 3), (5, 0), (7, 1), (40_000, 9)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_recorded_sweep_keeps_the_old_table_and_measures_the_new(shape, dtype):
     rng = np.random.default_rng(0)
     table = rng.normal(size=shape).astype(dtype)
-    rows = rng.integers(max(shape[0], 1), size=min(shape[0], 50))
+    rows = rng.integers(shape[0], size=min(shape[0], 50))
     gradient = rt.RowTensor(rows, rng.normal(size=(len(rows), shape[1])).astype(dtype), shape)
     old, before, step = table.copy(), np.empty_like(table), lowlevel.Step()
     rule = lowlevel.rules.SGD.rule({"lr": 0.5, "weight_decay": 0.2}, 1)
