@@ -53,10 +53,17 @@ def test_recbole(name, sparse):
     assert sparse_tables(report_on_twins("recbole", name)) == sparse
 
 
-def test_recbole_with_norms():
-    report = report_on_twins("recbole", "FISM")
-    assert sparse_tables(report) == {"user_bias", "item_bias"}
-    assert tables_with("its norm is in the loss", report) == {"item_src_embedding", "item_dst_embedding"}
+@pytest.mark.parametrize(
+    ("name", "settings", "sparse", "penalized"),
+    [
+        ("FISM", {}, {"user_bias", "item_bias"}, {"item_src_embedding", "item_dst_embedding"}),
+        ("Caser", {"loss_type": "BPR"}, set(), {"user_embedding", "item_embedding"}),  # in anomaly mode
+    ],
+)
+def test_recbole_with_norms(name, settings, sparse, penalized):
+    report = report_on_twins("recbole", name, **settings)
+    assert sparse_tables(report) == sparse
+    assert tables_with("its norm is in the loss", report) == penalized
 
 
 @pytest.mark.parametrize(
