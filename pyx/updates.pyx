@@ -10,14 +10,14 @@ from rowtensor._kernels.formulas cimport (
     DECAY, MAX_SETTINGS, MAX_STATES, ROW_WISE_ADAGRAD, Block, Formula, Span, apply_formula,
 )
 from rowtensor._kernels.groups cimport Groups, Runs, split_groups, task_groups
-from rowtensor._kernels.memory cimport BYTE, DOUBLE, Scratch, buffer_of, doubles_of, new_vector, reserve
+from rowtensor._kernels.memory cimport BYTE, DOUBLE, LINE, Scratch, buffer_of, doubles_of, new_vector, reserve
 from rowtensor._kernels.rows cimport (
     MOST_BLOCK_ROWS, RUN_ELEMENTS, Rows, computed_bytes, prefetch_heads, prefetch_row, row_at, rows_of,
     rows_per_block,
 )
 from rowtensor._kernels.rules cimport formula_of, read_settings
 from rowtensor._kernels.search cimport count_at_most
-from rowtensor._kernels.simd cimport dot_rows, doubles, fill, floats
+from rowtensor._kernels.simd cimport dot_rows, doubles, fill, finish_streaming, floats, stream_bytes
 from rowtensor._kernels.sums cimport Sums, prepare_sums, sum_chunks, sum_some_groups
 from rowtensor._kernels.tasks cimport TASK_ELEMENTS, Split, run, split_into, task_fn, task_range
 
@@ -67,7 +67,8 @@ cdef inline void start_task(Updater* updater, const UpdateJob* job, int slot) no
     block.origin.weights, block.weights_stride = job.table.data, job.table.stride
     for i in range(job.states):
         block.origin.state[i], block.state_strides[i] = job.state[i].data, job.state[i].stride
-    block.rows, block.upcoming, block.count = &ROW_ZERO, &ROW_ZERO, 1
+    # A run's last vector is read first, which misleads the processor's own prefetching. So fetch the next run.
+    block.rows, block.upcoming, block.count = &ROW_ZERO, &job.run, 1
     block.spare = buffer_of(&job.scratch, slot, SPARE_BUFFER)
 
 
@@ -124,6 +125,14 @@ cdef void listed_rows_task(void* context, int64_t task, int slot) noexcept nogil
         first += count
 
 
+cdef inline void copy_past_cache(char* target, const char* source, int64_t size) noexcept nogil:
+    """For a copy that is unlikely to be read. Whole lines are written without being fetched first."""
+    cdef int64_t head = min(<int64_t>(-<uint64_t>target % LINE), size), lines = (size - head) // LINE * LINE
+    memcpy(target, source, head)
+    stream_bytes(target + head, source + head, lines)
+    memcpy(target + head + lines, source + head + lines, size - head - lines)
+
+
 cdef void all_rows_task(void* context, int64_t task, int slot) noexcept nogil:
     cdef const UpdateJob* job = <UpdateJob*>context
     cdef const Runs* runs = &job.sums.runs
@@ -144,13 +153,14 @@ cdef void all_rows_task(void* context, int64_t task, int slot) noexcept nogil:
             group += 1
         weights = row_at(&job.table, row)
         if job.before:
-            memcpy(job.before + row * size, weights, count * size)
+            copy_past_cache(job.before + row * size, weights, count * size)
         update_rows(&updater, row, count, gradient if row == listed else zeros)
         if job.before:
             squares += dot_rows(weights, weights, count * job.table.width, job.table.format)
         row += count
     if job.before:
         job.squares[task] = squares
+        finish_streaming()
 
 
 cdef void dense_task(void* context, int64_t task, int slot) noexcept nogil:
