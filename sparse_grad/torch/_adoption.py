@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _namesakes, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
-from ._backend import backends
+from ._backend import FULL_DTYPES, backends
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
 from ._places import Place
@@ -59,7 +58,7 @@ def _obstacle(parameter: Tensor, size_factor: int) -> str | None:
         return f"it is a {type(parameter).__name__}"
     if (backend := backends[parameter.device]) is None:
         return f"it is on device '{parameter.device}'"
-    if parameter.dtype not in (torch.float32, torch.float64):
+    if parameter.dtype not in FULL_DTYPES:
         return f"it is of dtype {parameter.dtype}, which the optimizer rounds at every step"
     if parameter.numel() < size_factor * backend.least_size(parameter.device):
         return TOO_SMALL

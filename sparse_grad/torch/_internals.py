@@ -123,6 +123,11 @@ def is_transformed() -> bool:
     return is_in_func_transform() or is_tracing()
 
 
+def has_saved_tensor_hooks() -> bool:
+    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return innermost is None or innermost(True) is not None
+
+
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

@@ -1,7 +1,8 @@
 """The Euclidean norm of a whole table in the loss, or the sum of its squares, in their usual spellings.
 
-The value comes from the last update's pass over the table, and the gradient is a `Penalty`. Each shortcut
-returns NotImplemented to leave the call to PyTorch.
+The value comes from the last update's pass over the table. The gradient of a sum is one number, expanded
+without memory, and that of the squares turns it into a `Penalty`. Each shortcut returns NotImplemented to
+leave the call to PyTorch.
 """
 
 import math
@@ -11,55 +12,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._backend import FULL_DTYPES
 from ._gradient.dense_face import RowGradient
 from ._gradient.hollow import Hollow
 from ._gradient.penalty import Penalty, Snapshot
 from ._internals import (
     direct_apply,
+    has_saved_tensor_hooks,
     has_storage,
     is_transformed,
     uncompiled,
     without_torch_function,
     wrapper_tensor,
 )
-from ._table.guard import owner_of, replaces
+from ._table.guard import Guarded, owner_of, replaces
 from ._table.parameter import GuardedParameter
 
 _PRODUCTS = (torch.mul, torch.multiply, Tensor.mul, Tensor.multiply, Tensor.__mul__, Tensor.__rmul__)
 _QUOTIENTS = (torch.div, torch.divide, Tensor.div, Tensor.divide, Tensor.__truediv__)
-_SUMS, _MEANS = (torch.sum, Tensor.sum), (torch.mean, Tensor.mean)
+_MEANS, _SUM = (torch.mean, Tensor.mean), torch.ops.aten.sum.default
 
 
 def _snapshot(table: Any) -> Snapshot | None:
     """That of a table in a differentiated call, if nobody else can write to it."""
     if type(table) is not GuardedParameter or not (table.requires_grad and torch.is_grad_enabled()):
         return None
-    if table.dtype not in (torch.float32, torch.float64) or is_transformed():
+    # Activation checkpointing needs both of its runs to save the same tensors.
+    if table.dtype not in FULL_DTYPES or is_transformed() or has_saved_tensor_hooks():
         return None
-    return owner_of(table).snapshot(table)
+    owner = owner_of(table)
+    owner.log.note_penalty()
+    return owner.snapshot(table)
 
 
 def _is_two(number: Any) -> bool:
     return isinstance(number, int | float) and number == 2
 
 
-def _squared_norm(table: Any, snapshot: Snapshot | None, factor: float = 1) -> Any:
-    if snapshot is None:
-        return NotImplemented
-    owner = owner_of(table)
-    total = owner.loans.squared_norm = snapshot.squared_norm()
-    limits = torch.finfo(table.dtype)
-    if not limits.tiny < total < limits.max:  # PyTorch has its own rules for these.
-        return NotImplemented
-    owner.log.note_penalty()
-    return _apply_squared_norm(table, total, factor)
+def _has_ordinary_norm(snapshot: Snapshot) -> bool:
+    """PyTorch has its own rules for zero, and for sums that overflow or vanish."""
+    limits = torch.finfo(snapshot.values.dtype)
+    return limits.tiny < snapshot.squared_norm() < limits.max
 
 
 def _norm_of(table: Any, is_euclidean: bool, *options: Any) -> Any:
     if not is_euclidean or any(option is not None and option is not False for option in options):
         return NotImplemented
-    total = _squared_norm(table, _snapshot(table))
-    return total if total is NotImplemented else total.sqrt()
+    if (snapshot := _snapshot(table)) is None or not _has_ordinary_norm(snapshot):
+        return NotImplemented
+    return _apply_squares(table, snapshot).sum().sqrt()
 
 
 @replaces(torch.norm, Tensor.norm)
@@ -91,7 +92,7 @@ def _any_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = F
 @replaces(torch.square, Tensor.square)
 def _square(input: Tensor) -> Any:
     snapshot = _snapshot(input)
-    return NotImplemented if snapshot is None else _apply_squares(input, snapshot, 1)
+    return NotImplemented if snapshot is None else _apply_squares(input, snapshot)
 
 
 @replaces(torch.pow, Tensor.pow, Tensor.__pow__)
@@ -107,44 +108,57 @@ def _product(input: Tensor, other: Any) -> Any:
 class Squares(Hollow):
     """`factor * table**2`. As a rule it is only summed, so its elements are computed when they are needed."""
 
-    terms: tuple[Tensor, Snapshot, float]
-    _elements: Tensor | None = None
+    _terms: tuple[Snapshot, float] | None  # until then
+    _elements: Tensor
+
+    @staticmethod
+    def of(snapshot: Snapshot, factor: float) -> "Squares":
+        table = snapshot.values
+        squares = wrapper_tensor(Squares, table.shape, table.dtype, table.device)
+        squares._terms = snapshot, factor
+        return squares
 
     @classmethod
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, Guarded) for kind in types):
+            return NotImplemented  # The guard has to see it.
         with without_torch_function():
-            if not kwargs and (result := _on_terms(func, args)) is not NotImplemented:
+            if not kwargs and (result := _scaled(func, args)) is not NotImplemented:
                 return result
-            if getattr(func, "__name__", "") in ("register_hook", "retain_grad", "__set__"):
-                for arg in args:  # A shortcut would pass it by.
-                    _with_elements(arg)
-            if all(issubclass(kind, Squares) or kind is Tensor for kind in types):
+            if all(kind in (Squares, Tensor) for kind in types):
                 return func(*args, **(kwargs or {}))
-            args = _mapped(args, lambda squares: squares.view_as(squares))
-            kwargs = _mapped(kwargs or {}, lambda squares: squares.view_as(squares))
+            args, kwargs = _mapped((args, kwargs or {}), lambda squares: squares.view_as(squares))
         return func(*args, **kwargs)  # Another subclass is to have its turn.
 
     @classmethod
     @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is _SUM and not kwargs and (terms := args[0]._terms) and _has_ordinary_norm(terms[0]):
+            snapshot, factor = terms
+            return snapshot.values.new_full((), snapshot.squared_norm()).mul_(factor)
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], Squares):
             raise RuntimeError(f"{func} can't reshape the squares of an accelerated table in place")
-        return func(*_with_elements(args), **_with_elements(kwargs or {}))
+        args, kwargs = _mapped((args, kwargs or {}), Squares._plain)
+        return func(*args, **kwargs)
 
     def _plain(self) -> Tensor:
-        if self._elements is None:
-            table, snapshot, factor = self.terms
+        if self._terms is not None:
+            snapshot, factor = self._terms
             with torch.inference_mode(False):
                 squares = snapshot.values.square()
-                self._elements = squares if factor == 1 else squares.mul_(factor)
-            owner_of(table).log.note_whole_use("`pow`")
-            del self.terms
+                self._elements, self._terms = squares if factor == 1 else squares.mul_(factor), None
         return self._elements
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self._plain().data
 
-def _with_elements(value: Any) -> Any:
-    return _mapped(value, Squares._plain)
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        with without_torch_function():
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self._elements, self._terms = value.detach(), None
 
 
 def _mapped(value: Any, function: Callable[[Squares], Tensor]) -> Any:
@@ -155,55 +169,58 @@ def _mapped(value: Any, function: Callable[[Squares], Tensor]) -> Any:
     return function(value) if isinstance(value, Squares) else value
 
 
-def _on_terms(func: Any, args: tuple[Any, ...]) -> Any:
-    """Sum the squares or scale them, while they and their table are as they were."""
+def _scaled(func: Any, args: tuple[Any, ...]) -> Any:
+    """A mean, or a product with a number. PyTorch's own would fill in the expanded gradient."""
     squares, *others = args[::-1] if func in _PRODUCTS and type(args[0]) is not Squares else args
-    if type(squares) is not Squares or squares._elements is not None or is_transformed():
+    if type(squares) is not Squares or squares._terms is None or is_transformed():
         return NotImplemented
-    table, snapshot, factor = squares.terms
-    if not (snapshot.is_live and squares.requires_grad and table.requires_grad):
-        return NotImplemented
-    if not others and func in (*_SUMS, *_MEANS):
-        return _squared_norm(table, snapshot, factor if func in _SUMS else factor / table.numel())
+    if not others and func in _MEANS:
+        return squares.sum() / squares.numel()
     if len(others) == 1 and isinstance(number := others[0], int | float) and number and math.isfinite(number):
         if func in _PRODUCTS:
-            return _apply_squares(table, snapshot, factor * number)
+            return _apply_scaling(squares, number)
         if func in _QUOTIENTS:
-            return _apply_squares(table, snapshot, factor / number)
+            return _apply_scaling(squares, 1 / number)
     return NotImplemented
+
+
+def _number_in(dout: Tensor) -> Tensor | None:
+    """The one element of a gradient that is expanded from it."""
+    if torch.is_grad_enabled() or type(dout) is not Tensor or dout.is_sparse or not has_storage(dout):
+        return None
+    is_expanded = all(size == 1 or not stride for size, stride in zip(dout.shape, dout.stride(), strict=True))
+    return dout.as_strided((), ()) if is_expanded and dout.numel() else None
+
+
+class _Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, squares: Any, number: float) -> Tensor:
+        (snapshot, factor), ctx.number = squares._terms, number
+        return Squares.of(snapshot, factor * number)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+        number = _number_in(dout)
+        return dout * ctx.number if number is None else (number * ctx.number).expand(dout.shape), None
 
 
 class _Squares(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, snapshot: Snapshot, factor: float) -> Tensor:
+    def forward(ctx: Any, table: Tensor, snapshot: Snapshot) -> Tensor:
         ctx.save_for_backward(table)
-        ctx.factor = factor
-        squares = wrapper_tensor(Squares, table.shape, table.dtype, table.device)
-        squares.terms = table, snapshot, factor
-        return squares
+        ctx.owner = owner_of(table)
+        return Squares.of(snapshot, 1)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
-        return 2 * ctx.factor * dout * ctx.saved_tensors[0], None, None
-
-
-class _SquaredNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, total: float, factor: float) -> Tensor:
-        ctx.save_for_backward(table)
-        ctx.factor = factor
-        return torch.full((), total, dtype=table.dtype, device=table.device).mul_(factor)
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
         (table,) = ctx.saved_tensors
-        is_ordinary = not torch.is_grad_enabled() and type(dout) is Tensor and has_storage(dout)
-        if is_ordinary and type(table) is GuardedParameter:
+        if (number := _number_in(dout)) is not None and type(table) is GuardedParameter:
             with without_torch_function():
                 snapshot = owner_of(table).snapshot(table)
-            if snapshot and (penalty := Penalty(snapshot, 2 * ctx.factor * float(dout))).is_moderate():
-                return RowGradient.of_penalty(penalty), None, None
-        return 2 * ctx.factor * dout * table, None, None
+            if snapshot and (penalty := Penalty(snapshot, 2 * float(number))).is_moderate():
+                return RowGradient.of_penalty(penalty), None
+        ctx.owner.log.note_dense_penalty()
+        return 2 * dout * table, None
 
 
-_apply_squares, _apply_squared_norm = direct_apply(_Squares), direct_apply(_SquaredNorm)
+_apply_squares, _apply_scaling = direct_apply(_Squares), direct_apply(_Scaling)

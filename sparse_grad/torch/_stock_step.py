@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._backend import backends
+from ._backend import FULL_DTYPES, backends
 from ._gradient.dense_face import RowGradient, sparse_content
 from ._internals import is_capturing, run_first, step_hooks, uncompiled, without_torch_function
 from ._namesakes import Namesake, namesake_of
@@ -22,7 +22,6 @@ from ._update import Updates
 _PATIENCE, _RESTING_STEPS = 16, 64
 _LISTED_TWICE = "an optimizer that lists it more than once"
 _SPECIAL_STEP = "a differentiable or capturable step"
-_FULL_PRECISION = (torch.float32, torch.float64)
 
 
 def take_over(optimizer: Optimizer) -> "StockStep | None":
@@ -142,7 +141,7 @@ def _obstacle(parameter: Tensor, gradient: Tensor, state: dict[str, Any]) -> str
     dtype, shape = parameter.dtype, parameter.shape
     if type(parameter) not in (nn.Parameter, GuardedParameter) or backends[parameter.device] is None:
         return "an optimizer on another device"
-    if dtype not in _FULL_PRECISION or parameter.layout is not torch.strided:
+    if dtype not in FULL_DTYPES or parameter.layout is not torch.strided:
         return "an optimizer that rounds at every step"
     if type(gradient) not in (Tensor, RowGradient) or gradient.dtype is not dtype:
         return "an optimizer that casts it"

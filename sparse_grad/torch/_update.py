@@ -144,7 +144,7 @@ def _plan_penalty(update: Update, penalty: Penalty) -> bool:
         return False
     decay = rule.decay - penalty.factor if rule.maximize else rule.decay + penalty.factor
     update.rule = rule._replace(decay=decay, moves_unlisted_rows=True, catch_up="replay")
-    update.store, update.record = store, table.loans.start_record(table.backend)
+    update.store, update.record = store, table.loans.start_record(penalty.table, table.backend)
     table.log.note_penalized_update(weight)
     return True
 

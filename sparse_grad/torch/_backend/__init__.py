@@ -17,8 +17,8 @@ from torch import Tensor
 
 from rowtensor.lowlevel import rules
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-TABLE_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
+FULL_DTYPES, HALF_DTYPES = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
+TABLE_DTYPES = (*FULL_DTYPES, *HALF_DTYPES)
 
 
 @dataclass(slots=True, eq=False)

@@ -24,7 +24,7 @@ from rowtensor.lowlevel import (
     short_addition,
 )
 
-from . import Bags, BagsPullback, Lookup, LookupPullback, Rows, Update
+from . import FULL_DTYPES, Bags, BagsPullback, Lookup, LookupPullback, Rows, Update
 
 ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
@@ -39,7 +39,6 @@ _LEAST_SIZE = 2**18
 _HUGE_PAGE = 2**21
 _ID_DTYPES: dict[torch.dtype, np.dtype] = {torch.int64: np.dtype(np.int64), torch.int32: np.dtype(np.int32)}
 _BFLOAT16 = dtypes.bfloat16.type
-_FULL_PRECISION = (torch.float32, torch.float64)
 # What `zeros` has allocated, by address. Any other memory that PyTorch borrows may be a file's.
 _own_arrays: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 
@@ -291,7 +290,7 @@ def _flat_arrays(update: Update, gradient: Tensor) -> list[np.ndarray] | None:
     """
     weight, arrays = update.weight, []
     dtype, shape, size = weight.dtype, weight.shape, weight.numel()
-    if dtype not in _FULL_PRECISION or update.rule.row_wise:
+    if dtype not in FULL_DTYPES or update.rule.row_wise:
         return None
     for tensor in (weight, gradient, *update.state.values()):
         if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous():

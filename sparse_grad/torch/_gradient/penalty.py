@@ -13,19 +13,16 @@ _BLOCK = 2**20  # A float32 sum of more squares than this loses digits.
 class Snapshot:
     """A table's values at one moment. It reads the table's own memory until that is about to change."""
 
-    def __init__(self, values: Tensor, squared_norm: float | None) -> None:
-        self.values, self.is_live = values, True
-        self._squared_norm = squared_norm
+    def __init__(self, values: Tensor, known: list[float]) -> None:
+        self.values = values
+        self._known = known  # its squared norm, once any snapshot of that moment has it
 
     def squared_norm(self) -> float:
-        if self._squared_norm is None:
+        if not self._known:
             with torch.autocast(self.values.device.type, enabled=False):
                 blocks = self.values.view(-1).split(_BLOCK)
-                self._squared_norm = sum(float(block.dot(block)) for block in blocks)
-        return self._squared_norm
-
-    def move_to(self, copy: Tensor) -> None:
-        self.values, self.is_live = copy, False
+                self._known.append(sum(float(block.dot(block)) for block in blocks))
+        return self._known[0]
 
 
 class Penalty(NamedTuple):

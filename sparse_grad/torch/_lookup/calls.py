@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._backend import Lookup, backends
+from .._backend import FULL_DTYPES, Lookup, backends
 from .._internals import is_transformed, unguarded
 from .._table.guard import Guarded, owner_of, replaces
 from .._table.parameter import GuardedAlias
 from .arguments import Options, bag, lookup
 from .functions import apply_lookup
 from .rows import on_rows, window
-
-_FULL_PRECISION = (torch.float32, torch.float64)
 
 
 def _suits(table: Tensor, ids: Any) -> bool:
@@ -26,7 +24,7 @@ def _suits(table: Tensor, ids: Any) -> bool:
     if not isinstance(table, Guarded) or not issubclass(type(table), nn.Parameter):
         return False
     owner_of(table).log.is_table = True
-    if table.dtype not in _FULL_PRECISION or is_transformed():
+    if table.dtype not in FULL_DTYPES or is_transformed():
         return False
     return (device := table.device) == ids.device and backends[device] is not None
 
@@ -98,12 +96,7 @@ def _embedding_bag(
 def _index_select(input: Tensor, dim: int, index: Tensor) -> Any:
     if dim == 0 and type(input) is GuardedAlias:
         return on_rows(lambda table: table.index_select(0, index), input, index)
-    if (
-        type(input) is GuardedAlias
-        or dim not in (0, -input.dim())
-        or not _suits(input, index)
-        or index.dim() != 1
-    ):
+    if dim not in (0, -input.dim()) or not _suits(input, index) or index.dim() != 1:
         return NotImplemented
     return _rows_of(input, index)
 

@@ -6,6 +6,7 @@ operators that never pass through Python's methods, such as those of `torch.tens
 
 import copy
 import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from .._internals import (
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_DETACH = torch.ops.aten.detach.default
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {}
 METADATA = {
     *(
@@ -113,7 +115,7 @@ class Guarded(Tensor):
                 _note_whole_use(tensor, f"`{name}`")
                 if isinstance(tensor, Guarded):  # An alias that is given twice is plain by now.
                     tensor._settle()
-            if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded) for kind in types):
+            if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded | Hollow) for kind in types):
                 return func(*args, **kwargs)
             args, kwargs = _as_views(args), {key: _as_views(value) for key, value in kwargs.items()}
         return func(*args, **kwargs)  # Another subclass is to have its turn.
@@ -128,7 +130,10 @@ class Guarded(Tensor):
             for tensor in guarded_in((*args, *kwargs.values())):
                 owner_of(tensor).settle()
         with unguarded():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if func is _DETACH and (kind := _subclass_being_made()):
+                return Tensor._make_subclass(kind, result)
+            return result
 
     @staticmethod
     def _is_settled_by(name: str, func: Any, args: Any) -> bool:
@@ -176,6 +181,18 @@ def _watch_data_assignments() -> object:
             source.materialize()
 
     return on_data_assignment(prepare)
+
+
+def _subclass_being_made() -> Any:
+    """`Tensor._make_subclass(cls, data)`, in a `__new__`, detaches `data` and insists on getting a `cls`."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_dispatch__" and frame.f_back is not None:
+        frame = frame.f_back
+    code = frame.f_code
+    if code.co_name != "__new__" or "_make_subclass" not in code.co_names or not code.co_argcount:
+        return None
+    kind = frame.f_locals.get(code.co_varnames[0])
+    return kind if isinstance(kind, type) and issubclass(kind, Tensor) else None
 
 
 def _replaces_data(setter: Any, tensor: Tensor, value: Any) -> bool:

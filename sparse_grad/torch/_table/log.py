@@ -74,6 +74,10 @@ class StepLog:
     def note_penalty(self) -> None:
         self._penalty_line = user_line()
 
+    def note_dense_penalty(self) -> None:
+        if not self._is_used_whole:
+            self._whole_use, self._is_used_whole = f"its squares at {self._penalty_line}", True
+
     def note_read(self) -> None:
         """All rows had to catch up."""
         self._read = user_line()

@@ -72,7 +72,7 @@ class Table:
     def close(self) -> None:
         """Catch up, and let go of the memory."""
         self.catch_up()
-        self.loans.drop_spare()
+        self.loans = Loans()  # A window that is still open is now a holder like any other.
         self._store, self._memory, self._state_memory = None, None, {}
 
     def store(self, weight: Tensor) -> Store | None:
@@ -93,8 +93,8 @@ class Table:
             self._leave_file(weight)
         if self._is_borrowed or self._is_exposed(self._memory):
             return None
-        if self._store is not None and self._store.is_behind:
-            self.catch_up()
+        if self._is_swept_ahead or (self._store is not None and self._store.is_behind):
+            self.settle()
         with unguarded():
             return self.loans.new_snapshot(Tensor.detach(weight))
 
@@ -137,6 +137,9 @@ class Table:
         """Follow up on one that has gone through the store."""
         if update.record is not None:
             self.loans.end_record(update.record)
+            self._is_swept_ahead, self._reads = False, 0
+        else:
+            self.loans.drop_spare()
         for rows in self.loans.window_rows():
             self.catch_up(rows)
 

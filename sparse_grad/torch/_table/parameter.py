@@ -157,8 +157,11 @@ class GuardedAlias(Guarded):
 
     @_is_param.setter
     def _is_param(self, _: bool) -> None:
-        """This is how `nn.Parameter(alias)` marks a subclass. It is to give a true Parameter."""
-        self._settle(nn.Parameter)
+        """This is how `nn.Parameter(alias)` marks a subclass. It is to give the class that was asked for."""
+        caller = sys._getframe(1)
+        self._settle(
+            caller.f_locals["cls"] if caller.f_code is nn.Parameter.__new__.__code__ else nn.Parameter
+        )
 
 
 _QUESTIONS = {

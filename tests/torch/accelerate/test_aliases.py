@@ -82,7 +82,18 @@ def differentiated_by_a_function(alias):
     return alias.grad
 
 
+class Tagged(nn.Parameter):
+    pass
+
+
+class Quantized(nn.Parameter):
+    def __new__(cls, data):
+        return torch.Tensor._make_subclass(cls, data, False)
+
+
 WHOLE = {
+    "subclass": lambda a: [type(p := Tagged(a)) is Tagged, p.tolist()],
+    "subclass with its own __new__": lambda a: [type(p := Quantized(a)) is Quantized, p.tolist()],
     "from C++": lambda a: from_dlpack(to_dlpack(a)).clone(),
     "array": lambda a: np.array(a.numpy()),
     "tensor": torch.tensor,
@@ -133,6 +144,17 @@ def test_an_alias_of_earlier_memory_stays_with_that():
             weight[IDS % 9].sum().backward()
             optimizer.step()
         return old[IDS]
+
+    assert_unchanged(run)
+
+
+def test_a_slice_of_earlier_memory_hides_no_holder_of_the_present():
+    def run(model, optimizer):
+        weight = model.items.weight
+        train(model, optimizer)
+        first, weight.data = weight[0], (kept := weight.detach().clone())
+        train(model, optimizer)
+        return first.detach(), kept.clone()
 
     assert_unchanged(run)
 

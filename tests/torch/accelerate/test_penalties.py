@@ -11,6 +11,7 @@ pytest.importorskip("torch")
 import torch
 from torch import linalg, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import sparse_grad.torch as sgt
 from tests.torch.accelerate.test_optimizers import each_optimizer, scheduled
@@ -246,6 +247,70 @@ def test_squares_act_as_a_plain_tensor():
             pickle.loads(pickle.dumps((weight**2).detach())),
         )
         return seen, copy.deepcopy((weight**2).data), (weight**2).shape
+
+    assert_unchanged(run)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1.0
+
+    @staticmethod
+    def backward(ctx, dout):
+        return -dout
+
+
+def hooked_late(w):
+    total = (squares := w**2).sum()
+    squares.register_hook(lambda gradient: gradient * 3)
+    return total
+
+
+def subtracted(w):
+    squares = w**2
+    with torch.no_grad():
+        w -= 0.1 * squares
+    return w.norm()
+
+
+def given_other_data(w):
+    squares = w**2
+    squares.data = torch.ones_like(w)
+    return squares.sum() ** 2
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda w: Reversed.apply(w**2).sum(),
+        lambda w: torch.no_grad()((w**2).mul)(2).requires_grad_().sum(),
+        lambda w: torch.autograd.grad((squares := w**2).mean(), squares)[0].sum(),
+        lambda w: (squares := w * w).sum() + squares.mean(),
+        lambda w: checkpoint(lambda: (w**2).sum() + (w * w).mean() + w.norm(), use_reentrant=False),
+        hooked_late,
+        subtracted,
+        given_other_data,
+    ],
+)
+def test_the_gradient_passes_through_the_squares(penalty):
+    assert_unchanged(make_model=partial(Penalized, lambda w: penalty(w) / 1000))
+
+
+def test_a_norm_that_is_only_logged_is_reported_as_a_read():
+    log = lambda model: model.items.weight.norm().item()  # noqa: E731
+    assert assert_unchanged(after_step=log)["items.weight"].endswith(f"between steps, at {line_of(log)}")
+
+
+@pytest.mark.parametrize("giver", ["users", "items"])
+def test_two_tables_share_a_gradient(giver):
+    def run(model, optimizer):
+        table = getattr(model, giver)
+        for step in range(3):
+            optimizer.zero_grad()
+            (table(batch(step)).sum() + table.weight.norm()).backward()
+            model.users.weight.grad = model.items.weight.grad = table.weight.grad
+            optimizer.step()
 
     assert_unchanged(run)
 
