@@ -41,6 +41,7 @@ def main(arguments: list[str]) -> None:
     enable()
     atexit.register(_print_report, os.getpid())
     program = sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules["__mp_main__"] = program  # where the classes of a spawned worker's results are looked up
     vars(program)["__builtins__"] = builtins
     if first == "-m":
         sys.argv = ["-m", *arguments[2:]]
@@ -58,9 +59,18 @@ def _run_script(path: str, program: ModuleType) -> None:
         return
     if not _has_safe_path():
         sys.path[0] = os.path.dirname(os.path.realpath(path))
+        _forget_namesakes(sys.path[0])
     loader = SourceFileLoader("__main__", path)
     vars(program).update(__file__=path, __loader__=loader, __cached__=None)
     exec(loader.source_to_code(loader.get_data(path), path), vars(program))
+
+
+def _forget_namesakes(folder: str) -> None:
+    """A `statistics.py` beside the script goes before Python's, which PyTorch has imported by now."""
+    for module in pkgutil.iter_modules([folder]):
+        spec = getattr(sys.modules.get(module.name), "__spec__", None)
+        if module.name in sys.stdlib_module_names and spec and spec.has_location:
+            del sys.modules[module.name]
 
 
 def _has_safe_path() -> bool:

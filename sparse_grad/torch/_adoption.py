@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _namesakes, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
+from . import _ddp, _namesakes, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
 from ._backend import FULL_DTYPES, backends
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
@@ -24,27 +24,36 @@ def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, vet
     sparse = {place.parameter for place in places if place.is_embedding and place.module.sparse}  # type: ignore[union-attr]
     namesake = _namesakes.namesake_of(optimizer)
     if namesake is None:
-        veto = f"the step of {type(optimizer).__name__} needs dense gradients"
+        veto = unknown_step(optimizer)
     for place in places:
         parameter = place.parameter
         if parameter not in groups or not (place.is_embedding or _may_be_table(place)):
             continue
         log = table_of(parameter).log
-        log.note_place(place.name, place.is_embedding)
+        log.note_place(place.name, place.is_embedding, warns)
         if parameter in sparse:
             log.note_sparse_layer()
             continue
         is_one_pass = namesake is _namesakes.SGD or groups[parameter].get("fused")
         if obstacle := veto or _obstacle(parameter, _ONE_PASS_FACTOR if is_one_pass else 1) or _adopt(place):
             could_gain = parameter.requires_grad and backends[parameter.device] is not None
-            log.note_refusal(parameter, obstacle, warns and could_gain and place.is_embedding)
+            log.note_refusal(parameter, obstacle, could_gain)
+
+
+def unknown_step(optimizer: Optimizer) -> str:
+    return f"the step of {type(optimizer).__name__} needs dense gradients"
+
+
+def is_large(parameter: Tensor) -> bool:
+    """Whether it has a back end, and enough numbers to gain there."""
+    if nn.parameter.is_lazy(parameter) or (backend := backends[parameter.device]) is None:
+        return False
+    return parameter.numel() >= backend.least_size(parameter.device)
 
 
 def _may_be_table(place: Place) -> bool:
     parameter, kind = place.parameter, type(place.module)
-    if nn.parameter.is_lazy(parameter) or (backend := backends[parameter.device]) is None:
-        return False
-    if parameter.numel() < backend.least_size(parameter.device):
+    if not is_large(parameter):
         return False
     is_container = kind in (nn.Module, nn.ParameterList, nn.ParameterDict)
     is_stock_layer = kind.__module__.startswith("torch.nn.") and not is_container
@@ -68,7 +77,9 @@ def _obstacle(parameter: Tensor, size_factor: int) -> str | None:
 def _adopt(place: Place) -> str | None:
     if not guard_table(place.parameter):
         return (
-            "PyTorch was holding it, for DistributedDataParallel, a view or a graph; call accelerate earlier"
+            _ddp.DENSE
+            if _ddp.may_hold(place.parameter)
+            else "a view or a graph was holding it when it was found"
         )
     table = table_of(place.parameter)
     if not table.is_adopted:

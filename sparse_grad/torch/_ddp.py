@@ -6,6 +6,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._internals import is_held
 
+DENSE = "DistributedDataParallel averages its whole gradient"
+
 
 def has_ranks() -> bool:
     """Whether this process is one of a `torch.distributed` job."""

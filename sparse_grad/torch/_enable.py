@@ -2,25 +2,28 @@
 
 import contextlib
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ._adoption import adopt_tables
+from ._adoption import adopt_tables, is_large, unknown_step
 from ._heap import instances
 from ._internals import before_compiling, uncompiled, watch_all_optimizers, without_torch_function
+from ._namesakes import namesake_of
 from ._places import find_places
 from ._report import seen_tables
 from ._stock_step import StockStep, take_over
 from ._table.guard import Guarded, owner_of
-from ._table.owner import MANY_ROWS, Table, unguard
+from ._table.owner import Table, unguard
 from ._table.parameter import GuardedParameter
 from ._update import parameter_name
 from .optim._base import KernelOptimizer
 
-# A program may build an optimizer for every example. After this many searches, only many rows earn another.
-_MOST_SEARCHES = 32
+_MOST_DOUBTFUL_SEARCHES = 16
+_TALL = 8  # A table has this many times more rows than columns, and a hidden layer seldom.
 _COMPILES = (
     "the program uses torch.compile, whose graphs a table would break; accelerate takes it all the same"
 )
@@ -30,10 +33,12 @@ class _Watcher:
     """Adopts an optimizer's tables at its first step, when the program has cast, moved and wrapped them."""
 
     def __init__(self) -> None:
-        self._trained: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
+        self._trained = (
+            WeakIdKeyDictionary()
+        )  # for each optimizer, the ids of the parameters that we have seen
         self._steps: weakref.WeakSet[StockStep] = weakref.WeakSet()
         self._tables: weakref.WeakSet[Table] = weakref.WeakSet()  # that were not guarded before
-        self._searches, self._compiles = 0, False
+        self._doubtful_searches, self._compiles = 0, False
         self._stop_watching = watch_all_optimizers(self._before_step)
         before_compiling(_make_way_for_compiler)
 
@@ -56,14 +61,14 @@ class _Watcher:
             for number, parameter in enumerate(group["params"])
             if id(parameter) in new
             and isinstance(parameter, nn.Parameter)
-            and not isinstance(parameter, Guarded)
-            if not nn.parameter.is_lazy(parameter) and parameter.dim()
+            and not nn.parameter.is_lazy(parameter)
         }
-        if names and (self._searches < _MOST_SEARCHES or max(map(len, names)) >= MANY_ROWS):
-            self._searches += 1
-            adopt_tables(
-                optimizer, find_places(names), warns=False, veto=_COMPILES if self._compiles else None
-            )
+        for adopted in [parameter for parameter in names if isinstance(parameter, Guarded)]:
+            del names[adopted]
+            if namesake_of(optimizer) is None:
+                owner_of(adopted).log.note_refusal(adopted, unknown_step(optimizer), False)
+        if self._is_worth_a_search(names):
+            adopt_tables(optimizer, find_places(names), False, _COMPILES if self._compiles else None)
             for parameter in names:
                 if table := owner_of(parameter):
                     seen_tables[table.log] = None
@@ -72,6 +77,16 @@ class _Watcher:
                         self._tables.add(table)
         if not self._compiles and (step := take_over(optimizer)):
             self._steps.add(step)
+
+    def _is_worth_a_search(self, parameters: Collection[Tensor]) -> bool:
+        """A program may build an optimizer for every example, so after a few it takes a likely table."""
+        large = [parameter for parameter in parameters if is_large(parameter)]
+        if any(parameter.dim() == 2 and len(parameter) > _TALL * parameter.shape[1] for parameter in large):
+            return True
+        if not (large or any(parameter.dim() == 2 for parameter in parameters)):
+            return False
+        self._doubtful_searches += 1
+        return self._doubtful_searches <= _MOST_DOUBTFUL_SEARCHES
 
     def release(self, reason: str | None = None) -> None:
         """Give back all that `accelerate` has not been asked for too."""

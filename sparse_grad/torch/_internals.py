@@ -163,6 +163,7 @@ class unguarded:
         self._function.__exit__(*error)
 
 
+@torch.inference_mode(False)
 def give_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
     """Make a leaf an instance of a subclass with `__torch_dispatch__`, unless it is in use.
 

@@ -1,6 +1,6 @@
 """The optimizers of `torch.optim` that the engine can step, and how each keeps the state of a parameter."""
 
-import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,6 +29,12 @@ class Namesake(NamedTuple):
         is_known = dtype in TABLE_DTYPES or (dtype in _COMPLEX_DTYPES and not self.algorithm.row_wise)
         return is_known and parameter.layout is torch.strided
 
+    def gains_from_fusing(self, group: Mapping[str, Any]) -> bool:
+        """Whether the stock step makes several passes, and its fused kernel takes these options."""
+        if any(isinstance(option, Tensor) for option in (group["lr"], *group.get("betas", ()))):
+            return False
+        return self.algorithm is not rules.SGD or bool(group["momentum"] or group["weight_decay"])
+
     def steps_taken(self, state: State) -> int:
         if self.step_type is None:  # Only SGD's first step differs, and PyTorch too knows it by the buffer.
             return 0 if state.get("momentum_buffer") is None else 1
@@ -46,6 +52,7 @@ class Namesake(NamedTuple):
     def state_shape(self, parameter: Tensor) -> tuple[int, ...]:
         return tuple(parameter.shape[:1] if self.algorithm.row_wise else parameter.shape)
 
+    @torch.inference_mode(False)  # Such a tensor could not be guarded.
     def new_state(
         self, key: str, parameter: Tensor, defaults: Mapping[str, Any], shape: tuple[int, ...] | None = None
     ) -> Tensor:
@@ -70,10 +77,19 @@ RMSPROP = Namesake(torch.optim.RMSprop, rules.RMSPROP)
 
 
 def namesake_of(optimizer: Optimizer) -> Namesake | None:
-    """The stock optimizer for dense gradients whose step this one has."""
+    """The stock optimizer for dense gradients whose step this one has, unless anyone has patched that."""
+    for known in SGD, ADAGRAD, ADAM, RMSPROP:
+        if isinstance(optimizer, known.stock):
+            module, kind = known.stock.__module__, type(optimizer)
+            functional = getattr(sys.modules[module], module.rpartition(".")[2], None)  # as `adam.adam`
+            parts = kind.step, getattr(kind, "_init_group", None), functional
+            return known if all(_is_defined_in(module, part) for part in parts) else None
+    return None
 
-    def methods(kind: type[Optimizer]) -> list[object]:
-        return [inspect.unwrap(getattr(kind, name, object)) for name in ("step", "_init_group")]
 
-    own = methods(type(optimizer))
-    return next((known for known in (SGD, ADAGRAD, ADAM, RMSPROP) if methods(known.stock) == own), None)
+def _is_defined_in(module: str, function: Any) -> bool:
+    """Only PyTorch may have wrapped it. A function's globals tell, as `functools.wraps` doesn't copy them."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if hasattr(function, "__wrapped__"):
+        return home.startswith("torch.") and _is_defined_in(module, function.__wrapped__)
+    return home == module

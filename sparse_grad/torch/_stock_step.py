@@ -1,4 +1,4 @@
-"""The step of a stock optimizer, with its updates taken over by the engine."""
+"""The step of a stock optimizer, with its tables' updates taken over by the engine, and the rest fused."""
 
 import weakref
 from collections import Counter
@@ -11,23 +11,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._backend import FULL_DTYPES, backends
+from ._callers import calling_module, is_within
 from ._gradient.dense_face import RowGradient, sparse_content
-from ._internals import is_capturing, run_first, step_hooks, uncompiled, without_torch_function
-from ._namesakes import Namesake, namesake_of
+from ._internals import run_first, step_hooks, uncompiled, without_torch_function
+from ._namesakes import Namesake, State, namesake_of
 from ._table.guard import Guarded, owner_of
-from ._table.owner import Table, guard_table, table_of, unguard
+from ._table.owner import Table, guard_table, unguard
 from ._table.parameter import GuardedParameter
-from ._update import Updates
+from ._update import Group, Updates
 
 _PATIENCE, _RESTING_STEPS = 16, 64
-_LISTED_TWICE = "an optimizer that lists it more than once"
-_SPECIAL_STEP = "a differentiable or capturable step"
 
 
 def take_over(optimizer: Optimizer) -> "StockStep | None":
     """The optimizer's hooks, which are installed if need be. None if the engine has nothing to do for it."""
     for hook in step_hooks(optimizer):
-        if isinstance(step := getattr(hook, "__self__", None), StockStep):
+        if isinstance(step := getattr(hook, "__self__", None), StockStep) and step.optimizer() is optimizer:
+            step.is_active = True
             return step
     devices = {parameter.device for group in optimizer.param_groups for parameter in group["params"]}
     namesake = namesake_of(optimizer)
@@ -35,121 +35,188 @@ def take_over(optimizer: Optimizer) -> "StockStep | None":
 
 
 class StockStep:
-    """Update what the engine is quicker at, and hide those gradients from the stock step.
+    """Update the tables, and hide their gradients from the stock step. Have that fuse its own updates.
 
-    That is the tables whose gradients list rows, and, unless the stock step is fused, all ordinary dense
-    parameters. Hooks run however `step` was wrapped or captured. The update is part of the step's closure, so
-    it comes after the user's closure and all pre-hooks.
+    Hooks run however `step` was wrapped or captured. Our part is in the step's closure, so it comes after the
+    user's closure and all pre-hooks.
     """
 
     def __init__(self, optimizer: Optimizer, namesake: Namesake) -> None:
+        self.optimizer: Callable[[], Optimizer | None] = weakref.ref(optimizer)
+        self.is_active = True
         self.is_permanent = False  # `accelerate` has asked for it, so it outlasts `enable`
-        self._optimizer, self._namesake = weakref.ref(optimizer), namesake
-        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._namesake, self._known_step = namesake, type(optimizer).step
+        self._hidden: list[tuple[GuardedParameter, Tensor]] = []
+        self._fused: list[tuple[Group, Group]] = []  # with the options that each had
         self._resting: list[tuple[Tensor, int]] = []  # with the number of the step after which each wakes
         self._steps = 0
         self._handles = [
-            optimizer.register_step_pre_hook(self.before),
             optimizer.register_step_post_hook(self.after),
+            optimizer.register_step_pre_hook(self.before),
+            optimizer.register_state_dict_pre_hook(self.restore_options),  # as a signal's handler may ask
         ]
-        run_first(self._handles[1])
+        run_first(self._handles[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of all an optimizer's attributes gets hooks that do nothing."""
+        return {"optimizer": type(None), "is_active": False, "_hidden": [], "_fused": []}
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self.is_active = False
+        if not is_within(Optimizer.__module__):  # which may be going through the hooks
+            self.restore_options()
+            for handle in self._handles:
+                handle.remove()
 
     def tables(self) -> set[Table]:
-        groups = optimizer.param_groups if (optimizer := self._optimizer()) else ()
+        groups = optimizer.param_groups if (optimizer := self.optimizer()) else ()
         return {table for group in groups for table in map(owner_of, group["params"]) if table}
 
     @uncompiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self.restore_options()
+        if not self.is_active or optimizer is not self.optimizer():  # A wrapper may share its attributes.
+            return None
+        if type(optimizer).step is not self._known_step:
+            if namesake_of(optimizer) is not self._namesake:
+                return None
+            self._known_step = type(optimizer).step
         original: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         return args[:1], {**kwargs, "closure": partial(self._closure, optimizer, original)}
 
     @uncompiled
     def _closure(self, optimizer: Optimizer, original: Callable[[], Any] | None) -> Any:
         loss = None if original is None else original()
-        if self._handles:  # The user's closure may have ended `enable`.
+        # A later hook may call or wrap this, and then go on to change the gradients.
+        if self.is_active and calling_module() == self._namesake.stock.__module__:
             with without_torch_function():
-                self._update(optimizer)
+                sharing = _sharing_memory(optimizer)
+                self._update_tables(optimizer, sharing)
+                self._fuse_the_rest(optimizer, sharing)
         return loss
 
     @uncompiled
     def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for parameter, gradient in self._hidden:
-            parameter.grad = gradient
+        for table, gradient in self._hidden:
+            table.grad = gradient
         self._hidden = []
+        self.restore_options()
 
-    def _update(self, optimizer: Optimizer) -> None:
+    def restore_options(self, *_: object) -> None:
+        while self._fused:
+            group, options = self._fused[-1]
+            group.update(options)
+            self._fused.pop()
+
+    def _update_tables(self, optimizer: Optimizer, sharing: set[int]) -> None:
         # GradScaler leaves it to a fused optimizer to unscale the gradients, or to skip the step.
-        scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        is_skipped, may_take_dense = bool(found_inf), found_inf is None and not is_capturing()
-        updates, taken, dense_tables = Updates(optimizer, self._namesake), [], []
-        repeated = _repeated(optimizer)
+        scale, is_skipped = (
+            getattr(optimizer, "grad_scale", None),
+            bool(getattr(optimizer, "found_inf", False)),
+        )
+        updates, taken, dense = Updates(optimizer, self._namesake), [], []
         for group in optimizer.param_groups:
-            is_special = group.get("differentiable") or group.get("capturable")
-            takes_dense = may_take_dense and not group.get("fused")
-            for parameter in group["params"]:
-                is_table = type(parameter) is GuardedParameter
-                if not (is_table or takes_dense) or (gradient := parameter.grad) is None:
+            for table in group["params"]:
+                if type(table) is not GuardedParameter or (gradient := table.grad) is None:
                     continue
-                kept = optimizer.state.get(parameter, {})
-                obstacle = _obstacle(parameter, gradient, kept)
-                if is_special or id(parameter) in repeated:
-                    obstacle = _SPECIAL_STEP if is_special else _LISTED_TWICE
-                content = sparse_content(gradient) if is_table else None
+                kept = optimizer.state.get(table, {})
+                obstacle = _obstacle(table, gradient, kept, group, sharing)
+                content = sparse_content(gradient)
                 if content and obstacle:
                     content.dense(obstacle)
-                if is_table and (obstacle or not content):
-                    owner_of(parameter).log.note_dense_step(parameter)
-                    dense_tables.append(parameter)
-                if not obstacle and (content or takes_dense):
-                    taken.append((parameter, gradient))
+                if obstacle or not content:
+                    owner_of(table).log.note_dense_step(table)
+                    dense.append(table)
+                if not obstacle:
+                    taken.append((table, gradient))
                     if not is_skipped:
-                        gradient = gradient if scale is None else gradient.div_(scale)
-                        updates.add(parameter, gradient, kept, group, "a parameter")
-        updates.apply()
+                        updates.add(
+                            table, gradient if scale is None else gradient.div_(scale), kept, group, "a table"
+                        )
+        if taken:
+            updates.apply()
         self._steps += 1
-        if dense_tables or self._resting:
-            self._rest(dense_tables)
+        if dense or self._resting:
+            self._rest(optimizer, dense)
         self._hidden = taken
-        for parameter, _ in taken:
-            parameter.grad = None
+        for table, _ in taken:
+            table.grad = None
 
-    def _rest(self, dense_tables: list[Tensor]) -> None:
+    def _fuse_the_rest(self, optimizer: Optimizer, sharing: set[int]) -> None:
+        """PyTorch's fused kernels make one pass where its default makes several, but they are choosier."""
+        for group in optimizer.param_groups:
+            if group.get("fused", True) or not self._namesake.gains_from_fusing(group):
+                continue
+            has_state = bool(self._namesake.step_type or group.get("momentum"))
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None:
+                    continue
+                kept = optimizer.state.get(parameter, {})
+                # It would lay out a new state in its own way.
+                is_new = has_state and not self._namesake.steps_taken(kept)
+                if is_new or not parameter.is_cpu or _obstacle(parameter, gradient, kept, group, sharing):
+                    break
+            else:
+                self._fused.append((group, {"fused": group["fused"], "foreach": group["foreach"]}))
+                group.update(fused=True, foreach=False)
+
+    def _rest(self, optimizer: Optimizer, dense: list[GuardedParameter]) -> None:
         """A table that is always used whole only pays for its guard. Drop that, and look again later."""
         while self._resting and self._resting[0][1] <= self._steps:
             table, _ = self._resting.pop(0)
             if not guard_table(table):
                 self._resting.append((table, self._steps + _RESTING_STEPS))
-        for table in dense_tables:
-            if (log := table_of(table).log).whole_steps >= _PATIENCE and unguard(table):
+        for table in dense:
+            if (log := owner_of(table).log).whole_steps >= _PATIENCE and unguard(table):
                 log.is_resting = True
                 self._resting.append((table, self._steps + _RESTING_STEPS))
+                for tensor in optimizer.state.get(table, {}).values():
+                    if isinstance(tensor, Guarded):
+                        unguard(tensor)
 
 
-def _repeated(optimizer: Optimizer) -> set[int]:
-    listed = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
-    if len(set(listed)) == len(listed):
+def _sharing_memory(optimizer: Optimizer) -> set[int]:
+    """The ids of the parameters that are listed twice, or have another's storage. Their order matters."""
+    parameters = [
+        parameter
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if type(parameter) in (nn.Parameter, GuardedParameter, Tensor) and parameter.layout is torch.strided
+    ]
+    storages = [*map(Tensor.untyped_storage, parameters)]
+    if len(set(storages)) == len(storages):
         return set()
-    return {parameter for parameter, count in Counter(listed).items() if count > 1}
+    counts = Counter(storages)
+    return {
+        id(parameter) for parameter, storage in zip(parameters, storages, strict=True) if counts[storage] > 1
+    }
 
 
-def _obstacle(parameter: Tensor, gradient: Tensor, state: dict[str, Any]) -> str | None:
-    """Why the stock step must have it. That step has its own rules for mixed types, and its own errors."""
-    dtype, shape = parameter.dtype, parameter.shape
+def _obstacle(
+    parameter: Tensor, gradient: Tensor, state: State, group: Group, sharing: set[int]
+) -> str | None:
+    """Why it needs the stock step as it is. That has its own rules for mixed types, and its own errors."""
+    if group.get("differentiable") or group.get("capturable"):
+        return "a differentiable or capturable step"
+    if id(parameter) in sharing:
+        return "an optimizer that lists it more than once, or with another view of its memory"
     if type(parameter) not in (nn.Parameter, GuardedParameter) or backends[parameter.device] is None:
         return "an optimizer on another device"
-    if dtype not in FULL_DTYPES or parameter.layout is not torch.strided:
+    dtype, shape = parameter.dtype, parameter.shape
+    if dtype not in FULL_DTYPES:
         return "an optimizer that rounds at every step"
-    if type(gradient) not in (Tensor, RowGradient) or gradient.dtype is not dtype:
-        return "an optimizer that casts it"
-    if not (gradient.layout is torch.strided and parameter.is_contiguous() and gradient.shape == shape):
-        return "an optimizer, as the table's rows are not contiguous"
-    for key, tensor in state.items():
-        if key != "step" and tensor is not None:
-            is_plain = type(tensor) in (Tensor, Guarded) and tensor.layout is torch.strided
-            if not (is_plain and tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous()):
-                return "an optimizer whose state is unlike the table"
+    for tensor in (parameter, gradient, *state.values()):
+        if tensor is None or tensor is state.get("step"):
+            continue
+        if (
+            type(tensor) not in _KNOWN_TYPES
+            or tensor.layout is not torch.strided
+            or tensor.dtype is not dtype
+        ):
+            return "an optimizer, as the table, its gradient and its state differ in type"
+        if not tensor.is_contiguous() or tensor.shape != shape:
+            return "an optimizer, as the table, its gradient or its state is not contiguous"
     return None
+
+
+_KNOWN_TYPES = frozenset((Tensor, nn.Parameter, Guarded, GuardedParameter, RowGradient))

@@ -108,10 +108,13 @@ def _plan_rows(update: Update, gradient: Tensor, optimizer: Optimizer) -> bool:
         return False
     if content.penalty is None:
         _find_store(update, optimizer, defers=True)
-    elif not _plan_penalty(update, content.penalty):
-        content.dense("a step on a table that had changed since `backward`")
+    else:
+        _plan_penalty(update, content.penalty)
     if update.store is not None:
         update.gradient = content.value
+    elif type(update.weight) is GuardedParameter:
+        content.dense("a step on a table that had changed, or whose state something else was holding")
+        owner_of(update.weight).log.note_dense_step(update.weight)
     return update.store is not None
 
 
@@ -132,21 +135,20 @@ def _plan_dense(update: Update, gradient: Tensor, optimizer: Optimizer) -> None:
     update.gradient = gradient
 
 
-def _plan_penalty(update: Update, penalty: Penalty) -> bool:
-    """A multiple of the table's present values is weight decay, for this step. Say whether it is that."""
+def _plan_penalty(update: Update, penalty: Penalty) -> None:
+    """A multiple of the table's present values is weight decay, for this step."""
     weight, rule = update.weight, update.rule
     if type(weight) is not GuardedParameter:
-        return False
+        return
     table = table_of(weight)
     with without_torch_function():
         store = table.store_with(weight, update.state)
     if store is None or penalty.table is not table.loans.live_snapshot():
-        return False
+        return
     decay = rule.decay - penalty.factor if rule.maximize else rule.decay + penalty.factor
     update.rule = rule._replace(decay=decay, moves_unlisted_rows=True, catch_up="replay")
     update.store, update.record = store, table.loans.start_record(penalty.table, table.backend)
     table.log.note_penalized_update(weight)
-    return True
 
 
 def _find_store(update: Update, optimizer: Optimizer, defers: bool) -> None:
@@ -170,6 +172,6 @@ def _view(update: Update, view: Callable[[Tensor], Tensor]) -> None:
 
 
 def parameter_name(group: Group, group_number: int, number: int) -> str:
-    if "param_names" in group:
+    if number < len(group.get("param_names", ())):
         return f"parameter {group['param_names'][number]!r}"
     return f"parameter {number} of group {group_number}"

@@ -1,6 +1,5 @@
 """The back end for main memory: tensors are viewed as NumPy arrays, on which rowtensor's kernels work."""
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -36,7 +35,6 @@ ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
 }
 # Below this many numbers, a dense gradient and update cost less than our calls from Python.
 _LEAST_SIZE = 2**18
-_HUGE_PAGE = 2**21
 _ID_DTYPES: dict[torch.dtype, np.dtype] = {torch.int64: np.dtype(np.int64), torch.int32: np.dtype(np.int32)}
 _BFLOAT16 = dtypes.bfloat16.type
 # What `zeros` has allocated, by address. Any other memory that PyTorch borrows may be a file's.
@@ -118,9 +116,7 @@ def least_size(device: torch.device) -> int:
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On huge pages, which PyTorch doesn't ask for by default, if it is large enough to get them."""
-    if math.prod(shape) * dtype.itemsize < _HUGE_PAGE:
-        return torch.zeros(shape, dtype=dtype, device=device)
+    """On huge pages, which PyTorch doesn't ask for by default."""
     array = lowlevel.zeros(tuple(shape), ARRAY_DTYPES[dtype])
     _own_arrays[array.ctypes.data] = array
     return tensor_view(array)
@@ -286,7 +282,7 @@ def prepare_updates(updates: Sequence[Update]) -> Callable[[], None]:
 def _flat_arrays(update: Update, gradient: Tensor) -> list[np.ndarray] | None:
     """The table, its dense gradient and its state, if they are all alike and contiguous.
 
-    Unlike `numpy_view` this is quick, and leaves the tensors resizable, as a stock optimizer would.
+    Unlike `numpy_view` this is quick, and leaves the tensors resizable.
     """
     weight, arrays = update.weight, []
     dtype, shape, size = weight.dtype, weight.shape, weight.numel()

@@ -23,7 +23,7 @@ class StepLog:
     def __init__(self, name: str | None = None, is_table: bool = False) -> None:
         self.name = name  # in the model, once a stock optimizer has been accelerated for it
         self.is_table = is_table  # it is in an embedding layer, or has been looked up
-        self.refusal: str | None = None  # why it was left unguarded
+        self.refusal: str | None = None  # why it was left unguarded, or its optimizer alone
         self.is_resting = False  # it is unguarded for a while, as its steps were dense anyway
         self.released_at: int | None = None  # its version when `enable` let go of it
         self.whole_steps = 0  # how many in a row were dense, with a use of the whole table
@@ -36,16 +36,17 @@ class StepLog:
         self._is_held = False
         self._passes, self._last_pass = 0, ""  # a bit for each of the last steps, and the last cause
         self._sweeper: weakref.ref[object] | None = None
-        self._has_warned = self._is_late = False
+        self._warns = self._has_warned = self._is_late = False
 
-    def note_place(self, name: str, is_embedding: bool) -> None:
+    def note_place(self, name: str, is_embedding: bool, warns: bool) -> None:
+        self._warns |= warns
         self.name, self.is_table = self.name or name, self.is_table or is_embedding
 
     def note_sparse_layer(self) -> None:
         self._reason = None
 
-    def note_refusal(self, weight: Tensor, reason: str, warns: bool) -> None:
-        if warns and self.refusal is None:
+    def note_refusal(self, weight: Tensor, reason: str, could_gain: bool) -> None:
+        if could_gain and self._warns and self.is_table and self.refusal is None:
             _warn_if_large(weight, self.name, reason)
         self.refusal = reason
 
@@ -120,8 +121,9 @@ class StepLog:
         self._last_pass = cause or self._last_pass
         if reason is None and self._passes & _RECENT and self._passes.bit_count() > 1:
             reason = self._last_pass
-        self._reason, self._read, self._is_used_whole, self._is_late = reason, None, False, False
-        if reason is not None and self.is_table and self.name and not self._has_warned:
+        self._reason, self._read, self.refusal = reason, None, None
+        self._is_used_whole = self._is_late = False
+        if reason is not None and self.is_table and self._warns and not self._has_warned:
             self._has_warned = True
             _warn_if_large(weight, self.name, reason)
 
@@ -133,14 +135,14 @@ class StepLog:
     def reason(self, weight: Tensor) -> str | None:
         """That of the present gradient, or else of the last step."""
         gradient = weight.grad
-        if gradient is None or self.is_resting:
-            return self._reason
+        if gradient is None or self.is_resting or self.refusal:
+            return self.last_reason
         if (content := sparse_content(gradient)) or gradient.is_sparse:
             if content and content.penalty:
                 return self._penalty_reason()
             return None if self._reason is _NO_STEP else self._reason
         if _ddp.may_hold(weight):
-            return "DistributedDataParallel averages its whole gradient"
+            return _ddp.DENSE
         if self._blames_whole_use(gradient):
             return f"it is used whole, in {self._whole_use}"
         if not isinstance(gradient, RowGradient):

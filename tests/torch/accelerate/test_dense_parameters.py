@@ -1,6 +1,7 @@
 """The parameters that stay dense are updated in one pass, to the results of the stock optimizer."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
@@ -32,23 +33,40 @@ class Odd(nn.Module):
         return sum((parameter - ids[0, 1] / 100).sin().sum() for parameter in used)
 
 
+class Even(Odd):
+    def __init__(self):
+        super().__init__()
+        self.transposed = nn.Parameter(self.transposed.detach().contiguous())
+
+
 @each_optimizer
-def test_optimizers(name, options):
+@pytest.mark.parametrize("model", [Odd, Even])
+def test_optimizers(name, options, model):
     if name == "SGD":
         options = {**options, "fused": None}  # which fails on a momentum that starts late
-    assert_unchanged(make_model=Odd, make_optimizer=partial(getattr(torch.optim, name), lr=0.01, **options))
+    assert_unchanged(make_model=model, make_optimizer=partial(getattr(torch.optim, name), lr=0.01, **options))
 
 
-def test_the_stock_step_is_left_no_arithmetic():
-    def operators(accelerated):
-        model, optimizer = build(partial(nn.Linear, 3, 2), accelerated=accelerated)
-        model(torch.ones(3, dtype=model.bias.dtype)).sum().backward()
-        with torch.profiler.profile() as profile:
-            optimizer.step()
-        assert model.bias.grad.tolist() == [1, 1]
-        return {event.name for event in profile.events()}
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "SGD"])
+def test_the_step_is_fused_and_its_options_stay_the_users(name):
+    make = partial(getattr(torch.optim, name), weight_decay=0.1)
+    model, optimizer = build(make_optimizer=make)
+    before = optimizer.state_dict()["param_groups"]
+    train(model, optimizer, [0])
+    with torch.profiler.profile() as profile:
+        train(model, optimizer, [1])
+    assert f"aten::_fused_{name.lower()}_" in {event.name for event in profile.events()}
+    assert optimizer.state_dict()["param_groups"] == before
+    assert not optimizer.param_groups[0]["fused"]
 
-    assert "aten::sqrt" in operators(False) - operators(True)
+
+def test_a_checkpoint_after_an_interrupt_has_the_users_options(monkeypatch):
+    model, optimizer = build()
+    train(model, optimizer)
+    monkeypatch.setattr(torch, "_fused_adamw_", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        train(model, optimizer)
+    assert optimizer.state_dict()["param_groups"][0]["fused"] is None
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])

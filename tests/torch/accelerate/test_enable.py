@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import pickle
+import warnings
 import weakref
 from functools import partial
 
@@ -172,6 +174,57 @@ def test_accelerate_outlasts_disable(is_first):
     assert sgt.report(model) == BOTH_SPARSE
 
 
+def test_the_report_follows_a_change_of_optimizer():
+    def run(model, optimizer):
+        return train(model, optimizer), train(model, torch.optim.NAdam(model.parameters()))
+
+    assert set(assert_unchanged(run).values()) == {"the step of NAdam needs dense gradients"}
+
+
+def test_it_gives_no_warning(monkeypatch):
+    monkeypatch.setattr("rowtensor.lowlevel.dense_cost.WARNED_BYTES", 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert "whole" in assert_unchanged(make_model=partial(Bare, lambda w, ids: w[ids] @ w.T))["table"]
+
+
+def test_stepping_and_disabling_in_inference_mode():
+    def run(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(step)).backward()
+            with torch.inference_mode():
+                optimizer.step()
+        torch.inference_mode()(sgt.disable)()
+
+    assert assert_unchanged(run) == BOTH_SPARSE
+
+
+def test_disabling_from_a_hook():
+    def run(model, optimizer):
+        train(model, optimizer)
+        optimizer.register_step_post_hook(lambda *_: sgt.disable())
+        optimizer.register_step_post_hook(lambda *_: None)
+        return train(model, optimizer)
+
+    assert_unchanged(run)
+
+
+class Odd(torch.optim.Adam):
+    __hash__ = None
+
+    def __getstate__(self):
+        return vars(self)
+
+
+def test_an_optimizer_without_a_hash_that_pickles_all_its_attributes():
+    def run(model, optimizer):
+        train(model, optimizer)
+        return train(*pickle.loads(pickle.dumps((model, optimizer))))
+
+    assert_unchanged(run, make_optimizer=Odd)
+
+
 def test_our_own_optimizers_are_left_alone():
     model, _ = build(accelerated=False)
     with sgt.enable():
@@ -214,5 +267,6 @@ def test_many_short_lived_optimizers_cost_no_search_each(monkeypatch):
     monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or [])
     with sgt.enable():
         for _ in range(100):
-            adamw([nn.Parameter(torch.ones(3))]).step()
-    assert 0 < len(searches) < 50
+            for shape in (3,), (3, 3), (ROWS,), (3, 20, 20):
+                adamw([nn.Parameter(torch.ones(shape))]).step()
+    assert 0 < len(searches) < 20

@@ -68,6 +68,30 @@ def test_a_program_runs_as_under_python(command, place, status, tmp_path):
     ]
 
 
+SPAWNING = """\
+import multiprocessing
+from statistics import OWN
+
+class Result:
+    pass
+
+def work(_):
+    return Result()
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(type(pool.apply_async(work, [0]).get(60)) is Result, OWN)
+"""
+
+
+def test_spawned_workers_and_a_module_that_is_named_like_one_of_pythons(tmp_path):
+    (job := tmp_path / "job").mkdir()
+    (job / "train.py").write_text(SPAWNING)
+    (job / "statistics.py").write_text("OWN = 7")
+    result = run("-m", "sparse_grad.torch", "job/train.py", folder=tmp_path)
+    assert result.stdout == "True 7\n", result.stderr
+
+
 def test_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM.replace("sys.exit(3)", "").replace("import neighbour", ""))
     launch = (

@@ -1,7 +1,7 @@
 """Optimizers, and what wraps them, take the steps of dense training."""
 
 import copy
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -66,6 +66,55 @@ def test_subclasses_and_other_optimizers():
     assert_sparse(assert_unchanged(make_optimizer=Renamed))
     for other in Doubled, torch.optim.NAdam, sgt.optim.Adam:
         assert other.__name__ in assert_unchanged(make_optimizer=other)["users.weight"]
+
+
+def sign_step(self):
+    with torch.no_grad():
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 0.01 * parameter.grad.sign()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_patched_step_is_not_taken_for_the_stock_one(is_late, monkeypatch):
+    stock = type(torch.optim.SGD([torch.ones(1)])).step  # PyTorch wraps it for the first instance.
+
+    def make(parameters):
+        monkeypatch.setattr(torch.optim.SGD, "step", stock)
+        if not is_late:
+            monkeypatch.setattr(torch.optim.SGD, "step", wraps(stock)(lambda self: sign_step(self)))
+        return torch.optim.SGD(parameters, lr=0.01)
+
+    def run(model, optimizer):
+        seen = train(model, optimizer)
+        monkeypatch.setattr(torch.optim.SGD, "step", torch.optim.Optimizer.profile_hook_step(sign_step))
+        return seen + train(model, optimizer)
+
+    assert_unchanged(run, make_optimizer=make)
+
+
+def test_a_later_hook_that_wraps_the_closure():
+    def run(model, optimizer):
+        def clip_after(optimizer, args, kwargs):
+            inner = kwargs.get("closure") or (lambda: None)
+            return args, {"closure": lambda: (inner(), nn.utils.clip_grad_value_(model.parameters(), 0.001))}
+
+        optimizer.register_step_pre_hook(clip_after)
+        return train(model, optimizer)
+
+    assert_unchanged(run, make_optimizer=partial(torch.optim.SGD, lr=1))
+
+
+def test_parameters_over_one_memory_keep_their_order():
+    class Tied(Factors):
+        def to(self, dtype):
+            super().to(dtype)
+            self.first = nn.Parameter(self.items.weight.detach().T)
+            return self
+
+        def forward(self, ids):
+            return super().forward(ids) + self.first.sin().mean()
+
+    assert "another view" in assert_unchanged(make_model=Tied)["items.weight"]
 
 
 def test_a_scheduler_and_a_step_from_before_the_call():
