@@ -5,37 +5,34 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _ddp, _namesakes, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
+from . import _ddp, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
 from ._backend import FULL_DTYPES, backends
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
+from ._namesakes import namesake_of
 from ._places import Place
 from ._report import TOO_SMALL
 from ._table.owner import MANY_ROWS, guard_table, table_of
 from ._table.parameter import GuardedParameter
 from ._table.scripting import settle_when_scripted
 
-_ONE_PASS_FACTOR = 4  # a table must be this much larger to gain on an update that is one pass over it
-
 
 def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, veto: str | None = None) -> None:
     """Guard those that may gain, and log why the other embeddings stay dense. A `veto` is such a reason."""
-    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
+    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     sparse = {place.parameter for place in places if place.is_embedding and place.module.sparse}  # type: ignore[union-attr]
-    namesake = _namesakes.namesake_of(optimizer)
-    if namesake is None:
+    if namesake_of(optimizer) is None:
         veto = unknown_step(optimizer)
     for place in places:
         parameter = place.parameter
-        if parameter not in groups or not (place.is_embedding or _may_be_table(place)):
+        if parameter not in trained or not (place.is_embedding or _may_be_table(place)):
             continue
         log = table_of(parameter).log
         log.note_place(place.name, place.is_embedding, warns)
         if parameter in sparse:
             log.note_sparse_layer()
             continue
-        is_one_pass = namesake is _namesakes.SGD or groups[parameter].get("fused")
-        if obstacle := veto or _obstacle(parameter, _ONE_PASS_FACTOR if is_one_pass else 1) or _adopt(place):
+        if obstacle := veto or _obstacle(parameter) or _adopt(place):
             could_gain = parameter.requires_grad and backends[parameter.device] is not None
             log.note_refusal(parameter, obstacle, could_gain)
 
@@ -60,16 +57,16 @@ def _may_be_table(place: Place) -> bool:
     return not is_stock_layer or len(parameter) >= MANY_ROWS  # as the output layer of a sampled softmax has
 
 
-def _obstacle(parameter: Tensor, size_factor: int) -> str | None:
+def _obstacle(parameter: Tensor) -> str | None:
     if not can_guard:
         return "this release of PyTorch lacks what accelerate needs"
     if type(parameter) not in (nn.Parameter, GuardedParameter):
         return f"it is a {type(parameter).__name__}"
-    if (backend := backends[parameter.device]) is None:
+    if backends[parameter.device] is None:
         return f"it is on device '{parameter.device}'"
     if parameter.dtype not in FULL_DTYPES:
         return f"it is of dtype {parameter.dtype}, which the optimizer rounds at every step"
-    if parameter.numel() < size_factor * backend.least_size(parameter.device):
+    if not is_large(parameter):
         return TOO_SMALL
     return None
 
