@@ -80,7 +80,7 @@ def _loops() -> Iterator[Case]:
     yield Case("pytorch/bpr-coupled", replace(_COUPLED, steps=100), one_line)
     dlrm = ManyTables(tuple(sorted(_CAPPED, reverse=True)), 300, width=16)
     yield Case("pytorch/dlrm-adam", dlrm, one_line)
-    yield Case("pytorch/least", Bpr((2**16, 2**16), 500, width=16), one_line)
+    yield Case("pytorch/least", Bpr((2**13, 2**13), 500, width=16), one_line)
     yield Case("pytorch/too-small", Bpr((6000, 4000), 500, width=16), one_line)
     yield Case("pytorch/tied", NextItem((20_000,), 100), one_line)
     yield Case("pytorch/penalized", Bpr((100_000, 100_000), 150, width=16, penalty=1e-4), one_line)

@@ -35,7 +35,7 @@ LABELS = {
     "pytorch/bpr-momentum": "BPR, SGD with momentum and decay",
     "pytorch/bpr-coupled": "BPR, Adam with coupled decay",
     "pytorch/dlrm-adam": "DLRM of 26 tables, batch 128, Adam",
-    "pytorch/least": "the smallest tables that are taken, 65,536 rows of 16",
+    "pytorch/least": "the smallest tables that are taken, 8,192 rows of 16",
     "pytorch/too-small": "tables too small to gain",
     "pytorch/tied": "a table tied to the output layer",
     "pytorch/penalized": "a penalty on whole tables",

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ._backend import FULL_DTYPES, backends
 from ._callers import calling_module, is_within
-from ._gradient.dense_face import RowGradient, sparse_content
+from ._gradient.dense_face import RowGradient, listed_rows, sparse_content
 from ._internals import run_first, step_hooks, uncompiled, without_torch_function
 from ._namesakes import Namesake, State, namesake_of
 from ._table.guard import Guarded, owner_of
@@ -20,7 +20,8 @@ from ._table.owner import Table, guard_table, unguard
 from ._table.parameter import GuardedParameter
 from ._update import Group, Updates
 
-_PATIENCE, _RESTING_STEPS = 16, 64
+_PATIENCE, _RESTING_STEPS, _CHECK_EVERY = 16, 64, 4
+_CROWDED = "it is too small to gain with so many ids in a step"
 
 
 def take_over(optimizer: Optimizer) -> "StockStep | None":
@@ -81,6 +82,8 @@ class StockStep:
             if namesake_of(optimizer) is not self._namesake:
                 return None
             self._known_step = type(optimizer).step
+        if not self._resting and all(map(_needs_nothing, optimizer.param_groups)):
+            return None
         original: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         return args[:1], {**kwargs, "closure": partial(self._closure, optimizer, original)}
 
@@ -136,8 +139,8 @@ class StockStep:
         if taken:
             updates.apply()
         self._steps += 1
-        if dense or self._resting:
-            self._rest(optimizer, dense)
+        if dense or self._resting or self._steps % _CHECK_EVERY == 0:
+            self._rest(optimizer, dense, taken)
         self._hidden = taken
         for table, _ in taken:
             table.grad = None
@@ -153,26 +156,47 @@ class StockStep:
                     continue
                 kept = optimizer.state.get(parameter, {})
                 # It would lay out a new state in its own way.
-                is_new = has_state and not self._namesake.steps_taken(kept)
+                is_new = has_state and not kept
                 if is_new or not parameter.is_cpu or _obstacle(parameter, gradient, kept, group, sharing):
                     break
             else:
                 self._fused.append((group, {"fused": group["fused"], "foreach": group["foreach"]}))
                 group.update(fused=True, foreach=False)
 
-    def _rest(self, optimizer: Optimizer, dense: list[GuardedParameter]) -> None:
-        """A table that is always used whole only pays for its guard. Drop that, and look again later."""
+    def _rest(
+        self,
+        optimizer: Optimizer,
+        dense: list[GuardedParameter],
+        taken: list[tuple[GuardedParameter, Tensor]],
+    ) -> None:
+        """A table that is always used whole, or nearly, only pays for its guard. Drop that for a while."""
         while self._resting and self._resting[0][1] <= self._steps:
             table, _ = self._resting.pop(0)
             if not guard_table(table):
                 self._resting.append((table, self._steps + _RESTING_STEPS))
-        for table in dense:
-            if (log := owner_of(table).log).whole_steps >= _PATIENCE and unguard(table):
-                log.is_resting = True
-                self._resting.append((table, self._steps + _RESTING_STEPS))
+        idle = [(table, None) for table in dense if owner_of(table).log.whole_steps >= _PATIENCE]
+        is_checked = self._steps >= _PATIENCE and self._steps % _CHECK_EVERY == 0
+        crowded = [
+            (table, _CROWDED) for table, gradient in taken if is_checked and _is_crowded(table, gradient)
+        ]
+        for table, reason in (*idle, *crowded):
+            if unguard(table):
+                owner_of(table).log.note_rest(reason)
+                self._resting.append((table, self._steps + _RESTING_STEPS - 1))
                 for tensor in optimizer.state.get(table, {}).values():
                     if isinstance(tensor, Guarded):
                         unguard(tensor)
+
+
+def _needs_nothing(group: Group) -> bool:
+    return group.get("fused", True) and GuardedParameter not in map(type, group["params"])
+
+
+def _is_crowded(table: Tensor, gradient: Tensor) -> bool:
+    """Whether a dense step would be quicker for so many ids. For bags, it costs much for each too."""
+    if (rows := listed_rows(gradient)) is None or rows.sources is not None:
+        return False
+    return table.numel() < backends[table.device].least_size(table.device, len(rows.indices))
 
 
 def _sharing_memory(optimizer: Optimizer) -> set[int]:
@@ -205,8 +229,9 @@ def _obstacle(
     dtype, shape = parameter.dtype, parameter.shape
     if dtype not in FULL_DTYPES:
         return "an optimizer that rounds at every step"
+    count = state.get("step")
     for tensor in (parameter, gradient, *state.values()):
-        if tensor is None or tensor is state.get("step"):
+        if tensor is None or tensor is count:
             continue
         if (
             type(tensor) not in _KNOWN_TYPES

@@ -118,8 +118,8 @@ class Update:
 
 
 class Backend(Protocol):
-    def least_size(self, device: torch.device) -> int:
-        """How many numbers a table needs before deferring beats a dense optimizer's several passes."""
+    def least_size(self, device: torch.device, lookups: int = 0) -> int:
+        """How many numbers a table needs to gain on a fused dense step, if a step looks up that many ids."""
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a table or its state."""

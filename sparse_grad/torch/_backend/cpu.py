@@ -34,7 +34,10 @@ ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.complex128: np.dtype(np.complex128),
 }
 # Below this many numbers, a dense gradient and update cost less than our calls from Python.
-_LEAST_SIZE = 2**18
+_LEAST_SIZE = 2**17
+# Sorting this many ids and catching up their rows costs as much again. In large batches PyTorch's own
+# backward pass costs more than that.
+_IDS_LIKE_OUR_CALLS, _MOST_FACTOR = 1500, 8
 _ID_DTYPES: dict[torch.dtype, np.dtype] = {torch.int64: np.dtype(np.int64), torch.int32: np.dtype(np.int32)}
 _BFLOAT16 = dtypes.bfloat16.type
 # What `zeros` has allocated, by address. Any other memory that PyTorch borrows may be a file's.
@@ -111,8 +114,8 @@ def copy_of_row_tensor(value: RowTensor) -> Rows:
     return Rows(value.shape[0], torch.from_numpy(value.indices.copy()), values, is_summed=value.is_coalesced)
 
 
-def least_size(device: torch.device) -> int:
-    return _LEAST_SIZE
+def least_size(device: torch.device, lookups: int = 0) -> int:
+    return int(_LEAST_SIZE * min(1 + lookups / _IDS_LIKE_OUR_CALLS, _MOST_FACTOR))
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

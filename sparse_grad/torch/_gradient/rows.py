@@ -12,6 +12,7 @@ from .._backend import Rows, Update, backend_for
 
 # A total with this many times the entries of a new term is worth summing before it moves to larger buffers.
 _MANY_TERMS = 3
+_FEW_NUMBERS = 2**16
 
 
 def summed(rows: Rows, dtype: torch.dtype | None = None) -> Rows:
@@ -46,6 +47,15 @@ def add(total: Rows, term: Rows) -> Rows:
     times the distinct rows.
     """
     buffers = total.buffers
+    if (
+        buffers is None
+        and _is_short(total)
+        and _is_short(term)
+        and len(total.indices) <= _MANY_TERMS * len(term.indices)
+    ):
+        # Most tables are looked up only a few times in a step, and buffers would cost more than these copies.
+        indices, values = torch.cat([total.indices, term.indices]), torch.cat([total.values, term.values])
+        return Rows(total.length, indices, values, unchecked=total.unchecked or term.unchecked)
     if buffers is None or not buffers.can_append(total, term):
         if total.indices.numel() > _MANY_TERMS * term.indices.numel():
             total = summed(total)
@@ -53,6 +63,10 @@ def add(total: Rows, term: Rows) -> Rows:
         buffers.append(total)
     buffers.append(term)
     return buffers.rows(total.length, total.unchecked or term.unchecked)
+
+
+def _is_short(rows: Rows) -> bool:
+    return rows.sources is None and rows.weights is None and rows.values.numel() <= _FEW_NUMBERS
 
 
 class _Buffers:

@@ -53,6 +53,9 @@ class StepLog:
     def note_guard(self) -> None:
         self.is_resting, self.refusal, self.released_at = False, None, None
 
+    def note_rest(self, reason: str | None) -> None:
+        self.is_resting, self._reason = True, reason or self._reason
+
     def note_late_start(self) -> None:
         """It may have had its gradient before it was guarded."""
         self._is_late = True

@@ -115,6 +115,20 @@ def test_a_table_that_stays_dense_is_a_plain_parameter_for_a_while():
     assert_sparse(assert_unchanged(run, partial(Bare, LOOKUPS["index"]), tolerance=1e-5))
 
 
+def test_a_small_table_with_many_ids_is_a_plain_parameter_while_they_last(monkeypatch):
+    monkeypatch.setattr("sparse_grad.torch._backend.cpu._LEAST_SIZE", ROWS * WIDTH // 2)
+
+    def run(model, optimizer):
+        model.use = lambda w, ids: w[ids.repeat(200, 1)] / 100
+        seen = train(model, optimizer, range(20))
+        assert type(model.table) is nn.Parameter
+        assert all("so many ids" in reason for reason in sgt.report(model).values())
+        model.use = LOOKUPS["index"]
+        return seen + train(model, optimizer, range(70))
+
+    assert_sparse(assert_unchanged(run, partial(Bare, None), tolerance=1e-5))
+
+
 def test_second_derivatives():
     def penalized(w, ids):
         (gradient,) = torch.autograd.grad(w[ids].pow(3).sum(), w, create_graph=True)

@@ -16,7 +16,7 @@ def device(request, monkeypatch):
     device = pytest.importorskip("torch").empty(0, device=name).device
     backend = import_module(module)
     monkeypatch.setitem(import_module("sparse_grad.torch._backend").backends, device, backend)
-    monkeypatch.setattr(backend, "least_size", lambda device: 0)
+    monkeypatch.setattr(backend, "least_size", lambda device, lookups=0: 0)
     return device
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from sparse_grad.torch._backend import Rows
 
 
-def least_size(device):
+def least_size(device, lookups=0):
     return 0
 
 
