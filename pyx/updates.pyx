@@ -67,7 +67,7 @@ cdef inline void start_task(Updater* updater, const UpdateJob* job, int slot) no
     block.origin.weights, block.weights_stride = job.table.data, job.table.stride
     for i in range(job.states):
         block.origin.state[i], block.state_strides[i] = job.state[i].data, job.state[i].stride
-    # A run's last vector is read first, which misleads the processor's own prefetching. So fetch the next run.
+    # A run's last vector is read first, which misleads the processor's prefetching. So fetch the next run.
     block.rows, block.upcoming, block.count = &ROW_ZERO, &job.run, 1
     block.spare = buffer_of(&job.scratch, slot, SPARE_BUFFER)
 

@@ -95,7 +95,7 @@ class Step:
         if self._scattered:
             with scattered_access(*self._scattered):
                 apply_updates(self._updates)
-        else:
+        elif self._updates:
             apply_updates(self._updates)
         for store, backlog, rule, rows, key in self._deferrals:
             backlog.record(rule, rows, key)

@@ -24,18 +24,14 @@ from .optim._base import KernelOptimizer
 
 _MOST_DOUBTFUL_SEARCHES = 16
 _TALL = 8  # A table has this many times more rows than columns, and a hidden layer seldom.
-_COMPILES = (
-    "the program uses torch.compile, whose graphs a table would break; accelerate takes it all the same"
-)
+_COMPILES = "the program uses torch.compile, whose graphs a table would break; accelerate allows that"
 
 
 class _Watcher:
     """Adopts an optimizer's tables at its first step, when the program has cast, moved and wrapped them."""
 
     def __init__(self) -> None:
-        self._trained = (
-            WeakIdKeyDictionary()
-        )  # for each optimizer, the ids of the parameters that we have seen
+        self._trained = WeakIdKeyDictionary()  # the ids of each optimizer's parameters, as far as seen
         self._steps: weakref.WeakSet[StockStep] = weakref.WeakSet()
         self._tables: weakref.WeakSet[Table] = weakref.WeakSet()  # that were not guarded before
         self._doubtful_searches, self._compiles = 0, False

@@ -31,9 +31,9 @@ class Namesake(NamedTuple):
 
     def gains_from_fusing(self, group: Mapping[str, Any]) -> bool:
         """Whether the stock step makes several passes, and its fused kernel takes these options."""
-        if any(isinstance(option, Tensor) for option in (group["lr"], *group.get("betas", ()))):
+        if self.algorithm is rules.SGD and not (group["momentum"] or group["weight_decay"]):
             return False
-        return self.algorithm is not rules.SGD or bool(group["momentum"] or group["weight_decay"])
+        return not any(isinstance(option, Tensor) for option in (group["lr"], *group.get("betas", ())))
 
     def steps_taken(self, state: State) -> int:
         if self.step_type is None:  # Only SGD's first step differs, and PyTorch too knows it by the buffer.

@@ -75,7 +75,7 @@ class StockStep:
 
     @uncompiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        self.restore_options()
+        self.restore_options()  # The last step may have raised.
         if not self.is_active or optimizer is not self.optimizer():  # A wrapper may share its attributes.
             return None
         if type(optimizer).step is not self._known_step:

@@ -50,10 +50,14 @@ class Table:
         twin.is_adopted = self.is_adopted
         return twin
 
+    @property
+    def _is_behind(self) -> bool:
+        return self._store is not None and self._store.is_behind
+
     def settle(self) -> None:
         """Prepare for the user's code to read or write any of it."""
         self.log.note_access()
-        if self._is_swept_ahead or (self._store is not None and self._store.is_behind):
+        if self._is_swept_ahead or self._is_behind:
             self._reads |= 1
             self.log.note_read()
         self.catch_up()
@@ -93,7 +97,7 @@ class Table:
             self._leave_file(weight)
         if self._is_borrowed or self._is_exposed(self._memory):
             return None
-        if self._is_swept_ahead or (self._store is not None and self._store.is_behind):
+        if self._is_swept_ahead or self._is_behind:
             self.settle()
         with unguarded():
             return self.loans.new_snapshot(Tensor.detach(weight))
@@ -113,7 +117,7 @@ class Table:
         if not is_known:
             if not all(map(_fits_a_store, state.values())):
                 return None
-            if self._store is not None and self._store.is_behind:
+            if self._is_behind:  # Otherwise this would needlessly recall a snapshot.
                 self.catch_up()
             self._open(weight, state)
         return self._store

@@ -44,7 +44,7 @@ OTHER_SPELLINGS = {
     "shifted": lambda w: (w**2 + 1).sqrt().mean(),
     "changed in place": lambda w: (w * w).mul_(2).add_(1).mean(),
     "summed and used": lambda w: (s := w**2).mean() + s[3].sum() + s.sum() / 100,
-    "joined": lambda w: torch.cat([w**2, w * w]).mean(),
+    "joined": lambda w: torch.cat([w**2, w * w]).sin().mean(),
     "elastic net": lambda w: w.norm() + w.abs().mean(),
 }
 

@@ -62,7 +62,7 @@ WHOLE_USES = {
     "linear": lambda w, ids: F.linear(w[ids], w),
     "transpose": lambda w, ids: w[ids] @ w.T,
     "norm": lambda w, ids: w[ids] + w.norm(3),
-    "squares": lambda w, ids: (w**2).sum(1).mean() + w[ids],
+    "squares": lambda w, ids: (w**2).sum(1).sqrt().mean() + w[ids],
     "cat": lambda w, ids: w[ids] + torch.cat([w, w])[ids],
     "getitem": lambda w, ids: w[ids] + w[3] + w[ids[0, 0]] + w[torch.arange(ROWS) < 1],
     "embedding_bag": lambda w, ids: F.embedding_bag(ids, w, scale_grad_by_freq=True),
