@@ -156,7 +156,7 @@ class StockStep:
                     continue
                 kept = optimizer.state.get(parameter, {})
                 # It would lay out a new state in its own way.
-                is_new = has_state and not kept
+                is_new = has_state and not self._namesake.steps_taken(kept)
                 if is_new or not parameter.is_cpu or _obstacle(parameter, gradient, kept, group, sharing):
                     break
             else:

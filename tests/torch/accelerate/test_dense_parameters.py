@@ -93,6 +93,15 @@ def test_state_of_another_type_is_left_to_the_stock_step():
     assert_unchanged(run, make_optimizer=partial(torch.optim.Adagrad, lr=0.01))
 
 
+def test_a_momentum_that_is_none_for_one_parameter():
+    def run(model, optimizer):
+        train(model, optimizer)
+        optimizer.state[model.head.bias]["momentum_buffer"] = None
+        return train(model, optimizer)
+
+    assert_unchanged(run, make_optimizer=partial(torch.optim.SGD, lr=0.01, momentum=0.9))
+
+
 def test_parameters_gradients_and_ids_stay_resizable():
     model, optimizer = build()
     ids = torch.tensor([[1, 2]])
