@@ -92,7 +92,7 @@ class LookupPlan:
     def gather(store: RowStore, ids: np.ndarray, wrap: bool) -> tuple[np.ndarray, np.ndarray] | None:
         """The result of `run`, and its rows, for flat ids that `as_ids` would pass and no other options.
 
-        It takes half the time for a small batch. None leaves a bad id, or a table in a file, to `run`.
+        It spares a small batch the plan. None leaves a bad id, or a table in a file, to `run`.
         """
         table, outside = store.unsettled, _WRAP_NEGATIVE if wrap else _REFUSE
         _, rows, _ = _kernels.resolve_ids(ids, len(table), outside, 0, None, None, None)

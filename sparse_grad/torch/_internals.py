@@ -72,7 +72,7 @@ _frame_callback = getattr(_frames, "get_eval_frame_callback", lambda: True)
 def uncompiled(function: F) -> F:
     """`torch.compiler.disable`, except that it doesn't load the compiler at our import.
 
-    Where it can, it marks the function itself, since that wrapper costs a tenth of a small lookup.
+    Where it can, it marks the function itself, since that wrapper adds four Python calls to each.
     """
     if hasattr(function, "__wrapped__") or not hasattr(_frames, "_FrameExecStrategy"):  # The code isn't ours.
         return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
@@ -176,9 +176,8 @@ def give_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
     if tensor_users(tensor) > 1 + (accumulator is not None):
         return False
     kept = {name: value for name in ("grad", *_HOOKS) if (value := getattr(tensor, name, None)) is not None}
-    if (
-        getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
-    ):  # Once set, it no longer follows a cast.
+    # Once it has been set, it no longer follows a cast.
+    if getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype:
         kept = {"grad_dtype": tensor.grad_dtype} | kept
     other = torch.Tensor._make_subclass(kind, tensor.detach(), tensor.requires_grad)
     with uninterrupted:

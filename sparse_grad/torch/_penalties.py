@@ -6,7 +6,6 @@ leave the call to PyTorch.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from ._internals import (
     without_torch_function,
     wrapper_tensor,
 )
+from ._nested import replaced
 from ._table.guard import Guarded, owner_of, replaces
 from ._table.parameter import GuardedParameter
 
@@ -128,7 +128,7 @@ class Squares(Hollow):
                 return result
             if all(kind in (Squares, Tensor) for kind in types):
                 return func(*args, **(kwargs or {}))
-            args, kwargs = _mapped((args, kwargs or {}), lambda squares: squares.view_as(squares))
+            args, kwargs = replaced((args, kwargs or {}), Squares, lambda squares: squares.view_as(squares))
         return func(*args, **kwargs)  # Another subclass is to have its turn.
 
     @classmethod
@@ -139,7 +139,7 @@ class Squares(Hollow):
             return snapshot.values.new_full((), snapshot.squared_norm()).mul_(factor)
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], Squares):
             raise RuntimeError(f"{func} can't reshape the squares of an accelerated table in place")
-        args, kwargs = _mapped((args, kwargs or {}), Squares._plain)
+        args, kwargs = replaced((args, kwargs or {}), Squares, Squares._plain)
         return func(*args, **kwargs)
 
     def _plain(self) -> Tensor:
@@ -159,14 +159,6 @@ class Squares(Hollow):
         with without_torch_function():
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._elements, self._terms = value.detach(), None
-
-
-def _mapped(value: Any, function: Callable[[Squares], Tensor]) -> Any:
-    if type(value) is dict:
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    return function(value) if isinstance(value, Squares) else value
 
 
 def _scaled(func: Any, args: tuple[Any, ...]) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._backend import TABLE_DTYPES, Rows
 from .._callers import user_line
 from .._internals import no_torch_function, uncompiled, wrapper_tensor
+from .._nested import replaced
 from .hollow import Hollow
 from .penalty import Penalty
 from .rows import summed
@@ -101,7 +102,7 @@ class RowGradient(Hollow):
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], RowGradient):
             raise RuntimeError(f"{func} can't reshape the gradient of an accelerated table in place")
         cause = f"`{func.overloadpacket.__name__}`"
-        return func(*dense(args, cause), **{key: dense(value, cause) for key, value in kwargs.items()})
+        return func(*dense(args, cause), **dense(kwargs, cause))
 
     def _plain(self) -> Tensor:
         return self.content.dense("a direct read of its memory")
@@ -154,10 +155,8 @@ def no_rows(like: Tensor) -> Rows:
 
 
 def dense(value: Any, cause: str) -> Any:
-    """`value`, or a nested list, with plain tensors in the place of RowGradients."""
-    if type(value) in (list, tuple):
-        return type(value)(dense(item, cause) for item in value)
-    return value.content.dense(cause) if isinstance(value, RowGradient) else value
+    """`value`, or nested arguments, with plain tensors in the place of RowGradients."""
+    return replaced(value, RowGradient, lambda gradient: gradient.content.dense(cause))
 
 
 def _is_everything(key: Any) -> bool:

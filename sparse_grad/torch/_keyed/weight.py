@@ -12,6 +12,7 @@ from rowtensor.lowlevel import Entries, Moment
 
 from .._backend.cpu import numpy_view, tensor_view
 from .._internals import uncompiled
+from .._nested import replaced
 from .._table.guard import WITHOUT_VALUES, Guarded, guarded_in, owner_of, set_owner
 from .gradient import collected
 from .owner import KeyedTable
@@ -54,7 +55,7 @@ class KeyedWeight(Guarded, nn.Parameter):
                 if len(weights) > 1:
                     refuse_other_keys(weights)
             if torch.is_grad_enabled():
-                args, kwargs = _as_wholes(args), {key: _as_wholes(value) for key, value in kwargs.items()}
+                args, kwargs = replaced((args, kwargs), KeyedWeight, _as_whole)
         return super().__torch_function__(func, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -80,9 +81,7 @@ class _Whole(torch.autograd.Function):
         return collected(entries, ctx.moment, ctx.collector), None, None
 
 
-def _as_wholes(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_wholes, value))
-    if isinstance(value, KeyedWeight) and (collector := value._table.collector(value)) is not None:
-        return _Whole.apply(collector, value.detach(), value._table.synced().moment())
-    return value
+def _as_whole(weight: KeyedWeight) -> Tensor:
+    if (collector := weight._table.collector(weight)) is None:
+        return weight
+    return _Whole.apply(collector, weight.detach(), weight._table.synced().moment())

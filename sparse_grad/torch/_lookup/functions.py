@@ -28,18 +28,10 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (pullback, _, coo, _), (shape, padding_idx, by_frequency) = ctx.saved, ctx.options
-        if (
-            coo is None
-            and type(dout) is Tensor
-            and not (torch.is_grad_enabled() or dout.is_sparse)
-            and has_storage(dout)
-        ):
-            return (
-                RowGradient.holding(Content(pullback.table_gradient(dout, None)), dout, shape),
-                None,
-                None,
-                None,
-            )
+        is_plain = type(dout) is Tensor and not dout.is_sparse and has_storage(dout)
+        if coo is None and is_plain and not torch.is_grad_enabled():  # The usual case needs no more checks.
+            content = Content(pullback.table_gradient(dout, None))
+            return RowGradient.holding(content, dout, shape), None, None, None
         dout, sparse = strided(dout), coo is not None
         is_traced = torch.is_grad_enabled() and dout.requires_grad
         if not (sparse and by_frequency) and (is_traced or not (sparse or has_storage(dout))):

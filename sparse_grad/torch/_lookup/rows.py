@@ -27,7 +27,7 @@ def on_rows(function: Callable[..., Any], table: Any, key: Any, *others: Any) ->
         return NotImplemented
     if _settle_rows(table, key) is None:
         return NotImplemented
-    target = table._unsettled()
+    target = table._stand_in()
     with unguarded():
         result = function(target)
     return table if result is target else result
@@ -55,7 +55,7 @@ def _is_basic(part: Any) -> bool:
 def _settle_rows(table: Any, key: Any) -> Tensor | None:
     if type(table) not in (GuardedParameter, GuardedAlias) or is_transformed():
         return None
-    plain = table._unsettled()
+    plain = table._stand_in()
     rows = _rows_named(key[0] if type(key) is tuple and key else key, plain) if plain.dim() else None
     if rows is not None:
         owner_of(table).settle_rows(plain, rows)

@@ -23,23 +23,15 @@ from .._internals import (
     unguarded,
     without_torch_function,
 )
+from .._nested import replaced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DETACH = torch.ops.aten.detach.default
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {}
 METADATA = {
-    *(
-        "__len__",
-        "size",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "stride",
-        "element_size",
-        "storage_offset",
-    ),
+    *("__len__", "size", "dim", "ndimension", "numel", "nelement"),
+    *("stride", "element_size", "storage_offset"),
     *("get_device", "is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_shared"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
@@ -117,7 +109,7 @@ class Guarded(Tensor):
                     tensor._settle()
             if all(kind in (Tensor, nn.Parameter) or issubclass(kind, Guarded | Hollow) for kind in types):
                 return func(*args, **kwargs)
-            args, kwargs = _as_views(args), {key: _as_views(value) for key, value in kwargs.items()}
+            args, kwargs = replaced((args, kwargs), Guarded, lambda tensor: tensor.view_as(tensor))
         return func(*args, **kwargs)  # Another subclass is to have its turn.
 
     @classmethod
@@ -142,7 +134,7 @@ class Guarded(Tensor):
     def _settle(self) -> None:
         owner_of(self).settle()
 
-    def _unsettled(self) -> Tensor:
+    def _stand_in(self) -> Tensor:
         """A tensor that may stand for this one in an `unguarded` block."""
         return self
 
@@ -214,9 +206,3 @@ def guarded_in(values: Any) -> list[Guarded]:
         elif isinstance(value, (list, tuple)):
             found += guarded_in(value)
     return found
-
-
-def _as_views(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_views, value))
-    return value.view_as(value) if isinstance(value, Guarded) else value

@@ -100,7 +100,7 @@ class GuardedAlias(Guarded):
     @staticmethod
     def of(source: Guarded, detach: Any) -> "GuardedAlias":
         with unguarded():
-            inner = detach(source._unsettled())
+            inner = detach(source._stand_in())
             alias = reporting_alias(GuardedAlias, inner)
         set_owner(alias, table := owner_of(source))
         alias._inner = inner
@@ -132,7 +132,7 @@ class GuardedAlias(Guarded):
         owner_of(args[0]).settle()
         return func(args[0]._inner, *args[1:], **(kwargs or {}))
 
-    def _unsettled(self) -> Tensor:
+    def _stand_in(self) -> Tensor:
         return self._inner
 
     def _settle(self, kind: type[Tensor] = Tensor) -> None:
