@@ -2,19 +2,47 @@ import importlib
 
 import pytest
 
+PLACES = ["cpu", "interpreter", "fake", "cuda"]
+# A test with one of these markers is deselected unless the tables are in one of its places.
+NEEDS = {
+    "cpu_backend": ["cpu"],
+    "cpu_tensors": ["cpu", "interpreter"],
+    "triton_backend": ["interpreter", "fake", "cuda"],
+    "second_device": ["fake", "cuda"],
+    "fake_device": ["fake"],
+}
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-torch", action="store_true", help="fail if a test is skipped for want of PyTorch"
     )
+    parser.addoption(
+        "--tables-on",
+        choices=PLACES,
+        default="cpu",
+        help="all but cpu run tests/torch on the Triton back end",
+    )
 
 
 def pytest_configure(config):
+    for marker, places in NEEDS.items():
+        config.addinivalue_line("markers", f"{marker}: runs only with --tables-on {' or '.join(places)}")
     if config.getoption("--require-torch"):
         try:
             importlib.import_module("torch")
         except ImportError as error:
             raise pytest.UsageError(f"--require-torch: {error}") from None
+    if (place := config.getoption("--tables-on")) != "cpu":
+        importlib.import_module("tests.torch.devices").put_tables_on(place)
+
+
+def pytest_collection_modifyitems(config, items):
+    place = config.getoption("--tables-on")
+    ruled_out = {marker for marker, places in NEEDS.items() if place not in places}
+    deselected = {item for item in items if any(mark.name in ruled_out for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(deselected))
+    items[:] = [item for item in items if item not in deselected]
 
 
 def pytest_sessionfinish(session):

@@ -1,0 +1,41 @@
+"""Where the tests put their tables, which `pytest --tables-on` chooses before it collects them."""
+
+import os
+from contextlib import contextmanager
+from importlib import import_module
+
+import pytest
+import torch
+
+DEVICE = torch.device("cpu")
+
+
+def put_tables_on(place):
+    """Give the tables to the Triton back end. The fake device and CUDA differ only here."""
+    global DEVICE
+    os.environ["TRITON_INTERPRET"] = "0" if place == "cuda" else "1"
+    if place == "interpreter":
+        os.environ["ROWTENSOR_TORCH_BACKEND"] = "triton"
+    elif place == "fake":
+        DEVICE = import_module("tests.torch.fake_device").DEVICE
+        backends = import_module("sparse_grad.torch._backend").backends
+        backends[DEVICE] = import_module("sparse_grad.torch._backend.triton")
+    elif torch.cuda.is_available():
+        DEVICE = torch.device("cuda", torch.cuda.current_device())
+    else:
+        raise pytest.UsageError(f"--tables-on cuda: PyTorch {torch.__version__} finds no GPU")
+
+
+def tensor(values, **options):
+    return torch.tensor(values, device=DEVICE, **options)
+
+
+@contextmanager
+def no_waits():
+    """A block in which it is an error to make the host wait for the device."""
+    module = torch.get_device_module(DEVICE)
+    module.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        module.set_sync_debug_mode("default")
