@@ -6,6 +6,7 @@ Importing this registers the device for the rest of the process.
 """
 
 import contextlib
+import traceback
 import weakref
 from functools import partial
 
@@ -37,7 +38,17 @@ class Module(backend_registration._DummyBackendModule):
         self.sync_debug_mode = mode
 
 
-backend_registration._setup_privateuseone_for_python_backend("fake", Module())
+class Guard(torch._C._acc.DeviceGuard):
+    def type_(self):
+        """If a backward hook has raised, the process would abort here. Print the error; SystemError follows."""
+        try:
+            torch.is_grad_enabled()  # Any call into C notices the exception.
+        except SystemError:
+            traceback.print_exc()
+        return torch._C._autograd.DeviceType.PrivateUse1
+
+
+backend_registration._setup_privateuseone_for_python_backend("fake", Module(), device_guard=Guard())
 DEVICE = torch.device("fake", 0)
 
 

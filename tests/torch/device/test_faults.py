@@ -15,9 +15,9 @@ from tests.torch.devices import DEVICE, no_waits, tensor
 pytestmark = pytest.mark.second_device
 
 
-def with_hook(x, hook):
-    x.requires_grad_().register_hook(hook)
-    return x
+class WaitsOnTheWayBack(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.sum())
+    backward = staticmethod(lambda ctx, dout: dout.new_full((3,), dout.item()))
 
 
 WAITS = {
@@ -39,7 +39,7 @@ WAITS = {
     "assigning a number": lambda x, ids: x.__setitem__(ids, 0),
     "filling with a tensor": lambda x, ids: x.index_fill(0, ids, x[0]),
     "coalesce": lambda x, ids: torch.sparse_coo_tensor(ids[None], x, (3,), check_invariants=False).coalesce(),
-    "in the backward pass": lambda x, ids: with_hook(x, lambda g: g / g.sum().item()).sum().backward(),
+    "in the backward pass": lambda x, ids: WaitsOnTheWayBack.apply(x.requires_grad_()).backward(),
 }
 NO_WAITS = {
     "sort": lambda x, ids: ids.sort(stable=True).indices,
