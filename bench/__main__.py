@@ -4,6 +4,8 @@ suites:
   pytorch      stock PyTorch models with and without sgt.accelerate
   frameworks   jobs in RecBole, PyKEEN, DeepCTR, TorchRec and PyG under the launcher
                (all but frameworks/sizes need --data)
+  gpu          Adam on a CUDA device, with and without sgt.accelerate
+               (without one, --quick runs it under Triton's interpreter)
   deferred     BPR in NumPy with deferred, lazy and swept updates
   users        the same with fewer and more users
   curve        their losses on Gowalla (needs --data)
@@ -52,6 +54,7 @@ from bench.engines import ENGINES, OTHER
 from bench.harness import machine
 from bench.harness.results import Results, Settings
 from bench.harness.runner import Runner
+from bench.harness.trial import Missing
 from bench.report import pages, text
 
 # Some of every suite, and every kind of workload.
@@ -70,6 +73,7 @@ QUICK_SELECTION = (
     *("steps/sgd", "steps/bag-zipf", "bag-ragged", "bag-int32/adagrad", "bag-width10/adagrad"),
     *("keyed", "sweeps/dtype", "sweeps/threads", "ops", "allreduce/zipf"),
     *("traffic/zipf/2", "checkpoints", "memory", "ranking", "quality/mf", "reading"),
+    *("gpu/coupled-decay", "gpu/bag-tables", "gpu/host-table"),
 )
 
 
@@ -98,9 +102,9 @@ def _parser() -> argparse.ArgumentParser:
     output = parser.add_mutually_exclusive_group().add_argument
     output("--json", type=Path, metavar="FILE", help="write every figure")
     output(
-        "--record", action="store_true", help="put the figures in bench/results.json, and rewrite the manual"
+        "--record", action="store_true", help="put the figures in bench/results*.json, and rewrite the manual"
     )
-    output("--pages", action="store_true", help="rewrite the manual from bench/results.json; run nothing")
+    output("--pages", action="store_true", help="rewrite the manual from bench/results*.json; run nothing")
     return parser
 
 
@@ -137,41 +141,52 @@ def _cases(options: argparse.Namespace) -> Iterator[Case]:
             yield replace(case, workload=workload, engines=tuple(engines))
 
 
-def _results(options: argparse.Namespace) -> Results:
-    """What the run adds its cases to. A part of a run joins the recorded figures only if it is like them."""
+def _runnable(cases: list[Case], options: argparse.Namespace) -> list[Case]:
+    """Without a GPU its cases are left out, or refused if named. `--quick` moves them to the CPU."""
+    try:
+        if any(case.needs_gpu for case in cases):
+            machine.gpu()
+    except Missing as reason:
+        if options.quick and not options.record:
+            print(f"The suite gpu runs on the CPU, under Triton's interpreter: {reason}.")
+            return [replace(case, workload=case.workload.on_cpu()) for case in cases]
+        for term in options.selection:
+            if all(case.needs_gpu for case in select([term], machine.cores())):
+                raise ValueError(f"{term!r} needs a GPU, but {reason}") from None
+        print(f"The suite gpu is left out: {reason}.")
+        return [case for case in cases if not case.needs_gpu]
+    return cases
+
+
+def _file(case: Case, options: argparse.Namespace) -> Path | None:
+    """Where the case's figures go. A GPU's are recorded apart, since they come from another machine."""
+    if options.record:
+        return pages.GPU_RESULTS if case.needs_gpu else pages.RESULTS
+    return options.json
+
+
+def _results(path: Path | None, cases: list[Case], options: argparse.Namespace) -> Results:
+    """What a file's cases are added to. A part of a run joins recorded figures only if it is like them."""
     rounds, seconds = (2, 0.001) if options.quick else (options.rounds, options.seconds)
     settings = Settings(options.threads, rounds, seconds, options.default_malloc, options.quick)
-    fresh = Results(machine.describe(), settings)
-    if not options.record or not pages.RESULTS.exists():
+    gpu = machine.gpu() if any(case.needs_gpu for case in cases) else {}
+    fresh = Results(machine.describe() | gpu, settings)
+    if not (options.record and path and path.exists()):
         return fresh
-    recorded = Results.load(pages.RESULTS)
+    recorded = Results.load(path)
+    known = [case.name for case in select((), machine.cores()) if _file(case, options) == path]
     if differences := recorded.differences(fresh):
-        if options.selection:
-            raise ValueError(f"only a whole run can be recorded here, since {'; '.join(differences)}")
+        if options.selection and len(cases) < len(known):
+            whole = "the whole suite gpu" if gpu else "a whole run"
+            raise ValueError(f"only {whole} can be recorded here, since {'; '.join(differences)}")
         return fresh
-    known = (case.name for case in select((), machine.cores()))
     return replace(recorded, cases={name: recorded[name] for name in known if name in recorded.cases})
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit status."""
-    parser = _parser()
-    options = parser.parse_intermixed_args(arguments)
-    try:
-        _check(options)
-        cases, results = list(_cases(options)), _results(options)
-    except ValueError as error:
-        parser.error(str(error))
-    if options.list:
-        print("\n".join(f"{case.name:<32} {', '.join(case.engines)}" for case in cases))
-        return 0
-    if options.pages:
-        pages.rewrite()
-        return 0
-
-    start, failed, path = time.monotonic(), [], pages.RESULTS if options.record else options.json
+def _run(path: Path | None, cases: list[Case], results: Results, options: argparse.Namespace) -> list[str]:
+    """Measure, print and save a file's cases. Return the names of those that failed."""
+    failed = []
     data, other = (folder and folder.resolve() for folder in (options.data, options.against))
-    print(text.HEADER)
     with contextlib.closing(Runner(results.settings, data, other, results.versions)) as runner:
         for case in cases:
             result = runner.run(case)
@@ -181,11 +196,37 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 results.save(path)
             if any(each.status == "failed" for each in result.engines.values()):
                 failed.append(case.name)
-    if options.record:
-        pages.rewrite()
     if options.against:
         print(f"\nOur time over that of {options.against}: geometric mean (range)")
         print("\n".join(text.comparison_lines(results)))
+    return failed
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    parser = _parser()
+    options = parser.parse_intermixed_args(arguments)
+    files: dict[Path | None, list[Case]] = {}
+    try:
+        _check(options)
+        cases = list(_cases(options))
+        for case in [] if options.list or options.pages else _runnable(cases, options):
+            files.setdefault(_file(case, options), []).append(case)
+        results = {path: _results(path, own, options) for path, own in files.items()}
+    except ValueError as error:
+        parser.error(str(error))
+    if options.list:
+        print("\n".join(f"{case.name:<32} {', '.join(case.engines)}" for case in cases))
+        return 0
+    if options.pages:
+        pages.rewrite()
+        return 0
+
+    start = time.monotonic()
+    print(text.HEADER, flush=True)
+    failed = [name for path, own in files.items() for name in _run(path, own, results[path], options)]
+    if options.record:
+        pages.rewrite(with_charts=pages.RESULTS in files)
     print(f"\nIt took {time.monotonic() - start:.0f} s.", *(["Failed:", *failed] if failed else []))
     return int(bool(failed))
 

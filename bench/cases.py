@@ -8,6 +8,7 @@ from typing import Any
 from bench.workloads import CRITEO_ROWS, OPTIMIZERS, ZIPF, Workload
 from bench.workloads.checkpoints import Checkpoint
 from bench.workloads.frameworks import ReluScript, Script, SizedScript
+from bench.workloads.gpu import GpuBpr, GpuClicks
 from bench.workloads.keyed import Keyed, KeyStream
 from bench.workloads.loops import Bpr, Curve, History, ManyTables, NextItem, OneTable
 from bench.workloads.models import MODELS
@@ -26,6 +27,10 @@ class Case:
     workload: Workload
     engines: tuple[str, ...]
     threads: int | None = None
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.workload.device == "cuda"
 
 
 _LOOKUP = TableStep()
@@ -107,6 +112,28 @@ def _frameworks() -> Iterator[Case]:
             yield Case(f"frameworks/{group}/{script.framework}-{script.model.lower()}", script, engines)
     for rows in JOB_SIZES:
         yield Case(f"frameworks/sizes/{rows}", SizedScript("torchrec", "DLRM", rows=rows), engines[1:])
+
+
+def _gpu() -> Iterator[Case]:
+    def bpr(users: int, **fields: Any) -> GpuBpr:
+        return GpuBpr((users, users // 5), **fields)
+
+    # The first two share a heat wherever two fit, and so take turns.
+    engines = ("gpu-fused", "gpu-accelerate", "gpu-default")
+    for name, work in {
+        "users-100k": bpr(100_000),
+        "users-1m": bpr(1_000_000),
+        "users-10m": bpr(10_000_000),
+        "large-batch": bpr(10_000_000, size=32_768),
+        "coupled-decay": bpr(10_000_000, settings={"weight_decay": 1e-6}),
+        "width-400": bpr(2_500_000, width=400, size=1024),
+        "width-2048": bpr(220_000, width=2048, size=4096),
+        "users-40m": bpr(40_000_000),
+        "most-rows": bpr(2_000_000, size=2**22, skews=(0, ZIPF, 0), steps=20, untimed_steps=4),
+    }.items():
+        yield Case(f"gpu/{name}", work, (*engines, "gpu-lazy"))
+    yield Case("gpu/bag-tables", GpuClicks((2_000_000,) * 16, length=8, has_bags=True), engines)
+    yield Case("gpu/host-table", GpuClicks((20_000_000,), in_host_memory=True), engines)
 
 
 def _steps() -> Iterator[Case]:
@@ -211,7 +238,7 @@ def matches(name: str, term: str) -> bool:
 def select(terms: Sequence[str], cores: int) -> list[Case]:
     """The cases that match any of `terms`, or all of them if there are no terms."""
     cases = [*_loops(), *_frameworks(), *_training(), *_steps(), *_sweeps(cores)]
-    cases += [*_operations(), *_recommenders()]
+    cases += [*_operations(), *_recommenders(), *_gpu()]
     for term in terms:
         if not any(matches(case.name, term) for case in cases):
             raise ValueError(f"no case matches {term!r}; --list shows the names")

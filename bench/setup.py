@@ -19,6 +19,7 @@ from bench.engines import ENGINES, python_of
 _PIP_ARGUMENTS = {
     "pytorch": ["torch==2.13.0"],
     "fbgemm": ["--no-deps", "fbgemm-gpu-cpu==1.8.0"],  # The release that is built against that PyTorch.
+    "gpu-accelerate": ["triton"],  # PyTorch's CUDA builds have brought their own.
     "autograd": ["autograd"],
     "ours-mpi": ["mpi4py", "mpich"],
     "implicit": ["implicit==0.7.3"],

@@ -15,8 +15,8 @@ from bench.workloads.training import Dlrm
 VERSION = pytorch.VERSION
 
 
-def _drop_ins() -> Any:
-    """Import them, and run the kernels on PyTorch's threads, as in a user's program.
+def library() -> Any:
+    """Import `sgt`, and run the kernels on PyTorch's threads, as in a user's program.
 
     The library declines in a forked process, as each case's is. Here it is safe: the parent ran no threads.
     """
@@ -27,13 +27,13 @@ def _drop_ins() -> Any:
 
 def step(work: TableStep, batches: list[StepBatch]) -> Trial:
     """A step with our classes in place of PyTorch's."""
-    sgt = _drop_ins()
+    sgt = library()
     return pytorch.step(work, batches, sgt, sgt.optim)
 
 
 def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
     """The stock model after `convert`, with one optimizer for all of it."""
-    sgt, model = _drop_ins(), pytorch.DlrmModel(work)
+    sgt, model = library(), pytorch.DlrmModel(work)
     sgt.convert(model)
     optimizer = sgt.optim.AdamW if work.optimizer == "adamw" else sgt.optim.Adagrad
     return pytorch.train_dlrm(work, batches, model, optimizer(model.parameters(), lr=work.lr, eps=work.eps))
@@ -41,7 +41,7 @@ def dlrm(work: Dlrm, batches: list[Any]) -> Trial:
 
 def loop(work: Loop, batches: list[Any], accelerate: bool = False, lazy: bool = False) -> Trial:
     """The one line on top of `fused=True`, or else `convert` and our optimizer. `state_dict` flushes."""
-    sgt, model = _drop_ins(), torch_loops.model_of(work)
+    sgt, model = library(), torch_loops.model_of(work)
     if accelerate:
         stock = getattr(torch.optim, work.optimizer)(model.parameters(), fused=True, **work.settings)
         optimizer = sgt.accelerate(model, stock)

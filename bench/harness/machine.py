@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from bench.harness.trial import Missing
+
 
 def cores() -> int:
     """The number of cores that this process may run on."""
@@ -43,6 +45,18 @@ def describe() -> dict[str, Any]:
         "python": platform.python_version(),
         "numpy": np.__version__,
     }
+
+
+def gpu() -> dict[str, Any]:
+    """The name and the memory of the CUDA device. If there is none, `Missing` says why."""
+    try:
+        import torch
+    except ImportError:
+        raise Missing("PyTorch is not installed") from None
+    if not torch.cuda.is_available():
+        raise Missing(f"PyTorch {torch.__version__} finds no CUDA device")
+    properties = torch.cuda.get_device_properties(0)
+    return {"gpu": properties.name, "gpu bytes": properties.total_memory}
 
 
 def blas() -> str:

@@ -26,7 +26,7 @@ _UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 class EngineError(Exception):
-    """An engine gives no figure: its `status` is "missing", "unsupported" or "failed"."""
+    """An engine gives no figure: its `status` is "missing", "unsupported", "out of memory" or "failed"."""
 
     def __init__(self, status: str, reason: str) -> None:
         super().__init__(reason)
@@ -48,10 +48,16 @@ def _commands(name: str, ranks: int, address: Path, checkout: Path) -> list[list
 
 
 class Worker:
-    """The processes of one engine, one for each rank, on `checkout`'s library."""
+    """The processes of one engine, one for each rank, on `checkout`'s library and with `variables` set."""
 
     def __init__(
-        self, name: str, threads: int, ranks: int, checkout: Path = ROOT, data: Path | None = None
+        self,
+        name: str,
+        threads: int,
+        ranks: int,
+        checkout: Path = ROOT,
+        data: Path | None = None,
+        **variables: str,
     ) -> None:
         self._name, self._threads, self._ranks = name, threads, ranks
         self._directory = Path(tempfile.mkdtemp(prefix="bench-"))
@@ -60,15 +66,15 @@ class Worker:
         self._case_pids: list[int] = []
         self.version: str | None = None
         try:
-            self._start(checkout, data)
+            self._start(checkout, data, variables)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, checkout: Path, data: Path | None) -> None:
+    def _start(self, checkout: Path, data: Path | None, variables: dict[str, str]) -> None:
         environment = {key: value for key, value in os.environ.items() if key not in _UNSET_VARIABLES}
         environment |= dict.fromkeys(_THREAD_VARIABLES, str(self._threads))
-        environment |= engine_named(self._name).environment | {"TMPDIR": str(self._directory)}
+        environment |= engine_named(self._name).environment | variables | {"TMPDIR": str(self._directory)}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment[DATA_VARIABLE] = str(data or "")
         address = self._directory / "socket"

@@ -27,7 +27,7 @@ class Measurement:
     """One engine on one case.
 
     Attributes:
-        status: Why there are no figures: "missing", "unsupported", "skipped" or "failed".
+        status: Why there are no figures: "missing", "unsupported", "skipped", "out of memory" or "failed".
         figures: By name, a value for each round, or a series.
         is_one_run: Whether the rounds are equal parts of one run.
         is_contended: Whether other programs, or a surplus of the engine's own threads, held up most rounds.

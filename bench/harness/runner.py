@@ -11,7 +11,7 @@ import numpy as np
 from bench import ROOT
 from bench.cases import Case
 from bench.engines import OTHER, engine_named
-from bench.harness import agreement, memory
+from bench.harness import agreement, machine, memory
 from bench.harness.process import EngineError, Worker
 from bench.harness.results import CaseResult, Measurement, Settings
 from bench.harness.schedules import Plan
@@ -36,7 +36,7 @@ class Runner:
     data: Path | None = None
     other: Path | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    _workers: dict[tuple[str, int, int], Worker] = field(default_factory=dict)
+    _workers: dict[tuple[object, ...], Worker] = field(default_factory=dict)
 
     def close(self) -> None:
         """End every worker."""
@@ -63,17 +63,18 @@ class Runner:
 
     def _room(self, case: Case) -> int:
         """How many engines fit in memory together. An engine stays with its twin from the other checkout."""
-        available = memory.available()
+        # Half of a GPU is kept spare, so that no engine runs out because of what another's allocator holds.
+        available = machine.gpu()["gpu bytes"] // 2 if case.workload.device == "cuda" else memory.available()
         room = available // (case.workload.held_bytes() + _WORKING_BYTES) if available else len(case.engines)
         return max(1, room - room % 2 if self.other else room)
 
-    def worker(self, name: str, threads: int, ranks: int) -> Worker:
+    def worker(self, name: str, threads: int, ranks: int, **variables: str) -> Worker:
         """The engine's worker, started if need be."""
-        key = name, threads, ranks if engine_named(name).launcher else 1
+        ranks = ranks if engine_named(name).launcher else 1
+        key = name, threads, ranks, *variables.items()
         if key not in self._workers:
-            self._workers[key] = Worker(
-                *key, self.other if self.other and name.endswith(OTHER) else ROOT, self.data
-            )
+            checkout = self.other if self.other and name.endswith(OTHER) else ROOT
+            self._workers[key] = Worker(name, threads, ranks, checkout, self.data, **variables)
         return self._workers[key]
 
     def discard(self, worker: Worker) -> None:
@@ -95,7 +96,9 @@ class _Heat:
         workload, threads = self.case.workload, self.case.threads or self.settings.threads
         for name in engines:
             with self._reporting(name):
-                self.workers[name] = self.runner.worker(name, threads, workload.ranks)
+                self.workers[name] = self.runner.worker(
+                    name, threads, workload.ranks, **workload.environment()
+                )
         for name in filter(self.workers.__contains__, engines):
             with self._reporting(name):
                 self.workers[name].begin_case(workload, self.settings)
@@ -125,6 +128,7 @@ class _Heat:
             queued = self.result[name].figures.pop("queued", [0])
             self.result[name].is_contended = statistics.median(queued) > _CONTENDED
             with self._reporting(name), worker.turn():
+                self._take(name, worker.call("conclude"))
                 worker.call("close")
                 self._release(name)
 
@@ -164,4 +168,4 @@ class _Heat:
         except EngineError as error:
             self.result.engines[name] = Measurement(error.status, str(error))
             if name in self.workers:
-                self._release(name, broken=error.status != "unsupported")
+                self._release(name, broken=error.status not in ("unsupported", "out of memory"))

@@ -1,6 +1,6 @@
 """The three ways to measure, within an engine's process.
 
-The harness calls `prepare`, `plan`, `round` as often as the plan says, and `close`.
+The harness calls `prepare`, `plan`, `round` as often as the plan says, `conclude` and `close`.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bench.harness import machine, memory
 from bench.harness.results import Settings
-from bench.harness.trial import UNTIMED_STEPS, Job, Report, Run, Trial, timed
+from bench.harness.trial import Job, Report, Run, Trial, timed
 from bench.workloads import Workload
 
 _WARM_UP_CALLS = 3
@@ -40,7 +40,7 @@ class Steady:
         self.trial, self.batches, self.period, self.settings = trial, batches, workload.period, settings
         # Ranks must all make the same calls, and a workload with a period is meant to grow.
         self.most_tries = _MOST_TRIES if workload.ranks == workload.period == 1 else 1
-        self.close = trial.close
+        self.conclude, self.close = trial.conclude, trial.close
         self.state_bytes = memory.commit(trial.state())
         self.done = 0
 
@@ -80,6 +80,7 @@ class Steady:
         start, batches = time.perf_counter(), self.batches
         for number in range(self.done, self.done + calls):
             run(number % batches)
+        self.trial.wait()
         self.done += calls
         return (time.perf_counter() - start) / calls
 
@@ -101,8 +102,9 @@ class LongRun:
     """Each batch once, and then the flush. Were batches to repeat, no row would have far to catch up."""
 
     def __init__(self, trial: Trial, batches: int, flush: Callable[[], object], settings: Settings) -> None:
-        self.trial, self.steps, self.flush, self.settings = trial, batches - UNTIMED_STEPS, flush, settings
-        self.close = trial.close
+        self.trial, self.flush, self.settings = trial, flush, settings
+        self.steps = batches - trial.untimed_steps
+        self.conclude, self.close = trial.conclude, trial.close
         (self.run,) = trial.methods.values()
 
     def prepare(self) -> Report:
@@ -110,19 +112,20 @@ class LongRun:
         return Report(result=self.trial.result(self.run))
 
     def plan(self) -> Plan:
-        """Cut the run into equal parts."""
-        rounds = min(self.settings.rounds, self.steps)
+        """Cut the run into equal parts that leave no step out."""
+        rounds = max(count for count in range(1, self.settings.rounds + 1) if self.steps % count == 0)
         return Plan(rounds, self.steps // rounds, is_one_run=True)
 
     def round(self, number: int, plan: Plan) -> Report:
         """Time one part."""
-        first = UNTIMED_STEPS + number * plan.calls
+        first = self.trial.untimed_steps + number * plan.calls
 
         def make_calls() -> None:
             for batch in range(first, first + plan.calls):
                 self.run(batch)
             if number == plan.rounds - 1:
                 self.flush()
+            self.trial.wait()
 
         return _timed_round(plan.calls, make_calls)
 
@@ -131,7 +134,7 @@ class JobRuns:
     """A round for each run of a job."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.close = job, job.close
+        self.job, self.conclude, self.close = job, Report, job.close
 
     def prepare(self) -> Report:
         """A job's result comes with its figures."""

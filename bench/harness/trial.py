@@ -10,7 +10,7 @@ import numpy as np
 Run = Callable[[int], Any]
 Result = dict[str, np.ndarray]
 Reader = Callable[[Run], Result]
-UNTIMED_STEPS = 4  # The batches that `Trial.result` may use, where none may repeat.
+UNTIMED_STEPS = 4
 _SAMPLE = 4096
 
 
@@ -20,30 +20,6 @@ class Unsupported(Exception):
 
 class Missing(Exception):
     """The engine lacks a package that the workload needs."""
-
-
-@dataclass
-class Trial:
-    """A workload that is set up in one engine, to be timed.
-
-    Attributes:
-        methods: Ways to do one call on the batch of a given number. The fastest is checked and timed.
-        result: Makes the first calls with a method, and returns arrays that all engines must agree on.
-        reset: Undoes the calls that chose among several methods.
-        state: The tables and optimizer state that the engine may allocate or touch only once it runs.
-        flush: Does all work that calls have deferred. With it the trial is one long run, in which no batch
-            repeats and which ends with this call.
-        close: Frees what the death of the process wouldn't.
-        pooled: Whether calls draw on a pool that is already resident, which hides their memory.
-    """
-
-    methods: dict[str, Run]
-    result: Reader
-    reset: Callable[[], object] = lambda: None
-    state: Callable[[], Iterable[np.ndarray]] = list
-    flush: Callable[[], object] | None = None
-    close: Callable[[], object] = lambda: None
-    pooled: bool = False
 
 
 @dataclass
@@ -59,6 +35,36 @@ class Report:
     figures: dict[str, Any] = field(default_factory=dict)
     result: Result = field(default_factory=dict)
     method: str = ""
+
+
+@dataclass
+class Trial:
+    """A workload that is set up in one engine, to be timed.
+
+    Attributes:
+        methods: Ways to do one call on the batch of a given number. The fastest is checked and timed.
+        result: Makes the first calls with a method, and returns arrays that all engines must agree on.
+        reset: Undoes the calls that chose among several methods.
+        state: The tables and optimizer state that the engine may allocate or touch only once it runs.
+        flush: Does all work that calls have deferred. With it the trial is one long run, in which no batch
+            repeats and which ends with this call.
+        close: Frees what the death of the process wouldn't.
+        pooled: Whether calls draw on a pool that is already resident, which hides their memory.
+        untimed_steps: The batches that `result` may use, where none may repeat.
+        wait: Returns once a device has done the work of all calls so far.
+        conclude: Gives further figures, after the last round.
+    """
+
+    methods: dict[str, Run]
+    result: Reader
+    reset: Callable[[], object] = lambda: None
+    state: Callable[[], Iterable[np.ndarray]] = list
+    flush: Callable[[], object] | None = None
+    close: Callable[[], object] = lambda: None
+    pooled: bool = False
+    untimed_steps: int = UNTIMED_STEPS
+    wait: Callable[[], object] = lambda: None
+    conclude: Callable[[], Report] = Report
 
 
 @dataclass

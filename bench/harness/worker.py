@@ -65,8 +65,11 @@ def _serve_case(connection: Connection, session: _Session) -> NoReturn:
                 reply = "unsupported", str(reason)
             except Missing as reason:
                 reply = "missing", str(reason)
-            except Exception:
-                reply = "failed", traceback.format_exc()
+            except Exception as error:
+                if type(error).__name__ == "OutOfMemoryError":  # PyTorch's, which few engines import.
+                    reply = "out of memory", str(error).partition(". GPU")[0]
+                else:
+                    reply = "failed", traceback.format_exc()
             connection.send(reply)
             del reply
     finally:

@@ -66,6 +66,12 @@ def machine(results: Results) -> str:
     return f"{results.machine['cores']} cores of an {results.machine['cpu']}{warning}"
 
 
+def gpu(results: Results) -> str:
+    """The GPU, its host and its software."""
+    name = results.machine.get("gpu")
+    return f"{name}, with {machine(results)}; {software(results)}" if name else ""
+
+
 def setting(results: Results, name: str) -> str:
     """One of the run's settings."""
     return str(getattr(results.settings, name))

@@ -2,7 +2,8 @@
 
 A page has markers such as `<!--bench speedup models fused-->4.1<!--/-->`. The first word names a function of
 `figures`, or is `table` before the name of one of `tables`. The text between the comments is rewritten. In a
-sentence a marker must not begin a line, or GitHub would not read that line as Markdown.
+sentence a marker must not begin a line, or GitHub would not read that line as Markdown. A marker that
+begins `<!--bench-gpu` is filled from the GPU's results.
 """
 
 import re
@@ -14,7 +15,8 @@ from bench.harness.results import Results
 from bench.report import figures, tables
 
 RESULTS = ROOT / "bench" / "results.json"
-_MARKER = re.compile(r"<!--bench ([^>\n]+)-->.*?<!--/-->", re.DOTALL)
+GPU_RESULTS = ROOT / "bench" / "results-gpu.json"
+_MARKER = re.compile(r"<!--bench(-gpu)? ([^>\n]+)-->.*?<!--/-->", re.DOTALL)
 
 
 def paths() -> list[Path]:
@@ -23,25 +25,28 @@ def paths() -> list[Path]:
 
 
 def filled(page: str, results: Results) -> str:
-    """The text of a page, with every marker's text made from `results`."""
+    """The text of a page, with every marker's text made from `results`, or from those recorded on a GPU."""
+    gpu = Results.load(GPU_RESULTS) if GPU_RESULTS.exists() else Results(results.machine, results.settings)
 
     def fill(marker: re.Match[str]) -> str:
-        name, *arguments = shlex.split(marker[1])
+        source = gpu if marker[1] else results
+        name, *arguments = shlex.split(marker[2])
         if name == "table":
-            text = f"\n\n{tables.markdown(results, *arguments)}\n\n"
+            text = f"\n\n{tables.markdown(source, *arguments)}\n\n"
         else:
-            text = getattr(figures, name)(results, *arguments) or "(not measured)"
-        return f"<!--bench {marker[1]}-->{text}<!--/-->"
+            text = getattr(figures, name)(source, *arguments) or "(not measured)"
+        return f"<!--bench{marker[1] or ''} {marker[2]}-->{text}<!--/-->"
 
     return _MARKER.sub(fill, page)
 
 
-def rewrite() -> None:
+def rewrite(with_charts: bool = True) -> None:
     """Rewrite the pages and draw their charts."""
-    from bench.report import charts  # Matplotlib is slow to import.
-
     results = Results.load(RESULTS)
     for path in paths():
         path.write_text(filled(path.read_text(encoding="utf-8"), results), encoding="utf-8")
-    charts.draw_models(results, ROOT / "docs" / "models.png")
-    charts.draw_curve(results, ROOT / "docs" / "deferred.png")
+    if with_charts:
+        from bench.report import charts  # Matplotlib is slow to import, and a GPU's machine may lack it.
+
+        charts.draw_models(results, ROOT / "docs" / "models.png")
+        charts.draw_curve(results, ROOT / "docs" / "deferred.png")

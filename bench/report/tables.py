@@ -57,6 +57,17 @@ LABELS = {
     "frameworks/further/deepctr-xdeepfm": "DeepCTR, xDeepFM, which does too",
     "frameworks/further/pyg-transe": "PyTorch Geometric, TransE",
     **{f"frameworks/sizes/{rows}": f"{rows:,}" for rows in JOB_SIZES},
+    "gpu/users-100k": "100,000 users of width 64, batch 2,048",
+    "gpu/users-1m": "1,000,000 users",
+    "gpu/users-10m": "10,000,000 users",
+    "gpu/large-batch": "the same, batch 32,768",
+    "gpu/coupled-decay": "the same, batch 2,048, coupled decay 10⁻⁶",
+    "gpu/width-400": "2,500,000 users of width 400, batch 1,024",
+    "gpu/width-2048": "220,000 users of width 2,048, batch 4,096",
+    "gpu/users-40m": "40,000,000 users of width 64, batch 2,048",
+    "gpu/most-rows": "2,000,000 users, of whom a batch lists 88%",
+    "gpu/bag-tables": "16 tables of 2,000,000 rows of 64, each with 1,024 bags of 8",
+    "gpu/host-table": "20,000,000 rows of 64, ours in host memory, 16,384 ids",
     "keyed/zipf": "2,000,000 keys present, Zipf",
     "keyed/uniform": "the same, uniform",
     "keyed/new": "every key new, from none to 2,000,000",
@@ -106,9 +117,24 @@ def _figure(engine: str, name: str) -> Column:
     return column
 
 
-def _sparse_tables(case: CaseResult) -> str:
-    sparse, seen = (_figure("launcher", name)(case) for name in ("sparse tables", "tables"))
-    return f"{sparse} of {seen}" if case["launcher"].figures else ""
+def _sparse_tables(engine: str) -> Column:
+    def column(case: CaseResult) -> str:
+        sparse, seen = (_figure(engine, name)(case) for name in ("sparse tables", "tables"))
+        return f"{sparse} of {seen}" if case[engine].figures else ""
+
+    return column
+
+
+def _time_and_peak(engine: str) -> Column:
+    def column(case: CaseResult) -> str:
+        parts = _time(engine)(case), text.quantity("bytes", case[engine].value("device bytes"))
+        return ", ".join(filter(None, parts)) if case.engines else "not measured"
+
+    return column
+
+
+def _difference(engine: str) -> Column:
+    return lambda case: "" if (found := case[engine].difference) is None else f"{found:.0e}"
 
 
 def _received(algorithm: str) -> Column:
@@ -188,7 +214,7 @@ _LAUNCHER = {
     "`fused=True`": _time("fused-adam"),
     "the launcher": _time("launcher"),
     "over `fused=True`": _speedup("launcher", "fused-adam"),
-    "sparse tables": _sparse_tables,
+    "sparse tables": _sparse_tables("launcher"),
 }
 _JOBS = {"as written": _time("as-written"), **_LAUNCHER}
 _RIVALS = {"ours": _time("ours"), "drop-ins": _time("drop-in"), "PyTorch": _time("pytorch")}
@@ -209,6 +235,20 @@ TABLES: dict[str, Callable[[Results], Rows]] = {
     "jobs": Table("frameworks/five", ("job",), _JOBS),
     "further-jobs": Table("frameworks/further", ("job",), _JOBS),
     "job-sizes": Table("frameworks/sizes", ("rows of the largest tables",), _LAUNCHER),
+    "gpu": Table(
+        "gpu",
+        ("case",),
+        {
+            "default": _time_and_peak("gpu-default"),
+            "`fused=True`": _time_and_peak("gpu-fused"),
+            "`SparseAdam`": _time_and_peak("gpu-lazy"),
+            "`accelerate`": _time_and_peak("gpu-accelerate"),
+            "over `fused=True`": _speedup("gpu-accelerate", "gpu-fused"),
+            "sparse tables": _sparse_tables("gpu-accelerate"),
+            "differs by": _difference("gpu-accelerate"),
+            "same bits": _figure("gpu-accelerate", "same bits"),
+        },
+    ),
     "models": Table(
         "models",
         ("model",),

@@ -32,13 +32,15 @@ def times(ratio: float | None) -> str:
 
 
 def quantity(figure: str, value: float | None) -> str:
-    """A figure's value, in the unit that the end of its name calls for."""
+    """A figure's value, in the unit that its name calls for."""
     if value is None:
         return ""
     if figure.endswith("seconds"):
         return duration(value)
     if figure.endswith("tables"):
         return f"{value:.0f}"
+    if figure.startswith("same"):
+        return "yes" if value else "NO"
     if figure.endswith("bytes"):
         return f"{_digits(value / 1e6) if value >= 1e6 else round(value / 1e6, 1)} MB"
     return f"{value:.3f}" if abs(value) < 10 else _digits(value)

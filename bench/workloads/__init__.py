@@ -31,6 +31,7 @@ class Workload:
     task: ClassVar[str]
     tolerance: ClassVar[float] = 1e-3  # Of the relative L2 difference between two engines' results.
     ranks: int = 1
+    device: str = "cpu"
 
     @property
     def period(self) -> int:
@@ -45,6 +46,10 @@ class Workload:
         """The same computation at a size for `--quick`."""
         raise NotImplementedError
 
+    def on_cpu(self) -> Workload:
+        """The same computation for a machine without a GPU."""
+        return self
+
     def batches(self, rank: int = 0) -> list[Any]:
         """The batches of one rank."""
         return [self.batch(np.random.default_rng([rank, number])) for number in range(BATCHES)]
@@ -56,6 +61,10 @@ class Workload:
     def held_bytes(self) -> int:
         """The size of the tables and optimizer state."""
         return 0
+
+    def environment(self) -> dict[str, str]:
+        """Variables that must be set before an engine's first import."""
+        return {}
 
     def files(self) -> list[str]:
         """The files of public data that it reads, within the folder of `--data`."""

@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 DATA_VARIABLE = "ROWTENSOR_BENCH_DATA"  # How an engine's process learns of `--data`.
 HUGE_PAGE = 2 << 20
-_SPREAD = 2654435761
+SPREAD = 2654435761
 _EXACT_RANKS = 4096
-_TILE_ROWS = 4099  # A prime, so that no power-of-two slip in an index lands on an equal row.
+TILE_ROWS = 4099  # A prime, so that no power-of-two slip in an index lands on an equal row.
 
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.float32, boundary: int = 64) -> np.ndarray:
@@ -51,21 +51,21 @@ def zipf_ranks(rng: np.random.Generator, rows: int, count: int, skew: float) -> 
 
 def random_ids(rng: np.random.Generator, rows: int, count: int, skew: float) -> np.ndarray:
     """Zipf ids whose hot rows are spread over the table; a skew of 0 is uniform."""
-    return (zipf_ranks(rng, rows, count, skew) - 1) * _SPREAD % rows
+    return (zipf_ranks(rng, rows, count, skew) - 1) * SPREAD % rows
 
 
 def fill_table(table: np.ndarray) -> np.ndarray:
     """Fill a 2-D table with a repeated random tile, at the speed of its page faults, and return it."""
-    tile = random_values(np.random.default_rng(0), (_TILE_ROWS, table.shape[1]), 0.1).astype(table.dtype)
+    tile = random_values(np.random.default_rng(0), (TILE_ROWS, table.shape[1]), 0.1).astype(table.dtype)
 
     def fill(first_rows: np.ndarray) -> None:
         for first in first_rows:
-            part = table[first : first + _TILE_ROWS]
+            part = table[first : first + TILE_ROWS]
             part[...] = tile[: len(part)]
 
     threads = int(os.environ.get("OMP_NUM_THREADS", "1"))
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, np.array_split(np.arange(0, len(table), _TILE_ROWS), threads)))
+        list(pool.map(fill, np.array_split(np.arange(0, len(table), TILE_ROWS), threads)))
     return table
 
 

@@ -30,10 +30,11 @@ class Loop(Workload):
     settings: dict[str, Any] = field(default_factory=dict)
     width: int = 64
     is_sparse: bool = False
+    untimed_steps: int = UNTIMED_STEPS
 
     def batches(self, rank: int = 0) -> list[Any]:
         rng = np.random.default_rng(rank)
-        return [self.batch(rng) for _ in range(UNTIMED_STEPS + self.steps)]
+        return [self.batch(rng) for _ in range(self.untimed_steps + self.steps)]
 
     def held_bytes(self) -> int:
         return 3 * 4 * sum(self.rows) * self.width
@@ -56,7 +57,7 @@ class Loop(Workload):
 
         def read(run: Run) -> Result:
             before = look_up(rows).astype(np.float64)
-            losses = np.array([run(number) for number in range(UNTIMED_STEPS)])
+            losses = np.array([run(number) for number in range(self.untimed_steps)])
             return {"losses": losses} | ({} if is_lazy else {"table": look_up(rows) - before})
 
         return read
