@@ -30,6 +30,15 @@ def tensor(values, **options):
     return torch.tensor(values, device=DEVICE, **options)
 
 
+def on_the_cpu(*values):
+    """A case of a test that needs CPU tensors: for NumPy, say, or for a bad id, which ends a CUDA context."""
+    return pytest.param(*values, marks=pytest.mark.cpu_tensors)
+
+
+def cases(names, cpu_only):
+    return [on_the_cpu(name) if name in cpu_only else name for name in names]
+
+
 @contextmanager
 def no_waits():
     """A block in which it is an error to make the host wait for the device."""

@@ -7,13 +7,15 @@ Importing this registers the device for the rest of the process.
 
 import contextlib
 import traceback
+import warnings
 import weakref
 from functools import partial
+from numbers import Number
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey, DispatchKeySet, TensorType
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import GridExecutor, interpreter_builder
@@ -40,7 +42,7 @@ class Module(backend_registration._DummyBackendModule):
 
 class Guard(torch._C._acc.DeviceGuard):
     def type_(self):
-        """If a backward hook has raised, the process would abort here. Print the error; SystemError follows."""
+        """If a backward hook has raised, the process would abort here. Print it; a SystemError follows."""
         try:
             torch.is_grad_enabled()  # Any call into C notices the exception.
         except SystemError:
@@ -149,16 +151,23 @@ def _run(op, *args, **kwargs):
             _SPARSE if name in _MAKE_SPARSE or args[0].is_sparse else _DENSE, *args, **kwargs
         )
     _check(op, name, args, kwargs)
-    originals = {}
+    originals, is_mutable = {}, op._schema.is_mutable
 
     def twin_of(tensor):
         originals[twin := _on_host(tensor)] = tensor
         return twin
 
     args, kwargs = tree_map_only(Tensor, twin_of, (args, kwargs))
+    if any(
+        x.type == TensorType.get() and isinstance(y, Number)
+        for x, y in zip(op._schema.arguments, args, strict=False)
+    ):
+        op = (
+            op.overloadpacket
+        )  # Python gets a number for a tensor that wrapped one, so choose the overload again.
     results = op(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
     for twin, tensor in originals.items():
-        if op._schema.is_mutable and (twin is results or not tensor.is_sparse):
+        if is_mutable and (twin is results or not tensor.is_sparse):
             _follow(tensor, twin)
     return tree_map_only(Tensor, lambda x: originals[x] if x in originals else _on_device(x), results)
 
@@ -176,8 +185,9 @@ def _number(value, **options):
     return tensor
 
 
+@torch.compiler.disable
 def _plainly(kernel, *args, **kwargs):
-    """A real kernel meets no tensor subclass, no mode and no autograd."""
+    """A real kernel meets no tensor subclass, no mode, no compiler and no autograd."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
@@ -192,6 +202,13 @@ def _autocast(op, *args):
         return op(*tree_map_only(Tensor, lambda x: x if x.dtype is torch.float64 else x.to(dtype), args))
 
 
+def _can_take_data(target, source):
+    """PyTorch knows this only of its own devices. Without it, `model.to` would make new Parameters."""
+    if target.is_sparse or target.is_meta or source.is_meta:
+        return (target.layout, target.device) == (source.layout, source.device)
+    return target.layout is source.layout
+
+
 _operators, _fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 for _layout in "", "Sparse":
     for _name in torch._C._dispatch_get_registrations_for_dispatch_key(f"{_layout}CPU"):
@@ -200,6 +217,11 @@ for _layout in "", "Sparse":
             _operators.impl(_op, partial(_plainly, _run, _op), f"{_layout}PrivateUse1")
 _operators.impl("_copy_from", partial(_plainly, _copy), "PrivateUse1")
 _operators.impl("scalar_tensor", partial(_plainly, _number), "PrivateUse1")
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # that PyTorch's own kernel is replaced
+    _operators.impl(
+        "_has_compatible_shallow_copy_type", partial(_plainly, _can_take_data), "CompositeImplicitAutograd"
+    )
 _operators.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 for _op in aten.linear.default, aten.matmul.default:
     _operators.impl(_op, partial(_autocast, _op), "AutocastPrivateUse1")

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, tensor
 
 
 class Scaled(nn.Embedding):
@@ -23,9 +24,9 @@ def patched():
 def test_layers_change_in_place_and_keep_parameters_ties_and_hooks():
     words, bag = nn.Embedding(4, 2, padding_idx=1), nn.EmbeddingBag(4, 2, mode="max")
     bag.weight = weight = words.weight
-    model = nn.ModuleDict({"words": words, "inner": nn.Sequential(bag), "again": words})
+    model = nn.ModuleDict({"words": words, "inner": nn.Sequential(bag), "again": words}).to(DEVICE)
     words.register_forward_hook(lambda layer, inputs, out: out + 1)
-    ids = torch.tensor([[0, 1], [3, 3]])
+    ids = tensor([[0, 1], [3, 3]])
     expected, keys = (words(ids), bag(ids)), list(model.state_dict())
 
     report = sgt.convert(model)
@@ -85,7 +86,7 @@ def test_only_modules_are_converted():
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_a_converted_model_keeps_its_jacobians(kind):
-    layer, ids = kind(4, 2), torch.tensor([[1, 3, 1]])
+    layer, ids = kind(4, 2, device=DEVICE), tensor([[1, 3, 1]])
     jacobian = torch.func.jacrev(lambda weight: torch.func.functional_call(layer, {"weight": weight}, ids))
     before = jacobian(layer.weight.detach())
     sgt.convert(layer)
@@ -99,7 +100,7 @@ def test_a_table_with_a_gradient_hook_stays_dense(after_accumulation):
         gradient[:3] = 0
         return gradient
 
-    layer = nn.Embedding(4, 1)
+    layer = nn.Embedding(4, 1, device=DEVICE)
     if after_accumulation:
         layer.weight.register_post_accumulate_grad_hook(
             lambda p: setattr(p, "grad", freeze_first_rows(p.grad))
@@ -107,15 +108,15 @@ def test_a_table_with_a_gradient_hook_stays_dense(after_accumulation):
     else:
         layer.weight.register_hook(freeze_first_rows)
     assert "hook" in sgt.convert(layer).skipped[""]
-    layer(torch.tensor([1, 3])).sum().backward()
+    layer(tensor([1, 3])).sum().backward()
     assert layer.weight.grad.tolist() == [[0], [0], [0], [1]]
 
 
 def test_a_table_that_turns_out_dense_warns_once():
-    model = nn.ModuleDict({"words": nn.Embedding(4, 2)})
+    model = nn.ModuleDict({"words": nn.Embedding(4, 2, device=DEVICE)})
     sgt.convert(model)
     with pytest.warns(UserWarning, match="gradient of words is dense") as caught:  # noqa: PT031
         for _ in range(3):
-            nn.functional.linear(model.words(torch.tensor([1])), model.words.weight).sum().backward()
+            nn.functional.linear(model.words(tensor([1])), model.words.weight).sum().backward()
     assert len(caught) == 1
     assert sgt.report(model) == {"words.weight": "it is also used whole"}

@@ -7,6 +7,8 @@ import pytest
 
 pytest.importorskip("torch")
 
+pytestmark = pytest.mark.cpu_backend
+
 PROGRAM = """
 import sys
 from unittest import mock

@@ -6,12 +6,13 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch import nn, tensor
+from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
+from tests.torch.devices import DEVICE, on_the_cpu, tensor
 
 ROWS, WIDTH = 20, 5
 HALVES = [torch.float16, torch.bfloat16]
@@ -29,9 +30,9 @@ def lookup_path(request, monkeypatch):
 def pair(kind, **options):
     """Our sparse layer and the stock dense one, from the same seed."""
     torch.manual_seed(0)
-    ours = getattr(sgt, kind)(ROWS, WIDTH, sparse=True, **options)
+    ours = getattr(sgt, kind)(ROWS, WIDTH, sparse=True, device=DEVICE, **options)
     torch.manual_seed(0)
-    return ours, getattr(nn, kind)(ROWS, WIDTH, **options)
+    return ours, getattr(nn, kind)(ROWS, WIDTH, device=DEVICE, **options)
 
 
 def assert_agree(ours, stock, *inputs):
@@ -69,7 +70,9 @@ def test_arguments_initial_values_and_state_are_pytorchs(kind):
     ids=str,
 )
 def test_embedding_matches_stock(shape, options):
-    assert_agree(*pair("Embedding", dtype=torch.float64, **options), torch.randint(ROWS, shape))
+    assert_agree(
+        *pair("Embedding", dtype=torch.float64, **options), torch.randint(ROWS, shape, device=DEVICE)
+    )
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -89,7 +92,7 @@ def test_bag_matches_stock(mode, options, id_dtype):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_per_sample_weights_have_a_gradient(frozen):
-    weights, dout = torch.randn(3, 2).T.requires_grad_(), torch.randn(2, WIDTH)
+    weights, dout = torch.randn(3, 2, device=DEVICE).T.requires_grad_(), torch.randn(2, WIDTH, device=DEVICE)
     results = []
     for layer in pair("EmbeddingBag", mode="sum", padding_idx=4):
         layer.requires_grad_(not frozen)
@@ -109,7 +112,7 @@ def test_padding_row_of_a_pretrained_table_is_read_but_not_listed():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_pretrained_tables_are_shared_and_frozen(kind):
-    table = torch.randn(WIDTH, ROWS).T
+    table = torch.randn(WIDTH, ROWS, device=DEVICE).T
     layer = getattr(sgt, kind).from_pretrained(table, sparse=True)
     assert type(layer) is getattr(sgt, kind)
     assert layer.weight.data_ptr() == table.data_ptr()
@@ -119,7 +122,7 @@ def test_pretrained_tables_are_shared_and_frozen(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_dense_layers_give_dense_gradients(kind):
-    layer = getattr(sgt, kind)(ROWS, WIDTH)
+    layer = getattr(sgt, kind)(ROWS, WIDTH, device=DEVICE)
     layer(IDS).sum().backward()
     assert layer.weight.grad.layout is torch.strided
 
@@ -137,7 +140,7 @@ def test_gradients_accumulate_over_lookups_and_backward_calls(kind, dtype, ids):
 
 
 def test_half_tables_under_autograd_grad_and_graphs_that_live_on():
-    layer = sgt.Embedding(2, 1, sparse=True, dtype=torch.bfloat16)
+    layer = sgt.Embedding(2, 1, sparse=True, dtype=torch.bfloat16, device=DEVICE)
     losses = [layer(tensor([1])).sum() * factor for factor in (1, 2, 4)]
     losses[0].backward()
     assert torch.autograd.grad(losses[1], layer.weight)[0].to_dense().tolist() == [[0], [2]]
@@ -157,11 +160,11 @@ def test_half_tables_under_autograd_grad_and_graphs_that_live_on():
     "grad_dtype", [None, torch.float32] if hasattr(torch.Tensor, "grad_dtype") else [None]
 )
 def test_half_gradients_are_summed_in_float32(dtype, grad_dtype):
-    layer = sgt.Embedding(3, 2, sparse=True, dtype=dtype)
+    layer = sgt.Embedding(3, 2, sparse=True, dtype=dtype, device=DEVICE)
     if grad_dtype:
         layer.weight.grad_dtype = grad_dtype
     count = 4097 if grad_dtype else 4096
-    layer(torch.ones(count, dtype=torch.int64)).sum().backward()
+    layer(torch.ones(count, dtype=torch.int64, device=DEVICE)).sum().backward()
     assert layer.weight.grad.to_dense().tolist() == [[0, 0], [count, count], [0, 0]]
 
 
@@ -232,7 +235,7 @@ def test_scaling_by_frequency_refuses_a_second_derivative():
 
 def test_bag_refuses_a_second_derivative():
     ours, stock = pair("EmbeddingBag", mode="sum")
-    weights = torch.rand(IDS.shape, requires_grad=True)
+    weights = torch.rand(IDS.shape, requires_grad=True, device=DEVICE)
     gradients = torch.autograd.grad(ours(IDS, None, weights).sum(), [ours.weight, weights], create_graph=True)
     expected = torch.autograd.grad(stock(IDS, None, weights).sum(), [stock.weight, weights])
     for gradient, value in zip(gradients, expected, strict=True):
@@ -242,7 +245,9 @@ def test_bag_refuses_a_second_derivative():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast(DEVICE.type)]
+)
 def test_gradient_modes_and_autocast(kind, context):
     ours, stock = pair(kind, max_norm=2.0)
     with context():
@@ -294,6 +299,7 @@ def test_bags_take_narrow_ids_or_offsets(dtype):
     assert_agree(*pair("EmbeddingBag"), ids, offsets.to(dtype))
 
 
+@pytest.mark.cpu_tensors
 def test_jagged_bags():
     ids = torch.nested.nested_tensor([tensor([1, 2]), tensor([2])], layout=torch.jagged)
     assert_agree(*pair("EmbeddingBag"), ids)
@@ -301,7 +307,7 @@ def test_jagged_bags():
 
 def test_a_stale_table_is_noticed_by_the_gradient_of_sample_weights():
     layer, _ = pair("EmbeddingBag", mode="sum")
-    out = layer(IDS, None, torch.ones(IDS.shape, requires_grad=True))
+    out = layer(IDS, None, torch.ones(IDS.shape, requires_grad=True, device=DEVICE))
     with torch.no_grad():
         layer.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -316,24 +322,24 @@ def test_other_devices_are_refused(kind, sparse):
     with pytest.raises(ValueError, match="weight is on device 'meta'"):
         layer(IDS)
     with pytest.raises(ValueError, match="input is on device 'meta'"):
-        layer.to_empty(device="cpu")(IDS.to("meta"))
+        layer.to_empty(device=DEVICE)(IDS.to("meta"))
 
 
 @pytest.mark.parametrize(
     ("kind", "options", "inputs", "error", "message"),
     [
-        ("Embedding", {}, [[1, 20]], IndexError, "20"),
-        ("Embedding", {}, [[1, -1]], IndexError, "-1"),
+        on_the_cpu("Embedding", {}, [[1, 20]], IndexError, "20"),
+        on_the_cpu("Embedding", {}, [[1, -1]], IndexError, "-1"),
         ("Embedding", {}, [[1.0]], TypeError, "input .*float32"),
-        ("EmbeddingBag", {}, [[[1, 20]]], IndexError, "20"),
+        on_the_cpu("EmbeddingBag", {}, [[[1, 20]]], IndexError, "20"),
         ("EmbeddingBag", {}, [[1, 2]], ValueError, "offsets"),
         ("EmbeddingBag", {}, [[[1, 2]], [0]], ValueError, "offsets must be None"),
         ("EmbeddingBag", {}, [[[[1]]]], ValueError, "1-D or 2-D"),
         ("EmbeddingBag", {}, [[1, 2], [[0]]], ValueError, "offsets must be 1-D"),
-        ("EmbeddingBag", {}, [[1, 2], [1]], ValueError, "offsets"),
-        ("EmbeddingBag", {}, [[1, 2], [0, 3]], ValueError, "offsets"),
-        ("EmbeddingBag", {}, [[1, 2], [0, 2, 1]], ValueError, "offsets"),
-        ("EmbeddingBag", {"include_last_offset": True}, [[0, 1, 2], [0, 2]], ValueError, "offsets"),
+        on_the_cpu("EmbeddingBag", {}, [[1, 2], [1]], ValueError, "offsets"),
+        on_the_cpu("EmbeddingBag", {}, [[1, 2], [0, 3]], ValueError, "offsets"),
+        on_the_cpu("EmbeddingBag", {}, [[1, 2], [0, 2, 1]], ValueError, "offsets"),
+        on_the_cpu("EmbeddingBag", {"include_last_offset": True}, [[0, 1, 2], [0, 2]], ValueError, "offsets"),
         ("EmbeddingBag", {"mode": "min"}, [[[1]]], ValueError, "mode"),
         ("EmbeddingBag", {"scale_grad_by_freq": True}, [[[1]]], NotImplementedError, "sparse=False"),
         ("EmbeddingBag", {}, [[1], [0], [1.0]], NotImplementedError, "mode='mean'"),

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import rowtensor as rt
 import sparse_grad.torch as sgt
 
+pytestmark = pytest.mark.cpu_backend
+
 
 @pytest.mark.parametrize(
     "dtype", [torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.complex64]

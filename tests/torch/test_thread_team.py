@@ -8,7 +8,7 @@ pytest.importorskip("torch")
 
 from tests.rowtensor.samples import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.cpu_backend, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 @pytest.mark.parametrize("before_the_fork", ["", "import rowtensor"])

@@ -18,7 +18,7 @@ from tests.torch.models import DLRM, assert_same_weights, batch, train
 from tests.torch.ranks import run_two_ranks
 
 BATCHES = [batch(seed) for seed in range(100)]
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+pytestmark = [pytest.mark.cpu_backend, pytest.mark.filterwarnings("ignore:Sparse invariant checks")]
 
 
 def trained(layers, family, name, batches, **options):

@@ -5,6 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE
 
 ROWS, WIDTH = 200, 4
 DTYPE = torch.float64  # The fixture `each_precision` sets it.
@@ -36,7 +37,7 @@ def line_of(function):
 
 
 def batch(step):
-    return torch.randint(ROWS, (6, 2), generator=torch.Generator().manual_seed(step))
+    return torch.randint(ROWS, (6, 2), generator=torch.Generator().manual_seed(step)).to(DEVICE)
 
 
 def adamw(parameters):
@@ -58,7 +59,7 @@ def train(model, optimizer, steps=range(8), before_step=None, after_step=None):
 
 def build(make_model=Factors, make_optimizer=adamw, accelerated=True):
     torch.manual_seed(0)
-    model = make_model().to(DTYPE)
+    model = make_model().to(DEVICE, DTYPE)
     optimizer = make_optimizer(model.parameters())
     return model, sgt.accelerate(model, optimizer) if accelerated else optimizer
 

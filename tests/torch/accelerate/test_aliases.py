@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, cases, tensor
 from tests.torch.twins import (
     ROWS,
     WIDTH,
@@ -30,7 +31,7 @@ from tests.torch.twins import (
 
 pytestmark = pytest.mark.usefixtures("each_precision")
 
-IDS = torch.tensor([3, ROWS - 1, 3])
+IDS = tensor([3, ROWS - 1, 3])
 CHEAP = {
     "device": lambda w: w.data.device == w.detach().device,
     "shape": lambda w: [*w.detach().shape, w.data.size(1), len(w.data), w.data.numel(), w.data.ndim],
@@ -39,10 +40,15 @@ CHEAP = {
     "like": lambda w: [w.data.new_ones(2), torch.zeros_like(w.data)],
     "row": lambda w: [w[7].tolist(), w.data[-1].clone(), w.detach()[np.int64(5), 1].item()],
     "slice": lambda w: w.data[3:30:4, 1:].clone(),
-    "gather": lambda w: [w.data[IDS], w.data[[1, -2]], w.detach()[IDS.numpy()], w.data.index_select(0, IDS)],
+    "gather": lambda w: [
+        w.data[IDS],
+        w.data[[1, -2]],
+        w.detach()[IDS.numpy(force=True)],
+        w.data.index_select(0, IDS),
+    ],
     "embedding": lambda w: F.embedding(IDS, w.detach(), max_norm=1.0),
     "zero": lambda w: w.data[0].zero_().sum(),
-    "assign": lambda w: w.data.__setitem__(IDS[:2], torch.ones(WIDTH, dtype=w.dtype)),
+    "assign": lambda w: w.data.__setitem__(IDS[:2], w.new_ones(WIDTH)),
     "assign a slice": lambda w: w.data.__setitem__(slice(-4, None), 0.5),
     "no_grad": torch.no_grad()(lambda w: (w[0].fill_(2).sum(), w.__setitem__(batch(1), 0))),
     "fill": lambda w: w.data.index_fill_(0, IDS, 1.0).shape,
@@ -56,7 +62,7 @@ def test_what_needs_no_pass(use):
 
 
 def assigned(alias):
-    other = torch.empty(0)
+    other = torch.empty(0, device=DEVICE)
     other.data = alias
     return other.clone()
 
@@ -114,7 +120,7 @@ WHOLE = {
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("use", WHOLE)
+@pytest.mark.parametrize("use", cases(WHOLE, cpu_only=["array"]))
 def test_an_alias_settles_what_is_read_from_it(use):
     report = assert_unchanged(after_step=lambda model: WHOLE[use](model.items.weight.detach()))
     assert report["users.weight"] == "sparse" != report["items.weight"]
@@ -179,7 +185,7 @@ SLICES = {
     "row": lambda w, ids: w[ids] + w[1],
     "last": lambda w, ids: w[ids] * w[-1],
     "by a tensor": lambda w, ids: w[ids[0, 0]] + w[ids[1, 1]],
-    "by an array's number": lambda w, ids: w[ids.numpy()[0, 0]],
+    "by an array's number": lambda w, ids: w[ids.numpy(force=True)[0, 0]],
     "head": lambda w, ids: w[:8].sum(0) + w[ids],
     "stride": lambda w, ids: w[5:50:3, 1:].T.sum(1) * w[7, None, ...].sum(),
     "element": lambda w, ids: w[3, 1] * w[ids],
@@ -213,7 +219,7 @@ def test_second_and_batched_derivatives_of_a_slice():
     def run(model, optimizer):
         weight = model.items.weight
         (first,) = torch.autograd.grad(weight[2:5].pow(3).sum(), weight, create_graph=True)
-        douts = torch.randn(3, WIDTH, dtype=weight.dtype)
+        douts = torch.randn(3, WIDTH, dtype=weight.dtype, device=DEVICE)
         batched = torch.autograd.grad(weight[1], weight, douts, is_grads_batched=True)
         return torch.autograd.grad(first.square().sum(), weight), batched
 
@@ -233,6 +239,7 @@ def test_second_and_batched_derivatives_of_a_slice():
         lambda w: w.data.index_fill_(0, torch.tensor([ROWS]), 0),
     ],
 )
+@pytest.mark.cpu_tensors
 def test_errors_are_pytorchs(use):
     errors = []
     for accelerated in False, True:
@@ -285,6 +292,7 @@ def mapped(tmp_path, way):
 
 
 @pytest.mark.parametrize("way", ["safetensors", "torch.load", "open", "twice", "array"])
+@pytest.mark.cpu_tensors
 def test_a_table_leaves_its_file_if_nobody_can_tell(way, tmp_path_factory):
     results = []
     for accelerated in False, True:

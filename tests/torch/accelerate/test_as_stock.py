@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
+from tests.torch.devices import DEVICE
 from tests.torch.twins import (
     ROWS,
     adamw,
@@ -27,8 +28,16 @@ from tests.torch.twins import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-IDS = torch.arange(24).reshape(2, 3, 4)
-KEYS = [IDS, IDS.mT, IDS.permute(2, 0, 1), IDS[:, 1], IDS[0, :, 1], IDS[:1].expand(5, 3, 4), IDS.numpy().T]
+IDS = torch.arange(24, device=DEVICE).reshape(2, 3, 4)
+KEYS = [
+    IDS,
+    IDS.mT,
+    IDS.permute(2, 0, 1),
+    IDS[:, 1],
+    IDS[0, :, 1],
+    IDS[:1].expand(5, 3, 4),
+    IDS.numpy(force=True).T,
+]
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -38,7 +47,7 @@ def test_looked_up_rows_have_pytorchs_strides_and_gradient(rest, is_transposed):
         torch.manual_seed(0)
         layer = nn.Embedding.from_pretrained(
             torch.randn(6, ROWS).T if is_transposed else torch.randn(ROWS, 6), False
-        )
+        ).to(DEVICE)
         optimizer, w = adamw(layer.parameters()), layer.weight
         if accelerated:
             sgt.accelerate(layer, optimizer)
@@ -113,7 +122,7 @@ def test_weight_norm_on_a_trained_table():
 
 
 @pytest.mark.parametrize("way", ["swap", "overwrite"])
-@pytest.mark.parametrize("move", [lambda m: m.to("cpu"), lambda m: m.load_state_dict(m.state_dict())])
+@pytest.mark.parametrize("move", [lambda m: m.to(DEVICE), lambda m: m.load_state_dict(m.state_dict())])
 def test_moving_under_pytorchs_future_flags(move, way):
     set_flag = getattr(torch.__future__, f"set_{way}_module_params_on_conversion")
 
@@ -129,6 +138,7 @@ def test_moving_under_pytorchs_future_flags(move, way):
     assert_unchanged(run)
 
 
+@pytest.mark.cpu_tensors
 def test_a_deferred_table_in_a_file_gets_its_steps_when_it_is_dropped(tmp_path):
     def train_and_drop():
         mapped = np.lib.format.open_memmap(tmp_path / "t.npy", "w+", np.float32, (ROWS, 2))
@@ -147,7 +157,7 @@ def test_a_deferred_table_in_a_file_gets_its_steps_when_it_is_dropped(tmp_path):
 @pytest.mark.parametrize("rows", [2, ROWS], ids=["refused", "guarded"])
 @pytest.mark.parametrize("attributes", [{}, {"note": 1}], ids=str)
 def test_a_table_has_only_the_attributes_that_its_user_gave_it(rows, attributes):
-    layer = nn.Embedding(rows, 4)
+    layer = nn.Embedding(rows, 4, device=DEVICE)
     vars(layer.weight).update(attributes)
     sgt.accelerate(layer, adamw(layer.parameters()))
     torch.save(layer.weight, file := io.BytesIO())

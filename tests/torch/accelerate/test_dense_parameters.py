@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch.accelerate.test_optimizers import each_optimizer
+from tests.torch.devices import DEVICE
 from tests.torch.twins import assert_unchanged, build, train
 
 pytestmark = pytest.mark.usefixtures("each_precision")
@@ -73,7 +74,7 @@ def test_a_checkpoint_after_an_interrupt_has_the_users_options(monkeypatch):
 def test_other_types_keep_their_bits(dtype):
     results = []
     for accelerated in False, True:
-        model = nn.ParameterList([torch.linspace(1, 2, 9).to(dtype)])
+        model = nn.ParameterList([torch.linspace(1, 2, 9).to(DEVICE, dtype)])
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
         if accelerated:
             sgt.accelerate(model, optimizer)
@@ -102,6 +103,7 @@ def test_a_momentum_that_is_none_for_one_parameter():
     assert_unchanged(run, make_optimizer=partial(torch.optim.SGD, lr=0.01, momentum=0.9))
 
 
+@pytest.mark.cpu_tensors
 def test_parameters_gradients_and_ids_stay_resizable():
     model, optimizer = build()
     ids = torch.tensor([[1, 2]])

@@ -16,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE
 from tests.torch.twins import ROWS, WIDTH, Bare, Factors, adamw, batch, build, line_of, train
 
 BOTH_SPARSE = {"users.weight": "sparse", "items.weight": "sparse"}
@@ -89,7 +90,7 @@ def test_a_closure_makes_even_the_first_step_sparse():
 
 def test_a_parameter_outside_any_module():
     with sgt.enable():
-        table = nn.Parameter(torch.ones(ROWS, WIDTH))
+        table = nn.Parameter(torch.ones(ROWS, WIDTH, device=DEVICE))
         optimizer = adamw([table])
         for step in range(3):
             optimizer.zero_grad()
@@ -120,6 +121,7 @@ def test_the_report_outlives_the_models_and_keeps_none_alive():
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.cpu_backend
 def test_the_report_says_why_a_table_was_passed_over():
     model = nn.ModuleDict({"small": nn.Embedding(2, 2), "odd\x1b[2J": nn.Embedding(ROWS, 2)})
     model["sparse"] = nn.Embedding(ROWS, 2, sparse=True)
@@ -262,6 +264,7 @@ def test_a_trained_model_can_be_exported():
     assert_unchanged(run)
 
 
+@pytest.mark.cpu_backend
 def test_many_short_lived_optimizers_cost_no_search_each(monkeypatch):
     searches = []
     monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or [])

@@ -14,7 +14,7 @@ import sparse_grad.torch as sgt
 from tests.torch.ranks import run_two_ranks
 from tests.torch.twins import Factors, adamw, assert_sparse, assert_unchanged, batch, build
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.cpu_backend, pytest.mark.filterwarnings("ignore")]
 BATCHES = [batch(step) for step in range(12)]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, cases
 from tests.torch.twins import (
     ROWS,
     WIDTH,
@@ -32,7 +33,7 @@ def zero_rows(gradient):
 
 
 def assigned(gradient):
-    other = torch.empty(0)
+    other = torch.empty(0, device=DEVICE)
     other.data = gradient
     return other.clone()
 
@@ -46,7 +47,7 @@ STAY_SPARSE = {
     "clamp": lambda g: g.clamp_(-0.01, 0.02).sum(),
     "nan_to_num": lambda g: g.nan_to_num_().sum(),
     "clone": lambda g: g.clone().add_(1).sum(),
-    "add to dense": lambda g: torch.ones(g.shape, dtype=g.dtype).add_(g) + g,
+    "add to dense": lambda g: torch.ones(g.shape, dtype=g.dtype, device=DEVICE).add_(g) + g,
     "set data": lambda g: setattr(g, "data", g.data * 2),
     "zero": lambda g: g.zero_().sum(),
     "zero rows": zero_rows,
@@ -58,10 +59,10 @@ TURN_DENSE = {
     "view": lambda g: g[3].fill_(1).sum(),
     "set rows": lambda g: g.__setitem__(3, 1.0),
     "row norms": lambda g: g.norm(dim=1),
-    "mask": lambda g: g.mul_(torch.arange(ROWS)[:, None] % 2).sum(),
+    "mask": lambda g: g.mul_(torch.arange(ROWS, device=DEVICE)[:, None] % 2).sum(),
     "numpy": lambda g: g.numpy().__imul__(2).copy(),
     "tolist": lambda g: g.tolist(),
-    "set data": lambda g: setattr(g, "data", torch.ones(g.shape, dtype=g.dtype)),
+    "set data": lambda g: setattr(g, "data", torch.ones(g.shape, dtype=g.dtype, device=DEVICE)),
     "assigned": assigned,
     "out": lambda g: torch.mul(g, 2, out=g).sum(),
     "copies": lambda g: [copy.deepcopy(g), pickle.loads(pickle.dumps(g))],
@@ -75,7 +76,7 @@ def test_what_keeps_it_sparse(use):
     assert_sparse(assert_unchanged(before_step=lambda model: STAY_SPARSE[use](model.items.weight.grad)))
 
 
-@pytest.mark.parametrize("use", TURN_DENSE)
+@pytest.mark.parametrize("use", cases(TURN_DENSE, cpu_only=["numpy"]))
 def test_what_makes_it_dense(use):
     report = assert_unchanged(before_step=lambda model: TURN_DENSE[use](model.items.weight.grad))
     assert report["users.weight"] == "sparse"
@@ -137,7 +138,7 @@ def test_zeroing_makes_it_sparse_again_unless_a_view_is_kept():
 
 def test_it_shares_no_memory():
     model, _ = build()
-    ids, dout = torch.arange(3), model.users.weight.new_ones(3, WIDTH)
+    ids, dout = torch.arange(3, device=DEVICE), model.users.weight.new_ones(3, WIDTH)
     out = model.users(ids) + model.items(ids)
     ids.zero_()
     out.backward(dout)
@@ -150,7 +151,7 @@ def test_it_shares_no_memory():
 def test_autograd_grad_plain_and_batched():
     def run(model, optimizer):
         weight = model.items.weight
-        douts = torch.randn(3, 6, 2, WIDTH, dtype=weight.dtype)
+        douts = torch.randn(3, 6, 2, WIDTH, dtype=weight.dtype, device=DEVICE)
         batched = torch.autograd.grad(model.items(batch(0)), weight, douts, is_grads_batched=True)
         return torch.autograd.grad(model(batch(0)), weight), batched
 

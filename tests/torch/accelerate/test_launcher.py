@@ -11,6 +11,8 @@ pytest.importorskip("torch")
 
 import sparse_grad
 
+pytestmark = pytest.mark.cpu_backend
+
 PROGRAM = """\
 import atexit, pickle, sys
 import torch

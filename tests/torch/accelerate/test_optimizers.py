@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
+from tests.torch.devices import DEVICE
 from tests.torch.twins import (
     WIDTH,
     Factors,
@@ -106,8 +107,8 @@ def test_a_later_hook_that_wraps_the_closure():
 
 def test_parameters_over_one_memory_keep_their_order():
     class Tied(Factors):
-        def to(self, dtype):
-            super().to(dtype)
+        def to(self, *where):
+            super().to(*where)
             self.first = nn.Parameter(self.items.weight.detach().T)
             return self
 
@@ -172,7 +173,7 @@ def test_grad_scaler(fused, clips):
     results = []
     for accelerated in False, True:
         torch.manual_seed(0)
-        model, scaler = Factors(), torch.amp.GradScaler("cpu")
+        model, scaler = Factors().to(DEVICE), torch.amp.GradScaler(DEVICE.type)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01, eps=0.01, fused=fused)
         if accelerated:
             sgt.accelerate(model, optimizer)

@@ -17,7 +17,7 @@ import sparse_grad.torch as sgt
 from tests.torch.accelerate.test_optimizers import each_optimizer, scheduled
 from tests.torch.twins import ROWS, WIDTH, Factors, assert_unchanged, batch, build, line_of, train
 
-pytestmark = pytest.mark.usefixtures("each_precision")
+pytestmark = [pytest.mark.cpu_backend, pytest.mark.usefixtures("each_precision")]
 
 SPELLINGS = {
     "norm": lambda w: w.norm(),

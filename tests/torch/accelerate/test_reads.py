@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
+from tests.torch.devices import DEVICE, cases, on_the_cpu
 from tests.torch.twins import (
     ROWS,
     WIDTH,
@@ -35,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("each_precision")
 
 
 def assigned(weight):
-    other = nn.Parameter(torch.empty(0))
+    other = nn.Parameter(torch.empty(0, device=DEVICE))
     other.data = weight
     return other.detach().clone()
 
@@ -57,7 +58,7 @@ class Tagged(torch.Tensor):
 
 READS = {
     "data": lambda w: w.data.clone(),
-    "scores": lambda w: (torch.ones(WIDTH, dtype=w.dtype) @ w.T).detach(),
+    "scores": lambda w: (w.new_ones(WIDTH) @ w.T).detach(),
     "most rows": lambda w: w[7:].tolist(),
     "column": lambda w: w.data[:, 1].tolist(),
     "tolist": lambda w: w.tolist(),
@@ -68,7 +69,7 @@ READS = {
         w, dtype=torch.float32 if w.itemsize == 8 else torch.float64
     ).detach(),
     "as_subclass": lambda w: w.as_subclass(torch.Tensor).tolist(),
-    "other subclass": lambda w: (torch.ones(1).as_subclass(Tagged) * w).tolist(),
+    "other subclass": lambda w: (w.new_ones(1).as_subclass(Tagged) * w).tolist(),
     "script": lambda w: torch.jit.CompilationUnit("def f(w):\n  return w + 1\n").f(w).detach(),
     "assigned": assigned,
     "deepcopy": copy.deepcopy,
@@ -83,7 +84,7 @@ WRITES = {
     "renormalize": lambda w: setattr(w, "data", F.normalize(w.data)),
     "through data": lambda w: w.data.div_(w.data.norm(dim=1, keepdim=True)),
     "init": lambda w: nn.init.constant_(w, 0.5),
-    "mask": lambda w: w.__setitem__(torch.arange(ROWS) < 3, 0),
+    "mask": lambda w: w.__setitem__(torch.arange(ROWS, device=DEVICE) < 3, 0),
     "out": lambda w: torch.mul(w, 0.5, out=w),
     "foreach": lambda w: torch._foreach_mul_([w], 0.5),
     "set": lambda w: w.set_(w * 0.5),
@@ -96,7 +97,7 @@ def assert_reports_passes(report):
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("read", cases(READS, cpu_only=["dlpack"]))
 def test_reads(read):
     assert_reports_passes(assert_unchanged(after_step=lambda model: READS[read](model.items.weight)))
 
@@ -110,6 +111,7 @@ def test_writes(write):
     assert_reports_passes(assert_unchanged(after_step=after_step))
 
 
+@pytest.mark.cpu_tensors
 def test_training_and_metadata_leave_the_other_rows_waiting():
     model, optimizer = build()
     weight = model.items.weight
@@ -119,7 +121,7 @@ def test_training_and_metadata_leave_the_other_rows_waiting():
     before = memory.copy()
 
     def look(model):
-        model.to("cpu"), repr(model), nn.utils.clip_grad_norm_(model.parameters(), 0.1), sgt.report(model)
+        model.to(DEVICE), repr(model), nn.utils.clip_grad_norm_(model.parameters(), 0.1), sgt.report(model)
         return weight.shape, len(weight), weight.size(0), weight.dtype, torch.zeros_like(weight)
 
     train(model, optimizer, range(3), before_step=look)
@@ -131,7 +133,12 @@ def test_training_and_metadata_leave_the_other_rows_waiting():
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize(
     "alias",
-    [lambda w: w.data, lambda w: w.detach().numpy(), lambda w: w.detach()[5:], lambda w: w.untyped_storage()],
+    [
+        lambda w: w.data,
+        on_the_cpu(lambda w: w.detach().numpy()),
+        lambda w: w.detach()[5:],
+        lambda w: w.untyped_storage(),
+    ],
 )
 def test_a_kept_alias_stays_current(alias, early):
     results = []
@@ -152,6 +159,7 @@ def test_a_kept_alias_stays_current(alias, early):
     assert_sparse(sgt.report(model))
 
 
+@pytest.mark.cpu_tensors
 def test_an_array_under_a_table_stays_current():
     def run(model, optimizer):
         array = np.ones((ROWS, WIDTH), f"f{model.head.bias.itemsize}")

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, tensor
 from tests.torch.twins import (
     ROWS,
     WIDTH,
@@ -34,7 +35,7 @@ class Scaled(nn.Embedding):
         return self.weight[ids] * self.weight.shape[1] ** 0.5 + self.weight.new_ones(1)
 
 
-OFFSETS = torch.tensor([0, 0, 5])
+OFFSETS = tensor([0, 0, 5])
 LOOKUPS = {
     "index": lambda w, ids: w[ids],
     "negative": lambda w, ids: w[-ids],
@@ -42,7 +43,7 @@ LOOKUPS = {
     "columns": lambda w, ids: w[ids, 1:],
     "ellipsis": lambda w, ids: w[ids, ...],
     "list": lambda w, ids: w[ids[0].tolist()],
-    "array": lambda w, ids: w[ids.numpy()],
+    "array": lambda w, ids: w[ids.numpy(force=True)],
     "no ids": lambda w, ids: w[ids[:0]],
     "index_select": lambda w, ids: w.index_select(0, ids[0]) * torch.index_select(w, dim=0, index=ids[1]),
     "embedding": lambda w, ids: F.embedding(ids, w),
@@ -64,7 +65,7 @@ WHOLE_USES = {
     "norm": lambda w, ids: w[ids] + w.norm(3),
     "squares": lambda w, ids: (w**2).sum(1).sqrt().mean() + w[ids],
     "cat": lambda w, ids: w[ids] + torch.cat([w, w])[ids],
-    "getitem": lambda w, ids: w[ids] + w[3] + w[ids[0, 0]] + w[torch.arange(ROWS) < 1],
+    "getitem": lambda w, ids: w[ids] + w[3] + w[ids[0, 0]] + w[torch.arange(ROWS, device=DEVICE) < 1],
     "embedding_bag": lambda w, ids: F.embedding_bag(ids, w, scale_grad_by_freq=True),
 }
 
@@ -115,6 +116,7 @@ def test_a_table_that_stays_dense_is_a_plain_parameter_for_a_while():
     assert_sparse(assert_unchanged(run, partial(Bare, LOOKUPS["index"]), tolerance=1e-5))
 
 
+@pytest.mark.cpu_backend
 def test_a_small_table_with_many_ids_is_a_plain_parameter_while_they_last(monkeypatch):
     monkeypatch.setattr("sparse_grad.torch._backend.cpu._LEAST_SIZE", ROWS * WIDTH // 2)
 
@@ -145,6 +147,7 @@ def test_sparse_layers_are_left_alone():
 
 @pytest.mark.parametrize("use", ["index", "embedding", "mean", "max_norm"])
 @pytest.mark.parametrize("ids", [[[ROWS] * 6], [[-ROWS - 1] * 6], [[0.5] * 6]])
+@pytest.mark.cpu_tensors
 def test_errors_are_pytorchs(use, ids):
     errors = []
     for accelerated in False, True:
@@ -155,6 +158,7 @@ def test_errors_are_pytorchs(use, ids):
     assert errors[0] == errors[1]
 
 
+@pytest.mark.cpu_backend
 def test_the_report_gives_a_reason_for_each_table(monkeypatch):
     monkeypatch.undo()
     sizes = {"large": 100_000, "small": 1000, "half": 100_000, "frozen": 100_000, "other": 100_000}

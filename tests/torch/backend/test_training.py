@@ -78,7 +78,7 @@ def test_rows_come_back_after_their_momentum_has_run_out(device, face, name, opt
     """0.9 ** 360 is below the precision of float64. Some rows never come back, and some are never read."""
     torch.manual_seed(1)
     limits = [ROWS - 10] * 5 + [4] * 360 + [ROWS - 20] * 5
-    batches = [[torch.randint(limit, (6, 2), device=device)] for limit in limits]
+    batches = [[torch.randint(limit, (6, 2)).to(device)] for limit in limits]
     run = partial(trained, name=name, options=options, device=device, dtype=dtype, batches=batches)
     assert_close(run(face), run(stock), rtol=tolerance, atol=tolerance)
 
@@ -86,9 +86,7 @@ def test_rows_come_back_after_their_momentum_has_run_out(device, face, name, opt
 @each_face
 def test_accumulated_gradients_take_their_device_from_the_table(device, face):
     """A tensor that was made on the default device would have no values."""
-    batches = torch.randint(
-        ROWS, (3, 12, 6, 2), device=device, generator=torch.Generator(device).manual_seed(0)
-    )
+    batches = torch.randint(ROWS, (3, 12, 6, 2), generator=torch.Generator().manual_seed(0)).to(device)
     run = partial(trained, name="AdamW", options={}, device=device, dtype=torch.float64, batches=batches)
     assert_close(run(face, default_device="meta"), run(stock), rtol=1e-6, atol=1e-6)
 

@@ -85,6 +85,13 @@ def test_devices_do_not_mix(use):
         MIXTURES[use](inputs()[0], torch.ones(3))
 
 
+def test_a_model_keeps_its_parameters_when_it_moves():
+    layer = torch.nn.Linear(2, 2)
+    weight = layer.weight
+    assert layer.to(DEVICE).weight is weight
+    assert weight.device == DEVICE
+
+
 def test_memory_is_counted_until_its_last_view_is_gone():
     allocated = torch.get_device_module(DEVICE).memory_allocated
     view = torch.ones(1024, device=DEVICE)[5:]

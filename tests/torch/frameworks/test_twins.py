@@ -13,6 +13,7 @@ from sparse_grad.torch._internals import can_guard
 from tests.torch.frameworks.comparison import differences, run
 
 pytestmark = [
+    pytest.mark.cpu_backend,
     pytest.mark.filterwarnings("ignore"),
     pytest.mark.skipif(not can_guard, reason="this build of PyTorch can't guard tables, so they stay dense"),
 ]

@@ -5,20 +5,21 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch import nn, tensor
+from torch import nn
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, tensor
 
 
 def with_gradient(gradient):
-    parameter = nn.Parameter(torch.zeros(gradient.shape, dtype=gradient.dtype))
+    parameter = nn.Parameter(torch.zeros(gradient.shape, dtype=gradient.dtype, device=DEVICE))
     parameter.grad = gradient
     return parameter
 
 
 def sparse(indices, values, shape):
-    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, device=DEVICE)
 
 
 def mixed_and_dense():
@@ -27,7 +28,7 @@ def mixed_and_dense():
         sparse(torch.randint(6, (1, 20)), torch.randn(20, 3), (9, 3)),
         sparse(torch.randint(3, (2, 20)), torch.randn(20), (4, 3)),
         sparse(torch.zeros(1, 0), torch.zeros(0, 3), (9, 3)),
-        torch.randn(4, 2, dtype=torch.float64),
+        torch.randn(4, 2, dtype=torch.float64, device=DEVICE),
     ]
     dense = [with_gradient(gradient.to_dense().clone()) for gradient in gradients]
     return [*map(with_gradient, gradients), nn.Parameter(torch.ones(1))], dense
@@ -61,13 +62,13 @@ def test_duplicates_are_summed_first(dtype):
 
 @pytest.mark.parametrize(("clip", "expected"), [(sgt.clip_grad_norm_, 0.25), (sgt.clip_grad_value_, 0.5)])
 def test_values_that_stock_layers_share_are_clipped_once(clip, expected):
-    layers = nn.ModuleList(nn.Embedding(2, 1, sparse=True) for _ in range(2))
-    dout = torch.ones(2, 1)
+    layers = nn.ModuleList(nn.Embedding(2, 1, sparse=True, device=DEVICE) for _ in range(2))
+    dout = torch.ones(2, 1, device=DEVICE)
     (layers[0](tensor([0, 1])) + layers[1](tensor([0, 1]))).backward(dout)
     clip(layers.parameters(), 0.5)
     assert dout.eq(1).all()
     for layer in layers:
-        assert_close(layer.weight.grad.to_dense(), torch.full((2, 1), expected))
+        assert_close(layer.weight.grad.to_dense(), torch.full((2, 1), expected, device=DEVICE))
 
 
 def test_a_norm_that_is_not_finite():

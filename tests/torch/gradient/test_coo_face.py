@@ -7,12 +7,13 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch import nn, tensor
+from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
+from tests.torch.devices import DEVICE, tensor
 
 KINDS = ["Embedding", "EmbeddingBag"]
 IDS = tensor([[0], [1], [2]])
@@ -36,14 +37,14 @@ PATHS = {
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("path", PATHS)
 def test_ids_dout_and_another_gradient_can_change(kind, path):
-    first, second = (getattr(sgt, kind)(5, 2, sparse=True) for _ in range(2))
+    first, second = (getattr(sgt, kind)(5, 2, sparse=True, device=DEVICE) for _ in range(2))
     calls = [PATHS[path](layer) for layer in (first, second)]
     expected = tensor([[1.0, 1], [1, 1], [1, 1], [0, 0], [0, 0]])
     for _ in range(4):  # TorchScript optimizes a graph after a few runs.
         first.zero_grad(), second.zero_grad()
         ids = IDS.clone()
         out = calls[0](ids) + calls[1](ids)
-        dout = torch.ones(out.shape)
+        dout = torch.ones(out.shape, device=DEVICE)
         out.backward(dout)
         first.weight.grad /= 4
         assert dout.eq(1).all()
@@ -55,14 +56,20 @@ def test_ids_dout_and_another_gradient_can_change(kind, path):
 @pytest.mark.parametrize("options", [{}, {"max_norm": 100.0}], ids=str)
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_returned_gradient_keeps_its_values(options, create_graph):
-    layer, dout = sgt.Embedding(3, 2, sparse=True, **options), torch.ones(3, 1, 2, requires_grad=True)
+    layer, dout = (
+        sgt.Embedding(3, 2, sparse=True, device=DEVICE, **options),
+        torch.ones(3, 1, 2, requires_grad=True, device=DEVICE),
+    )
     (gradient,) = torch.autograd.grad(layer(IDS), layer.weight, dout, create_graph=create_graph)
     dout.detach().zero_()
     assert gradient.to_dense().eq(1).all()
 
 
 def test_sample_weights_can_change():
-    layer, weights = sgt.EmbeddingBag(3, 2, mode="sum", sparse=True), torch.ones(3, 1, requires_grad=True)
+    layer, weights = (
+        sgt.EmbeddingBag(3, 2, mode="sum", sparse=True, device=DEVICE),
+        torch.ones(3, 1, requires_grad=True, device=DEVICE),
+    )
     out = layer(IDS, None, weights)
     weights.detach().zero_()
     dout = torch.ones_like(out)
@@ -73,8 +80,8 @@ def test_sample_weights_can_change():
 
 
 def test_grad_scaler_unscales_summed_lookups_once():
-    users, items = (sgt.Embedding(3, 2, sparse=True) for _ in range(2))
-    optimizer, scaler = sgt.optim.SGD([users.weight, items.weight]), torch.amp.GradScaler("cpu")
+    users, items = (sgt.Embedding(3, 2, sparse=True, device=DEVICE) for _ in range(2))
+    optimizer, scaler = sgt.optim.SGD([users.weight, items.weight]), torch.amp.GradScaler(DEVICE.type)
     scaler.scale(((users(IDS) + items(IDS)) * 3).sum()).backward()
     scaler.unscale_(optimizer)
     assert users.weight.grad.to_dense().eq(3).all()
@@ -100,7 +107,10 @@ class CopiedEntries(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("forward_first", [False, True])
 def test_accumulation_is_linear(kind, dtype, forward_first):
-    layer, batches = getattr(sgt, kind)(800, 2, sparse=True, dtype=dtype), torch.randperm(800).view(100, 8, 1)
+    layer, batches = (
+        getattr(sgt, kind)(800, 2, sparse=True, dtype=dtype, device=DEVICE),
+        torch.randperm(800, device=DEVICE).view(100, 8, 1),
+    )
     losses = (layer(ids).sum() for ids in batches)
     with CopiedEntries() as copied:
         for loss in list(losses) if forward_first else losses:
@@ -109,15 +119,15 @@ def test_accumulation_is_linear(kind, dtype, forward_first):
     assert layer.weight.grad.to_dense().eq(1).all()
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "KeyedEmbedding"])
+@pytest.mark.parametrize("kind", [*KINDS, pytest.param("KeyedEmbedding", marks=pytest.mark.cpu_backend)])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_many_lookups_in_one_graph_add_up_in_linear_time(kind, dtype):
     layer = (
         getattr(sgt, kind)(2, dtype=dtype)
         if "Keyed" in kind
-        else getattr(sgt, kind)(800, 2, sparse=True, dtype=dtype)
+        else getattr(sgt, kind)(800, 2, sparse=True, dtype=dtype, device=DEVICE)
     )
-    loss = sum(layer(ids).sum() for ids in torch.randperm(800).view(400, 2, 1))
+    loss = sum(layer(ids).sum() for ids in torch.randperm(800, device=DEVICE).view(400, 2, 1))
     with CopiedEntries() as copied:
         loss.backward()
     assert copied.count <= 10 * 800  # PyTorch would copy 200 times the entries.
@@ -127,7 +137,7 @@ def test_many_lookups_in_one_graph_add_up_in_linear_time(kind, dtype):
 
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_many_lookups_give_the_dense_gradient_in_every_pass(create_graph):
-    weight, results = torch.randn(9, 2).double(), []
+    weight, results = torch.randn(9, 2, device=DEVICE).double(), []
     for family in nn, sgt:
         layer = family.Embedding.from_pretrained(weight.clone(), freeze=False, sparse=family is sgt)
         for _ in range(2):
@@ -141,15 +151,15 @@ def test_many_lookups_give_the_dense_gradient_in_every_pass(create_graph):
 
 
 def test_few_lookups_for_each_pass_need_no_collector():
-    layer = sgt.Embedding(9, 2, sparse=True)
+    layer = sgt.Embedding(9, 2, sparse=True, device=DEVICE)
     for _ in range(80):
         (out := layer(IDS)).sum().backward()
-    assert type(out.grad_fn) is type(sgt.Embedding(9, 2, sparse=True)(IDS).grad_fn)
+    assert type(out.grad_fn) is type(sgt.Embedding(9, 2, sparse=True, device=DEVICE)(IDS).grad_fn)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_accumulation_is_in_place_and_follows_changes_to_the_gradient(kind):
-    ours, stock = getattr(sgt, kind)(9, 2, sparse=True), getattr(nn, kind)(9, 2)
+    ours, stock = getattr(sgt, kind)(9, 2, sparse=True, device=DEVICE), getattr(nn, kind)(9, 2, device=DEVICE)
     changes = {5: lambda g: g.div_(2), 9: lambda g: g.zero_(), 14: lambda g: g.add_(g.clone())}
     for layer in ours, stock:
         calls = []
@@ -165,8 +175,9 @@ def test_accumulation_is_in_place_and_follows_changes_to_the_gradient(kind):
     assert ours.weight.grad._nnz() <= 3 * 9
 
 
+@pytest.mark.cpu_tensors
 def test_converted_rows_are_spared_by_later_gradients():
-    layer, kept = sgt.Embedding(9, 2, sparse=True), []
+    layer, kept = sgt.Embedding(9, 2, sparse=True, device=DEVICE), []
     for step in range(6):
         layer(IDS + step).sum().backward()
         kept.append(sgt.from_torch(layer.weight.grad))
@@ -186,6 +197,7 @@ def test_converted_rows_are_spared_by_later_gradients():
         ("EmbeddingBag", [[1], [0], [1]], TypeError),
     ],
 )
+@pytest.mark.cpu_tensors
 def test_bad_input_is_a_runtime_error_as_in_pytorch(kind, inputs, error):
     options = {"mode": "sum"} if kind == "EmbeddingBag" else {}
     for family in nn, sgt:

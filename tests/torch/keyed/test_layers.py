@@ -18,6 +18,8 @@ from torch.testing import assert_close
 import sparse_grad as sg
 import sparse_grad.torch as sgt
 
+pytestmark = pytest.mark.cpu_backend
+
 OPTIMIZERS = {
     "sgd": ("SGD", {}),
     "momentum": ("SGD", {"momentum": 0.9, "lazy": False}),

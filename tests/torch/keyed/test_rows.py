@@ -15,7 +15,10 @@ from torch.utils.checkpoint import checkpoint
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
 
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.cpu_backend,
+    pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::DeprecationWarning"),
+]
 
 
 def full_table(kind=sgt.optim.SGD, **options):

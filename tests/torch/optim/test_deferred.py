@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, tensor
 from tests.torch.twins import Factors, batch, build, train
 
 assert_near = partial(assert_close, rtol=1e-5, atol=1e-6)
@@ -56,6 +57,7 @@ def test_weights_and_state_are_the_dense_ones(name, options, layers):
 
 
 @needs_guards
+@pytest.mark.cpu_tensors
 def test_rows_wait_until_they_are_flushed():
     (model, optimizer), (expected, stock) = pair()
     weight = model.items.weight
@@ -112,10 +114,12 @@ def test_a_saved_state_resumes_densely_and_never_changes_the_option():
 def test_half_precision_is_rounded_less_often_than_by_a_sweep():
     tables = []
     for dtype in torch.bfloat16, torch.float32:
-        layer = sgt.Embedding.from_pretrained(torch.ones(9, 2, dtype=dtype), freeze=False, sparse=True)
+        layer = sgt.Embedding.from_pretrained(
+            torch.ones(9, 2, dtype=dtype, device=DEVICE), freeze=False, sparse=True
+        )
         optimizer = sgt.optim.AdamW(layer.parameters(), lr=0.01, weight_decay=0.1, deferred=True)
         for _ in range(100):
-            optimizer.zero_grad(), (layer(torch.tensor([0])) + layer(torch.tensor([1]))).sum().backward()
+            optimizer.zero_grad(), (layer(tensor([0])) + layer(tensor([1]))).sum().backward()
             optimizer.step()
         tables.append(layer.weight[2:].float())
     assert_close(*tables, rtol=0.005, atol=0)

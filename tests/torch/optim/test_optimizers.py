@@ -6,11 +6,12 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch import nn, tensor
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
+from tests.torch.devices import DEVICE, tensor
 
 CASES = [
     ("SGD", {}),
@@ -36,11 +37,13 @@ def parameters(dtype=torch.float64):
     """Two tables, then dense parameters of awkward layouts."""
     torch.manual_seed(0)
     values = [torch.randn(12, 3), torch.randn(12), torch.randn(4, 5).T, torch.randn(2, 3, 2), torch.randn(())]
-    return [nn.Parameter(value.to(dtype)) for value in values]
+    return [nn.Parameter(value.to(DEVICE, dtype)) for value in values]
 
 
 def sparse(rows, values, shape):
-    return torch.sparse_coo_tensor(torch.as_tensor(rows)[None], values, shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        torch.as_tensor(rows)[None], values, shape, device=DEVICE, check_invariants=False
+    )
 
 
 def run(optimizer, steps):
@@ -51,7 +54,7 @@ def run(optimizer, steps):
         for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
             count = 0 if step == 2 else 8
             shape = (count, *parameter.shape[1:]) if number < 2 else parameter.shape
-            gradient = (torch.randint(1, 9, shape) / 4 - 1.125).to(parameter.dtype)
+            gradient = (torch.randint(1, 9, shape) / 4 - 1.125).to(parameter)
             if number < 2:
                 gradient = sparse(torch.randint(10, (count,)), gradient, parameter.shape)
             if isinstance(optimizer, torch.optim.SparseAdam):
@@ -98,12 +101,15 @@ def test_weights_and_state_match_stock(name, options, dtype):
 @pytest.mark.parametrize("rows", [10, 10_000])
 @pytest.mark.parametrize("maximize", [False, True])
 def test_plain_sgd_on_small_and_large_gradients(rows, maximize):
-    ids, values = torch.randint(rows, (rows,)), torch.randn(rows, 4)
-    table, dense = nn.Parameter(torch.zeros(rows, 4)), nn.Parameter(torch.zeros(rows, 4))
+    ids, values = torch.randint(rows, (rows,), device=DEVICE), torch.randn(rows, 4, device=DEVICE)
+    table, dense = (
+        nn.Parameter(torch.zeros(rows, 4, device=DEVICE)),
+        nn.Parameter(torch.zeros(rows, 4, device=DEVICE)),
+    )
     table.grad, dense.grad = sparse(ids, values, table.shape), values
     sgt.optim.SGD([table, dense], lr=0.5, maximize=maximize).step()
     change = values * (0.5 if maximize else -0.5)
-    assert_close((table, dense), (torch.zeros(rows, 4).index_add(0, ids, change), change))
+    assert_close((table, dense), (torch.zeros(rows, 4, device=DEVICE).index_add(0, ids, change), change))
 
 
 @pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[4], CASES[6]], ids=str)
@@ -111,7 +117,7 @@ def test_complex_parameters(name, options):
     results = []
     for family in sgt.optim, torch.optim:
         torch.manual_seed(0)
-        parameter = nn.Parameter(torch.randn(3, 2, dtype=torch.complex128))
+        parameter = nn.Parameter(torch.randn(3, 2, dtype=torch.complex128, device=DEVICE))
         optimizer = getattr(family, name)([parameter], lr=0.1, **options)
         for _ in range(3):
             parameter.grad = torch.randn_like(parameter)
@@ -154,7 +160,7 @@ def test_half_tables_keep_float32_state(name, options, dtype):
 
 
 def test_sparse_momentum_of_stock_sgd_is_loaded_and_lazy_is_kept():
-    table = nn.Parameter(torch.zeros(3, 1))
+    table = nn.Parameter(torch.zeros(3, 1, device=DEVICE))
     table.grad = sparse([1], torch.ones(1, 1), table.shape)
     stock = torch.optim.SGD([table], lr=1, momentum=0.5)
     stock.step()
@@ -223,7 +229,7 @@ def test_groups_taken_from_a_stock_optimizer_train_as_it_does(name):
 def test_row_wise_adagrad_follows_its_formula():
     optimizer = sgt.optim.RowWiseAdagrad(parameters(), lr=0.1, eps=0.01, initial_accumulator_value=0.2)
     expected = [weight.clone() for weight in weights(optimizer)]
-    sums = [torch.full(weight.shape[:1], 0.2, dtype=torch.float64) for weight in expected]
+    sums = [torch.full(weight.shape[:1], 0.2, dtype=torch.float64, device=DEVICE) for weight in expected]
     for step in range(4):
         run(optimizer, [step])
         for parameter, weight, total in zip(optimizer.param_groups[0]["params"], expected, sums, strict=True):
@@ -255,8 +261,8 @@ def test_gradients_of_single_elements(name):
 def test_groups_schedulers_closures_hooks_and_zero_grad(name, set_to_none):
     def train(family, sparse):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Embedding(9, 3, sparse=sparse), nn.Linear(3, 1))
-        optimizer = getattr(family, name)(model[0].parameters(), lr=tensor(0.1))
+        model = nn.Sequential(nn.Embedding(9, 3, sparse=sparse), nn.Linear(3, 1)).to(DEVICE)
+        optimizer = getattr(family, name)(model[0].parameters(), lr=torch.tensor(0.1))
         optimizer.add_param_group({"params": model[1].parameters(), "weight_decay": 0.3, "lr": 0.1})
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.02], total_steps=10)
         events = []
@@ -265,7 +271,7 @@ def test_groups_schedulers_closures_hooks_and_zero_grad(name, set_to_none):
 
         def closure():
             optimizer.zero_grad(set_to_none)
-            loss = model(torch.randint(9, (4,))).square().sum()
+            loss = model(torch.randint(9, (4,)).to(DEVICE)).square().sum()
             loss.backward()
             return loss
 
@@ -326,6 +332,7 @@ def test_autograd_notices_an_update(name, dtype):
 
 @each_optimizer
 @pytest.mark.parametrize("row", [12, -1])
+@pytest.mark.cpu_tensors
 def test_a_step_that_raises_changes_nothing(name, row):
     first, second, *_ = parameters()
     optimizer = getattr(sgt.optim, name)([("first", first), ("second", second)])
@@ -344,6 +351,7 @@ def test_parameters_that_never_get_a_gradient_may_have_any_dtype(name):
     assert (table < parameters()[0]).all()
 
 
+@pytest.mark.cpu_tensors
 def test_state_survives_a_move_to_shared_memory():
     ours, stock = pair("Adagrad", {})
     for optimizer in ours, stock:

@@ -9,6 +9,8 @@ import torch
 import sparse_grad.torch as sgt
 from tests.interrupts import before_and_after, outcomes
 
+pytestmark = pytest.mark.cpu_backend
+
 
 def with_gradients():
     table, bias = torch.nn.Parameter(torch.ones(4, 2)), torch.nn.Parameter(torch.ones(3))

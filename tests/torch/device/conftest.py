@@ -1,0 +1,1 @@
+from tests.torch.accelerate.conftest import small_tables_count  # noqa: F401
