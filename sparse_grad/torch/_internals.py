@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
+from torch.multiprocessing.reductions import shared_cache
 
 from rowtensor.lowlevel import uninterrupted
 
@@ -54,6 +55,10 @@ def is_capturing() -> bool:
     """Whether TorchScript, `make_fx` or `torch.export` is recording operators."""
     is_proxied = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     return is_proxied or is_tracing() or torch.compiler.is_exporting()
+
+
+def is_capturing_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_in_backward() -> bool:
@@ -119,8 +124,8 @@ is_in_func_transform: Callable[[], bool] = getattr(
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or a trace needs to see PyTorch's own operators."""
-    return is_in_func_transform() or is_tracing()
+    """Whether `torch.func`, a trace or a CUDA graph needs to see PyTorch's own operators."""
+    return is_in_func_transform() or is_tracing() or is_capturing_cuda_graph()
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -135,6 +140,17 @@ def run_last(node: Any) -> None:
     """Have autograd put off a node while others are ready. It normally starts with the newest."""
     if hasattr(node, "_set_sequence_nr"):
         node._set_sequence_nr(0)
+
+
+def allow_foreach(kind: type[T]) -> type[T]:
+    """Otherwise one such gradient has PyTorch clip all of a model's with a launch for each."""
+    getattr(import_module("torch.utils._foreach_utils"), "_foreach_supported_types", []).append(kind)
+    return kind
+
+
+def is_sent_between_processes(storage: torch.UntypedStorage) -> bool:
+    """Whether `torch.multiprocessing` has sent or received it."""
+    return any(known.cdata == storage._cdata for known in [*shared_cache.values()])
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

@@ -193,10 +193,10 @@ def _needs_nothing(group: Group) -> bool:
 
 
 def _is_crowded(table: Tensor, gradient: Tensor) -> bool:
-    """Whether a dense step would be quicker for so many ids. For bags, it costs much for each too."""
-    if (rows := listed_rows(gradient)) is None or rows.sources is not None:
+    """Whether a dense step would be quicker for so many ids."""
+    if (rows := listed_rows(gradient)) is None:
         return False
-    return table.numel() < backends[table.device].least_size(table.device, len(rows.indices))
+    return table.numel() < backends[table.device].least_size(table.device, rows)
 
 
 def _sharing_memory(optimizer: Optimizer) -> set[int]:

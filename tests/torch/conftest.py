@@ -23,7 +23,7 @@ def device(request, monkeypatch):
     """A device, on which the back end under test takes tables of any size."""
     device, backend = import_module("tests.torch.devices").DEVICE, import_module(request.param)
     monkeypatch.setitem(import_module("sparse_grad.torch._backend").backends, device, backend)
-    monkeypatch.setattr(backend, "least_size", lambda device, lookups=0: 0)
+    monkeypatch.setattr(backend, "least_size", lambda device, gradient=None: 0)
     return device
 
 

@@ -1,15 +1,14 @@
 """What the table engine asks of a device. Everything that crosses this seam is a tensor, or a handle.
 
-A back end is a module in this folder that is named after a type of device, and has the functions of
-`Backend`. Those that do work take a list, so that one launch can serve many tables.
+A back end is a module with the names of `Backend`. Its functions that do work take a list, so that one launch
+can serve many tables.
 `tests/torch/backend` holds each back end to PyTorch's results.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
-from pkgutil import iter_modules
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -34,12 +33,20 @@ class Rows:
     sources: Tensor | None = None  # int64; without them, entry i has row i of `values`
     weights: Tensor | None = None  # float64; without them, all are 1
     is_summed: bool = False  # the indices increase, and there are no sources or weights
+    # In place of that, where counting the distinct rows would wait for a device: the sums may be followed by
+    # *spares*, which are zeros for the first row.
+    has_spares: bool = False
     unchecked: str | None = None  # for indices that came from a user: what an IndexError is to call them
     buffers: Any = None  # of a running sum, which has space for more entries after these
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.length, *self.values.shape[1:])
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether each row's sum is in one entry."""
+        return self.is_summed or self.has_spares
 
 
 class Store(Protocol):
@@ -55,7 +62,7 @@ class Lookup(NamedTuple):
 
     weight: Tensor
     store: Store | None  # if there is one, rows are read from it, and `weight` gives only the shape
-    ids: Tensor  # int32 or int64, of any shape; one that is out of range is an IndexError
+    ids: Tensor  # int32 or int64, of any shape; one out of range is an IndexError, or asserts on a GPU
     padding_idx: int | None = None
     by_frequency: bool = False  # a row's gradient is divided by the number of its ids
     wraps: bool = False  # negative ids count from the end
@@ -78,7 +85,10 @@ class Pullback(Protocol):
     """The way back from a lookup or from bags. It has its own copy of the ids, and keeps no table."""
 
     def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:
-        """Rows that share no memory with `dout`. If a dtype is given, they are summed and have it."""
+        """Rows that share no memory with `dout`.
+
+        If a dtype is given, they have it and no sources or weights. Sums come before any rounding to it.
+        """
 
 
 class LookupPullback(Pullback, Protocol):
@@ -118,8 +128,11 @@ class Update:
 
 
 class Backend(Protocol):
-    def least_size(self, device: torch.device, lookups: int = 0) -> int:
-        """How many numbers a table needs to gain on a fused dense step, if a step looks up that many ids."""
+    #: Whether the host only queues the work, so that reading a value makes it wait. It then gets no `Record`.
+    runs_ahead: bool
+
+    def least_size(self, device: torch.device, gradient: Rows | None = None) -> int:
+        """How many numbers a table needs to gain on a fused dense step, with gradients like this one."""
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a table or its state."""
@@ -143,24 +156,49 @@ class Backend(Protocol):
         """The same for bags. Half precision is summed in float32."""
 
     def sum_duplicates(self, gradients: Sequence[Rows], summed_as: Sequence[torch.dtype]) -> list[Rows]:
-        """Sum each in float32 at least, and round it once. Summed Rows need no copy."""
+        """Merged Rows: each is summed in float32 at least, and rounded once."""
 
     def prepare_updates(self, updates: Sequence[Update]) -> Callable[[], None]:
         """Check and allocate, and return a function that applies all the updates and can't fail."""
 
     def catch_up(self, stores: Sequence[Store], rows: Sequence[Tensor | None]) -> None:
-        """Write the steps that are owed: for each store, to these distinct rows in range, or to all."""
+        """Write the steps that are owed: for each store, to all rows or to these, which may repeat."""
+
+
+def is_triton_forced() -> bool:
+    """Whether Triton gets tables of any size: those on a GPU or, under its interpreter, the CPU's."""
+    if (choice := os.environ.get("ROWTENSOR_TORCH_BACKEND", "")) not in ("", "triton"):
+        raise ValueError(f"ROWTENSOR_TORCH_BACKEND must be 'triton' or unset, got {choice!r}")
+    return choice == "triton"
 
 
 class _Backends(dict[torch.device, Any]):
-    """Imports a back end when the first tensor on its device appears. None is for a device without one."""
+    """Imports a back end when the first table on its device appears. None is for a device without one."""
+
+    def __init__(self) -> None:
+        self._failures: dict[torch.device, str] = {}
 
     def __missing__(self, device: torch.device) -> Any:
-        name = f"{__name__}.{device.type}"
-        return self.setdefault(device, import_module(name) if find_spec(name) else None)
+        backend = None
+        if device.type == "cpu":
+            is_interpreted = is_triton_forced() and os.environ.get("TRITON_INTERPRET") == "1"
+            backend = import_module(".triton" if is_interpreted else ".cpu", __name__)
+        elif device.type == "cuda":
+            is_triton_forced()
+            try:
+                (triton := import_module(".triton", __name__)).check_device(device)
+                backend = triton
+            except Exception as error:  # whatever keeps Triton from running, as a missing C compiler does
+                self._failures[device] = f"Triton can't run: {error}"
+        return self.setdefault(device, backend)
+
+    def lack(self, device: torch.device) -> str:
+        """Say why a device has none."""
+        cause = self._failures.get(device, "sparse_grad.torch has no kernels")
+        return f"on device '{device}', where {cause}"
 
 
-backends: dict[torch.device, Any] = _Backends()
+backends = _Backends()
 
 
 def backend_for(tensor: Tensor, name: str = "the tensor") -> Backend:
@@ -168,8 +206,10 @@ def backend_for(tensor: Tensor, name: str = "the tensor") -> Backend:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
     if (backend := backends[tensor.device]) is None:
-        known = " and ".join(module.name.upper() for module in iter_modules(__path__))
-        raise ValueError(
-            f"{name} is on device '{tensor.device}', but sparse_grad.torch runs on the {known} only"
-        )
+        raise ValueError(f"{name} is {backends.lack(tensor.device)}")
     return backend
+
+
+def runs_ahead(device: torch.device) -> bool:
+    """Whether a step must do without reading values there."""
+    return (backend := backends[device]) is not None and backend.runs_ahead

@@ -25,6 +25,7 @@ from rowtensor.lowlevel import (
 
 from . import FULL_DTYPES, Bags, BagsPullback, Lookup, LookupPullback, Rows, Update
 
+runs_ahead = False
 ARRAY_DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
@@ -49,7 +50,7 @@ def check_tensor(tensor: Tensor, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
     if not tensor.is_cpu:
-        raise ValueError(f"{name} is on device '{tensor.device}', but sparse_grad.torch runs on the CPU only")
+        raise ValueError(f"{name} is on device '{tensor.device}', but must be on the CPU")
 
 
 def numpy_view(tensor: Tensor) -> np.ndarray:
@@ -79,7 +80,8 @@ class EntryRows(Rows):
 
     def __init__(self, entries: Entries) -> None:
         self.entries, self.length = entries, entries.n_rows
-        self.is_summed, self.unchecked, self.buffers = entries.is_coalesced and entries.is_plain, None, None
+        self.is_summed, self.has_spares = entries.is_coalesced and entries.is_plain, False
+        self.unchecked = self.buffers = None
 
     def __getattr__(self, name: str) -> Tensor | None:
         """Python comes here for a slot that is still empty."""
@@ -114,7 +116,9 @@ def copy_of_row_tensor(value: RowTensor) -> Rows:
     return Rows(value.shape[0], torch.from_numpy(value.indices.copy()), values, is_summed=value.is_coalesced)
 
 
-def least_size(device: torch.device, lookups: int = 0) -> int:
+def least_size(device: torch.device, gradient: Rows | None = None) -> int:
+    # For bags, a dense step costs much for each id too.
+    lookups = 0 if gradient is None or gradient.sources is not None else len(gradient.indices)
     return int(_LEAST_SIZE * min(1 + lookups / _IDS_LIKE_OUR_CALLS, _MOST_FACTOR))
 
 
@@ -164,7 +168,7 @@ def open_store(weight: Tensor, state: dict[str, Tensor], is_borrowed: bool) -> S
 
 def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
     for store, listed in zip(stores, rows, strict=True):
-        store.table.settle(None if listed is None else np.ascontiguousarray(listed.numpy(), np.int64))
+        store.table.settle(None if listed is None else np.unique(listed.numpy()))
 
 
 def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, LookupPullback]]:

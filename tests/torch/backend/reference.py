@@ -8,8 +8,10 @@ from torch.nn import functional as F
 
 from sparse_grad.torch._backend import Rows
 
+runs_ahead = False
 
-def least_size(device, lookups=0):
+
+def least_size(device, gradient=None):
     return 0
 
 

@@ -52,12 +52,11 @@ def to_dense(rows):
     return values.new_zeros(rows.shape).index_add_(0, rows.indices, values)
 
 
-def assert_summed(rows, dtype):
-    assert (rows.is_summed, rows.sources, rows.weights, rows.values.dtype) == (True, None, None, dtype)
-    assert rows.indices.diff().gt(0).all()
+def assert_plain(rows, dtype):
+    assert (rows.sources, rows.weights, rows.values.dtype) == (None, None, dtype)
 
 
-def assert_like_stock(result, weight, stock, inputs):
+def assert_like_stock(result, weight, stock, inputs, padding=None):
     """Check the output, and the gradient in both forms, though the caller refills all that it passed."""
     (out, pullback), exact = result, weight.double().detach().requires_grad_()
     expected = stock(exact)
@@ -69,7 +68,9 @@ def assert_like_stock(result, weight, stock, inputs):
         tensor.zero_()
     rows, summed = (pullback.table_gradient(dout, dtype) for dtype in (None, weight.dtype))
     dout.zero_()
-    assert_summed(summed, weight.dtype)
+    assert_plain(summed, weight.dtype)
+    assert summed.is_merged or weight.dtype in DTYPES[:2]
+    assert padding not in summed.indices.tolist() or not gradient.any()
     for found in rows, summed:
         assert_near(to_dense(found).to(weight.dtype), gradient)
 
@@ -87,7 +88,7 @@ def test_look_up(backend, device, dtype, ids_shape, padding, by_frequency):
     for lookup, result in zip(lookups, backend.look_up(lookups), strict=True):
         ids = lookup.ids.long().clone()
         stock = partial(F.embedding, ids, padding_idx=padding, scale_grad_by_freq=by_frequency)
-        assert_like_stock(result, lookup.weight, stock, [lookup.ids])
+        assert_like_stock(result, lookup.weight, stock, [lookup.ids], padding)
         assert_close(result[1].ids(), ids.flatten())
 
 
@@ -126,9 +127,10 @@ def test_pool(backend, device, dtype, mode, offsets, padding):
             (expected,) = torch.autograd.grad(stock(bag.weight.double()), factors, dout.double())
             assert_near(result[1].sample_weights_gradient(bag.weight, dout).to(dtype), expected)
         inputs = [x for x in (bag.ids, bag.offsets, bag.sample_weights) if x is not None]
-        assert_like_stock(result, bag.weight, stock, inputs)
+        assert_like_stock(result, bag.weight, stock, inputs, padding)
 
 
+@pytest.mark.cpu_tensors
 @pytest.mark.parametrize("bad", [-1, 40, 2**40])
 def test_an_id_out_of_range_is_refused(backend, device, bad):
     weight, ids = torch.ones(40, 2, device=device), torch.tensor([[3, bad]], device=device)
@@ -159,8 +161,13 @@ def test_sum_duplicates(backend, device, dtype, form, count):
     for rows, summed, wanted in zip(
         gradients, backend.sum_duplicates(gradients, dtypes), dtypes, strict=True
     ):
-        assert_summed(summed, wanted)
-        assert_close(summed.indices, rows.indices.unique())
+        assert_plain(summed, wanted)
+        distinct = rows.indices.unique()
+        assert_close(summed.indices[: len(distinct)], distinct)
+        assert summed.has_spares or (summed.is_summed and len(summed.indices) == len(distinct))
+        assert len(summed.indices) <= rows.length
+        assert summed.indices[len(distinct) :].eq(distinct[:1]).all()
+        assert not summed.values[len(distinct) :].any()
         assert_near(to_dense(summed).to(wanted), to_dense(rows))
 
 
@@ -252,6 +259,7 @@ def test_rows_that_stay_do_not_move_and_the_others_take_the_dense_step(backend, 
         assert_close(weight, expected, rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.cpu_backend
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)], ids=str)
 def test_a_sweep_records_the_old_weights_and_the_new_norm(backend, device, dtype, tolerance):
     training = Training(backend, device, "Adam", {"weight_decay": 0.1}, dtype)
@@ -299,7 +307,7 @@ def test_deferred_rows_are_read_and_caught_up_as_dense_ones(backend, device, nam
         for (rows, _), (bags, _), twin in zip(found, pooled, training.twins, strict=True):
             assert_close((rows.double(), bags.double()), (twin[ids], twin[8 - ids].sum(1)), **near)
 
-    some = torch.tensor([3, 8], device=device)
+    some = torch.tensor([8, 3, 8], device=device)
     backend.catch_up(training.stores, [some] * 3)
     assert_close(
         [w[some].double() for w in training.weights], [twin[some] for twin in training.twins], **near
@@ -327,7 +335,10 @@ def test_nothing_is_written_until_all_updates_are_checked_and_applied(backend, d
     last = good[-1]
     outside = Rows(last.length, last.indices + last.length, last.values, unchecked="the last gradient")
     too_long = Rows(last.length + 1, last.indices, last.values)
-    for bad, error, message in (outside, IndexError, "the last gradient"), (too_long, ValueError, "table 2"):
+    refusals = [(too_long, ValueError, "table 2")]
+    if device.type == "cpu":  # Elsewhere it is an assertion on the device.
+        refusals.append((outside, IndexError, "the last gradient"))
+    for bad, error, message in refusals:
         with pytest.raises(error, match=message):
             backend.prepare_updates(training.updates([*good[:-1], bad], unlisted))
     backend.prepare_updates(training.updates(good, unlisted))

@@ -1,0 +1,60 @@
+"""The back end for NVIDIA's GPUs. It only queues work: no call reads a value on the device."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.testing import get_dram_gbps
+
+from ..._internals import is_sent_between_processes
+from .. import Rows, is_triton_forced
+from .bags import pool
+from .lookups import look_up
+from .store import catch_up, open_store
+from .sums import sum_duplicates
+from .updates import prepare_updates
+
+__all__ = ["catch_up", "look_up", "open_store", "pool", "prepare_updates", "sum_duplicates"]
+
+runs_ahead = True
+# A fused dense step moves about 50 bytes for each number, and our calls from Python take about 0.9 ms.
+_LEAST_SIZE_PER_GB_PER_SECOND = 18_000
+
+
+def check_device(device: torch.device) -> None:
+    """Raise if the kernels can't run there. The first question to Triton also tries its C compiler."""
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        raise RuntimeError(f"the kernels need an NVIDIA card of compute capability 8.0 or more, got {name}")
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        raise RuntimeError("its interpreter, which TRITON_INTERPRET asks for, can't reach a GPU's memory")
+    _least_size(device)
+
+
+def least_size(device: torch.device, gradient: Rows | None = None) -> int:
+    if is_triton_forced():
+        return 0
+    # Reading, copying and updating a listed row costs about what two rows cost in a dense step.
+    listed = 0 if gradient is None else len(gradient.indices) * gradient.values.shape[1:].numel()
+    return max(_least_size(device), 2 * listed)
+
+
+@functools.cache
+def _least_size(device: torch.device) -> int:
+    with torch.cuda.device(device):
+        return int(_LEAST_SIZE_PER_GB_PER_SECOND * get_dram_gbps())
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def is_shared(storage: torch.UntypedStorage) -> bool:
+    # PyTorch calls all of a GPU's memory shared, since any of it can be sent.
+    return storage.is_shared() if storage.device.type == "cpu" else is_sent_between_processes(storage)

@@ -1,0 +1,82 @@
+"""How kernels are declared and launched, the tile that a program works on, and the types of its numbers."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+_NUMBERS_PER_WARP, _USUAL_WARPS, _MOST_WARPS = 128, 4, 16
+_compiled: set[tuple[Any, ...]] = set()
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, with assertions on, and compiled once for all values of its integers."""
+    parameters = inspect.signature(function).parameters
+    integers = [name for name in parameters if str(parameters[name].annotation) in ("int32", "int64")]
+    return triton.jit(function, do_not_specialize=integers, debug=True)
+
+
+@functools.cache
+def tile(width: int, is_pass: bool = False, has_whole_rows: bool = False) -> Mapping[str, int]:
+    """A program takes `ROWS` rows, `COLUMNS` at a time. Only a pass over a table has enough for several."""
+    columns = triton.next_power_of_2(max(width, 1))
+    if not has_whole_rows:
+        columns = min(columns, _USUAL_WARPS * _NUMBERS_PER_WARP)
+    numbers = max(columns, (_USUAL_WARPS if is_pass else 1) * _NUMBERS_PER_WARP)
+    warps = min(numbers // _NUMBERS_PER_WARP, _MOST_WARPS)
+    return {"WIDTH": width, "ROWS": numbers // columns, "COLUMNS": columns, "num_warps": warps}
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def launch(function: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
+    """Queue a kernel on the device of its `first` argument."""
+    with torch.cuda.device_of(first):
+        # With assertions on, Triton would also check every sum of integers.
+        function[grid](first, *arguments, **constants, sanitize_overflow=False)
+
+
+def prepared(
+    function: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any
+) -> Callable[[], None]:
+    """`launch` for later. The kernel is compiled now, since that takes seconds and may fail."""
+    dtypes = [argument.dtype for argument in arguments if isinstance(argument, Tensor)]
+    if (key := (function.__name__, first.device, *dtypes, *constants.values())) not in _compiled:
+        launch(function, (0,), first, *arguments, **constants)
+        _compiled.add(key)
+    return functools.partial(launch, function, grid, first, *arguments, **constants)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which it is summed and updated."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+@triton.jit
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    values = tl.load(pointers, mask, 0)
+    if pointers.dtype.element_ty != tl.float64:
+        values = values.to(tl.float32)
+    return values
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.bfloat16:  # The interpreter's own cast truncates.
+        bits = values.to(tl.float32).to(tl.int32, bitcast=True)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        values = tl.where(values == values, nearest_even, 0x7FC0).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values, mask)

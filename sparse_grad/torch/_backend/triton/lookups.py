@@ -1,0 +1,114 @@
+"""Reading rows as if they had taken every step. The table is only read, so repeated ids can't race."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .. import HALF_DTYPES, Lookup, LookupPullback, Rows
+from .formulas import LAGS, ROW_WISE
+from .history import replayed
+from .ids import check_on_host, checked
+from .launching import blocks, kernel, launch, store_rounded, tile
+from .store import Store, load_rows
+from .sums import sum_duplicates
+
+
+def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, LookupPullback]]:
+    results: list[Any] = []
+    for weight, given_store, ids, padding_idx, by_frequency, wraps in lookups:
+        store = store_to_read(weight, given_store)
+        out, rows = read(store, ids, store.weight.dtype, wraps)
+        results.append((out, _Pullback(rows, store.shape, padding_idx, by_frequency)))
+    return results
+
+
+def store_to_read(weight: Tensor, store: Any) -> Store:
+    if store is None:
+        return Store(weight.detach().resolve_neg().contiguous(), {})
+    store.note_stream()
+    return store
+
+
+def read(store: Store, ids: Tensor, dtype: torch.dtype, wraps: bool = False) -> tuple[Tensor, Tensor]:
+    """The values for the ids, and a flat list of their rows."""
+    check_on_host(ids, -store.length if wraps else 0, store.length, "ids")
+    count, history = ids.numel(), store.history
+    out = ids.new_empty(ids.shape + store.shape[1:], dtype=dtype)
+    rows = ids.new_empty(count, dtype=torch.int64)
+    owed: tuple[Any, ...] = (None,) * 6 + (0, 0)
+    traits = 0
+    if history is not None and history.now:
+        owed = *store.state, history.stamps, history.settings, history.logs, history.now, history.horizon
+        traits = history.traits
+    shape = tile(store.width, False, bool(traits & ROW_WISE.value))
+    arguments = ids.contiguous(), count, out, rows, store.length, store.weight, *owed
+    launch(_read, (blocks(count, shape["ROWS"]),), *arguments, WRAPS=wraps, TRAITS=traits, **shape)
+    return out, rows
+
+
+class _Pullback(NamedTuple):
+    rows: Tensor
+    table_shape: torch.Size
+    padding_idx: int | None
+    by_frequency: bool
+
+    def ids(self) -> Tensor:
+        return self.rows.clone()
+
+    def table_gradient(self, dout: Tensor, summed_as: torch.dtype | None) -> Rows:
+        rows, (length, *row_shape), padding = self.rows, self.table_shape, self.padding_idx
+        values = dout.detach().reshape(len(rows), *row_shape)
+        weights = _shares(rows) if self.by_frequency else None
+        if summed_as is not None and (padding is not None or weights is not None or summed_as in HALF_DTYPES):
+            return sum_duplicates([Rows(length, rows, values, None, weights)], [summed_as], padding)[0]
+        values = values.to(summed_as or values.dtype, memory_format=torch.contiguous_format, copy=True)
+        if padding is not None:
+            values.masked_fill_((rows == padding).view(-1, *[1] * len(row_shape)), 0)
+        return Rows(length, rows if summed_as is None else rows.clone(), values, None, weights)
+
+
+def _shares(rows: Tensor) -> Tensor:
+    """One over the number of times that each is listed."""
+    ordered = rows.sort().values
+    return 1 / (torch.searchsorted(ordered, rows, right=True) - torch.searchsorted(ordered, rows)).double()
+
+
+@kernel
+def _read(
+    ids: tl.tensor,
+    n_ids: tl.int64,
+    out: tl.tensor,
+    out_rows: tl.tensor,
+    length: tl.int64,
+    weights: tl.tensor,
+    ms: tl.tensor,
+    vs: tl.tensor,
+    xs: tl.tensor,
+    stamps: tl.tensor,
+    settings: tl.tensor,
+    logs: tl.tensor,
+    now: tl.int32,
+    horizon: tl.int32,
+    WRAPS: tl.constexpr,
+    TRAITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    is_id = place < n_ids
+    given = tl.load(ids + place, is_id, 0).to(tl.int64)
+    if WRAPS:
+        given = tl.where(given < 0, given + length, given)
+    row, is_row = checked(given, is_id, length)
+    tl.store(out_rows + place, row, is_id)
+    for first_column in range(0, WIDTH, COLUMNS):
+        column = first_column + tl.arange(0, COLUMNS)[None, :]
+        w, m, v, x = load_rows(weights, ms, vs, xs, row, is_row, column, WIDTH, TRAITS)
+        if LAGS & TRAITS:
+            stamp = tl.where(is_row, tl.load(stamps + row, is_row, 0).to(tl.int32), now)
+            w, m, v, x = replayed(w, m, v, x, stamp, settings, logs, now, horizon, WIDTH, TRAITS)
+        store_rounded(out + place * WIDTH + column, w, is_id & (column < WIDTH))
