@@ -1,4 +1,4 @@
-"""Drop-in embedding layers, optimizers and clipping for PyTorch on the CPU."""
+"""Drop-in embedding layers, optimizers and clipping for PyTorch."""
 
 from rowtensor.lowlevel import join_openmp_team as _join_openmp_team
 from rowtensor.lowlevel import publish as _publish

@@ -6,20 +6,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _ddp, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
-from ._backend import FULL_DTYPES, backends
+from ._backend import FULL_DTYPES
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
 from ._namesakes import namesake_of
 from ._places import Place
-from ._report import TOO_SMALL
-from ._table.owner import MANY_ROWS, guard_table, table_of
+from ._table.owner import MANY_ROWS, guard_table, misfit, table_of
 from ._table.parameter import GuardedParameter
 from ._table.scripting import settle_when_scripted
+from ._update import Group
 
 
 def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, veto: str | None = None) -> None:
     """Guard those that may gain, and log why the other embeddings stay dense. A `veto` is such a reason."""
-    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    trained = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     sparse = {place.parameter for place in places if place.is_embedding and place.module.sparse}  # type: ignore[union-attr]
     if namesake_of(optimizer) is None:
         veto = unknown_step(optimizer)
@@ -32,8 +32,8 @@ def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, vet
         if parameter in sparse:
             log.note_sparse_layer()
             continue
-        if obstacle := veto or _obstacle(parameter) or _adopt(place):
-            could_gain = parameter.requires_grad and backends[parameter.device] is not None
+        if obstacle := veto or _obstacle(parameter, trained[parameter]) or _adopt(place):
+            could_gain = parameter.requires_grad and is_large(parameter)
             log.note_refusal(parameter, obstacle, could_gain)
 
 
@@ -43,32 +43,29 @@ def unknown_step(optimizer: Optimizer) -> str:
 
 def is_large(parameter: Tensor) -> bool:
     """Whether it has a back end, and enough numbers to gain there."""
-    if nn.parameter.is_lazy(parameter) or (backend := backends[parameter.device]) is None:
-        return False
-    return parameter.numel() >= backend.least_size(parameter.device)
+    return not nn.parameter.is_lazy(parameter) and misfit(parameter) is None
 
 
 def _may_be_table(place: Place) -> bool:
     parameter, kind = place.parameter, type(place.module)
-    if not is_large(parameter):
-        return False
     is_container = kind in (nn.Module, nn.ParameterList, nn.ParameterDict)
     is_stock_layer = kind.__module__.startswith("torch.nn.") and not is_container
-    return not is_stock_layer or len(parameter) >= MANY_ROWS  # as the output layer of a sampled softmax has
+    if nn.parameter.is_lazy(parameter) or not parameter.dim():
+        return False
+    # The output layer of a sampled softmax has many rows.
+    return (not is_stock_layer or len(parameter) >= MANY_ROWS) and is_large(parameter)
 
 
-def _obstacle(parameter: Tensor) -> str | None:
+def _obstacle(parameter: Tensor, group: Group) -> str | None:
+    if group.get("capturable"):
+        return "its optimizer has capturable=True"
     if not can_guard:
         return "this release of PyTorch lacks what accelerate needs"
     if type(parameter) not in (nn.Parameter, GuardedParameter):
         return f"it is a {type(parameter).__name__}"
-    if backends[parameter.device] is None:
-        return f"it is on device '{parameter.device}'"
     if parameter.dtype not in FULL_DTYPES:
         return f"it is of dtype {parameter.dtype}, which the optimizer rounds at every step"
-    if not is_large(parameter):
-        return TOO_SMALL
-    return None
+    return misfit(parameter)
 
 
 def _adopt(place: Place) -> str | None:

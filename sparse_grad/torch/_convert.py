@@ -114,7 +114,7 @@ def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
     if has_gradient_hooks(layer.weight) and not layer.sparse:
         return "its weight has a hook, which may need a dense gradient"
     if backends[layer.weight.device] is None:
-        return f"its weight is on device '{layer.weight.device}'"
+        return f"its weight is {backends.lack(layer.weight.device)}"
     if layer.weight.dtype not in TABLE_DTYPES:
         return f"its weight is of dtype {layer.weight.dtype}"
     if isinstance(layer, nn.EmbeddingBag) and layer.scale_grad_by_freq:

@@ -76,10 +76,10 @@ class _Watcher:
 
     def _is_worth_a_search(self, parameters: Collection[Tensor]) -> bool:
         """A program may build an optimizer for every example, so after a few it takes a likely table."""
-        large = [parameter for parameter in parameters if is_large(parameter)]
-        if any(parameter.dim() == 2 and len(parameter) > _TALL * parameter.shape[1] for parameter in large):
+        matrices = [parameter for parameter in parameters if parameter.dim() == 2]
+        if any(len(matrix) > _TALL * matrix.shape[1] and is_large(matrix) for matrix in matrices):
             return True
-        if not (large or any(parameter.dim() == 2 for parameter in parameters)):
+        if not (matrices or any(map(is_large, parameters))):
             return False
         self._doubtful_searches += 1
         return self._doubtful_searches <= _MOST_DOUBTFUL_SEARCHES

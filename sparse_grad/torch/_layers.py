@@ -8,7 +8,13 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from ._backend import HALF_DTYPES, TABLE_DTYPES, backend_for, backends
-from ._internals import is_in_func_transform, is_tracing, uncompiled, without_torch_function
+from ._internals import (
+    is_capturing_cuda_graph,
+    is_in_func_transform,
+    is_tracing,
+    uncompiled,
+    without_torch_function,
+)
 from ._lookup.arguments import Options, bag, check_device, lookup
 from ._table.owner import table_of
 from ._table.parameter import GuardedParameter
@@ -21,7 +27,7 @@ _SMALL_OUTPUT = 2**15
 
 
 class Embedding(nn.Embedding):
-    """`torch.nn.Embedding` for the CPU, with the same arguments, initial values and `state_dict`.
+    """`torch.nn.Embedding` with the same arguments, initial values and `state_dict`.
 
     With `sparse=True` it runs on rowtensor's kernels, `weight.grad` is an ordinary sparse tensor, and
     `scale_grad_by_freq` works too. With `sparse=False` it computes as the stock layer does.
@@ -81,7 +87,7 @@ class Embedding(nn.Embedding):
 
 
 class EmbeddingBag(nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag` for the CPU, with the same arguments, initial values and `state_dict`.
+    """`torch.nn.EmbeddingBag` with the same arguments, initial values and `state_dict`.
 
     With `sparse=True` it runs on rowtensor's kernels, `weight.grad` is an ordinary sparse tensor with one
     entry for each distinct id, and `mode="max"` works too. With `sparse=False` it computes as the stock layer
@@ -167,7 +173,7 @@ def _suits_kernels(weight: Tensor, input: Tensor) -> bool:
         weight.dtype in TABLE_DTYPES
         and weight.dim() == 2
         and not (input.is_nested or torch.jit.is_tracing() or torch.compiler.is_exporting())
-        and not is_in_func_transform()
+        and not (is_in_func_transform() or is_capturing_cuda_graph())
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rowtensor.lowlevel import rules
 
@@ -14,6 +15,8 @@ from ._backend import TABLE_DTYPES, backend_for
 
 State = dict[str, Any]
 _COMPLEX_DTYPES = (torch.complex64, torch.complex128)
+# A fused optimizer keeps its counts on the device. These are the version and the value that we gave each.
+_written_counts = WeakIdKeyDictionary()
 
 
 class Namesake(NamedTuple):
@@ -38,16 +41,25 @@ class Namesake(NamedTuple):
     def steps_taken(self, state: State) -> int:
         if self.step_type is None:  # Only SGD's first step differs, and PyTorch too knows it by the buffer.
             return 0 if state.get("momentum_buffer") is None else 1
-        return int(state.get("step", 0))
+        count = state.get("step", 0)
+        if isinstance(count, Tensor) and not count.is_cpu and count in _written_counts:
+            version, value = _written_counts[count]
+            return value if version == count._version else int(count)
+        return int(count)
 
-    def count_step(self, state: State, step: int) -> None:
+    def count_step(self, state: State, step: int, device: torch.device | str = "cpu") -> None:
+        """The `device` is for a count that is new."""
         if self.step_type is int:
             state["step"] = step
-        elif self.step_type is not None and "step" in state:
-            state["step"].fill_(step)
         elif self.step_type is not None:
-            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-            state["step"] = torch.tensor(step, dtype=dtype, device="cpu")
+            if "step" not in state:
+                dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+                with torch.inference_mode(False):
+                    state["step"] = torch.empty(
+                        (), dtype=dtype if str(device) == "cpu" else torch.float32, device=device
+                    )
+            if not (count := state["step"].fill_(step)).is_cpu and not count.is_inference():
+                _written_counts[count] = count._version, step
 
     def state_shape(self, parameter: Tensor) -> tuple[int, ...]:
         return tuple(parameter.shape[:1] if self.algorithm.row_wise else parameter.shape)

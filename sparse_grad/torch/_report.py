@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from ._places import EMBEDDINGS
 from ._table.guard import Guarded, owner_of
-from ._table.log import StepLog
+from ._table.log import TOO_SMALL, StepLog
 
-SPARSE, TOO_SMALL = "sparse", "it is too small to gain"
+SPARSE = "sparse"
 #: The logs of the Parameters that `enable` has looked at, in order. They outlive their models.
 seen_tables: dict[StepLog, None] = {}
 

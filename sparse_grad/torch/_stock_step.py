@@ -12,16 +12,14 @@ from torch.optim import Optimizer
 
 from ._backend import FULL_DTYPES, backends
 from ._callers import calling_module, is_within
-from ._gradient.dense_face import RowGradient, listed_rows, sparse_content
-from ._internals import run_first, step_hooks, uncompiled, without_torch_function
+from ._gradient.dense_face import RowGradient, sparse_content
+from ._internals import is_capturing_cuda_graph, run_first, step_hooks, uncompiled, without_torch_function
 from ._namesakes import Namesake, State, namesake_of
+from ._resting import Resting
 from ._table.guard import Guarded, owner_of
-from ._table.owner import Table, guard_table, unguard
+from ._table.owner import Table
 from ._table.parameter import GuardedParameter
 from ._update import Group, Updates
-
-_PATIENCE, _RESTING_STEPS, _CHECK_EVERY = 16, 64, 4
-_CROWDED = "it is too small to gain with so many ids in a step"
 
 
 def take_over(optimizer: Optimizer) -> "StockStep | None":
@@ -30,9 +28,10 @@ def take_over(optimizer: Optimizer) -> "StockStep | None":
         if isinstance(step := getattr(hook, "__self__", None), StockStep) and step.optimizer() is optimizer:
             step.is_active = True
             return step
-    devices = {parameter.device for group in optimizer.param_groups for parameter in group["params"]}
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    has_work = any(type(parameter) is GuardedParameter or parameter.is_cpu for parameter in parameters)
     namesake = namesake_of(optimizer)
-    return StockStep(optimizer, namesake) if namesake and any(map(backends.__getitem__, devices)) else None
+    return StockStep(optimizer, namesake) if namesake and has_work else None
 
 
 class StockStep:
@@ -49,8 +48,7 @@ class StockStep:
         self._namesake, self._known_step = namesake, type(optimizer).step
         self._hidden: list[tuple[GuardedParameter, Tensor]] = []
         self._fused: list[tuple[Group, Group]] = []  # with the options that each had
-        self._resting: list[tuple[Tensor, int]] = []  # with the number of the step after which each wakes
-        self._steps = 0
+        self._resting = Resting()
         self._handles = [
             optimizer.register_step_post_hook(self.after),
             optimizer.register_step_pre_hook(self.before),
@@ -113,11 +111,8 @@ class StockStep:
 
     def _update_tables(self, optimizer: Optimizer, sharing: set[int]) -> None:
         # GradScaler leaves it to a fused optimizer to unscale the gradients, or to skip the step.
-        scale, is_skipped = (
-            getattr(optimizer, "grad_scale", None),
-            bool(getattr(optimizer, "found_inf", False)),
-        )
-        updates, taken, dense = Updates(optimizer, self._namesake), [], []
+        scale, is_skipped = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", False)
+        updates, taken, tables = Updates(optimizer, self._namesake), [], []
         for group in optimizer.param_groups:
             for table in group["params"]:
                 if type(table) is not GuardedParameter or (gradient := table.grad) is None:
@@ -129,18 +124,16 @@ class StockStep:
                     content.dense(obstacle)
                 if obstacle or not content:
                     owner_of(table).log.note_dense_step(table)
-                    dense.append(table)
+                tables.append(table)
                 if not obstacle:
                     taken.append((table, gradient))
-                    if not is_skipped:
-                        updates.add(
-                            table, gradient if scale is None else gradient.div_(scale), kept, group, "a table"
-                        )
+                    # This waits for a GPU, since the next step's settings depend on the count of steps.
+                    if not (is_skipped := bool(is_skipped)):
+                        unscaled = gradient if scale is None else gradient.div_(scale.to(table.device))
+                        updates.add(table, unscaled, kept, group, "a table")
         if taken:
             updates.apply()
-        self._steps += 1
-        if dense or self._resting or self._steps % _CHECK_EVERY == 0:
-            self._rest(optimizer, dense, taken)
+        self._resting.end_step(optimizer, tables)
         self._hidden = taken
         for table, _ in taken:
             table.grad = None
@@ -163,40 +156,13 @@ class StockStep:
                 self._fused.append((group, {"fused": group["fused"], "foreach": group["foreach"]}))
                 group.update(fused=True, foreach=False)
 
-    def _rest(
-        self,
-        optimizer: Optimizer,
-        dense: list[GuardedParameter],
-        taken: list[tuple[GuardedParameter, Tensor]],
-    ) -> None:
-        """A table that is always used whole, or nearly, only pays for its guard. Drop that for a while."""
-        while self._resting and self._resting[0][1] <= self._steps:
-            table, _ = self._resting.pop(0)
-            if not guard_table(table):
-                self._resting.append((table, self._steps + _RESTING_STEPS))
-        idle = [(table, None) for table in dense if owner_of(table).log.whole_steps >= _PATIENCE]
-        is_checked = self._steps >= _PATIENCE and self._steps % _CHECK_EVERY == 0
-        crowded = [
-            (table, _CROWDED) for table, gradient in taken if is_checked and _is_crowded(table, gradient)
-        ]
-        for table, reason in (*idle, *crowded):
-            if unguard(table):
-                owner_of(table).log.note_rest(reason)
-                self._resting.append((table, self._steps + _RESTING_STEPS - 1))
-                for tensor in optimizer.state.get(table, {}).values():
-                    if isinstance(tensor, Guarded):
-                        unguard(tensor)
-
 
 def _needs_nothing(group: Group) -> bool:
-    return group.get("fused", True) and GuardedParameter not in map(type, group["params"])
-
-
-def _is_crowded(table: Tensor, gradient: Tensor) -> bool:
-    """Whether a dense step would be quicker for so many ids."""
-    if (rows := listed_rows(gradient)) is None:
+    """On a GPU, PyTorch's default is left alone: its fused kernels would need the counts moved there."""
+    parameters = group["params"]
+    if GuardedParameter in map(type, parameters):
         return False
-    return table.numel() < backends[table.device].least_size(table.device, rows)
+    return group.get("fused", True) or not (parameters and parameters[0].is_cpu)
 
 
 def _sharing_memory(optimizer: Optimizer) -> set[int]:
@@ -220,13 +186,13 @@ def _obstacle(
     parameter: Tensor, gradient: Tensor, state: State, group: Group, sharing: set[int]
 ) -> str | None:
     """Why it needs the stock step as it is. That has its own rules for mixed types, and its own errors."""
-    if group.get("differentiable") or group.get("capturable"):
+    if group.get("differentiable") or group.get("capturable") or is_capturing_cuda_graph():
         return "a differentiable or capturable step"
     if id(parameter) in sharing:
         return "an optimizer that lists it more than once, or with another view of its memory"
     if type(parameter) not in (nn.Parameter, GuardedParameter) or backends[parameter.device] is None:
         return "an optimizer on another device"
-    dtype, shape = parameter.dtype, parameter.shape
+    dtype, shape, device = parameter.dtype, parameter.shape, parameter.device
     if dtype not in FULL_DTYPES:
         return "an optimizer that rounds at every step"
     count = state.get("step")
@@ -237,8 +203,9 @@ def _obstacle(
             type(tensor) not in _KNOWN_TYPES
             or tensor.layout is not torch.strided
             or tensor.dtype is not dtype
+            or tensor.device != device
         ):
-            return "an optimizer, as the table, its gradient and its state differ in type"
+            return "an optimizer, as the table, its gradient and its state differ in type or device"
         if not tensor.is_contiguous() or tensor.shape != shape:
             return "an optimizer, as the table, its gradient or its state is not contiguous"
     return None

@@ -48,6 +48,10 @@ class Rows:
         """Whether each row's sum is in one entry."""
         return self.is_summed or self.has_spares
 
+    def with_values(self, values: Tensor) -> "Rows":
+        """Merged Rows with other sums. Spares must still be zeros."""
+        return Rows(self.length, self.indices, values, is_summed=self.is_summed, has_spares=self.has_spares)
+
 
 class Store(Protocol):
     """A table and its optimizer state, with the steps that its rows are owed."""

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import Rows, backend_for
+from .._backend import Rows, backend_for, runs_ahead
 from .._internals import uncompiled
 from .coo import coo_tensor, lists_rows, rows_of
-from .rows import all_summed
+from .rows import all_merged
+from .rows import summed as without_spares
 
 
 class _Summed(NamedTuple):
@@ -20,10 +21,11 @@ class _Summed(NamedTuple):
     gradient: Tensor
     indices: Tensor
     values: Tensor
+    is_coalesced: bool = True  # not if it has spares
 
     def store(self, values: Tensor) -> None:
         """Give the gradient new values. A stock layer's old ones may be part of other gradients too."""
-        self.gradient.data = coo_tensor(self.indices.clone(), values, self.gradient.shape, True)
+        self.gradient.data = coo_tensor(self.indices.clone(), values, self.gradient.shape, self.is_coalesced)
         torch.autograd.graph.increment_version(self.gradient)
 
 
@@ -42,9 +44,9 @@ def clip_grad_norm_(
     sparse, so their unlisted rows stay zero even if the norm is NaN.
     """
     max_norm = float(max_norm)
-    dense, sparse = _split(parameters)
+    dense, sparse = _split(parameters, allows_spares=float(norm_type) >= 0)
     parts = [parameter.grad for parameter in dense]
-    for gradient, _, values in sparse:
+    for gradient, _, values, _ in sparse:
         if values.numel():
             parts.append(values)
         if values.numel() < gradient.numel():
@@ -52,9 +54,9 @@ def clip_grad_norm_(
     norm = torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)  # type: ignore[arg-type]
 
     factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
-    if factor != 1:
+    if any(runs_ahead(part.device) for part in parts) or factor != 1:  # type: ignore[union-attr]
         for summed in sparse:
-            summed.store(summed.values * factor)
+            summed.store(summed.values * factor.to(summed.values.device))
         torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm, foreach)
     return norm
 
@@ -76,7 +78,9 @@ def clip_grad_value_(
         summed.store(values)
 
 
-def _split(parameters: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[_Summed]]:
+def _split(
+    parameters: Tensor | Iterable[Tensor], allows_spares: bool = True
+) -> tuple[list[Tensor], list[_Summed]]:
     """Return the parameters that have a dense gradient, and the sparse gradients."""
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, GeneratorType):
@@ -97,9 +101,11 @@ def _split(parameters: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[_S
         summed = gradient
         if not lists_rows(gradient):
             summed = gradient.coalesce()
-        elif not gradient._indices().diff().gt(0).all():  # Autograd forgets that ours are coalesced.
+        # Autograd forgets that ours are coalesced.
+        elif runs_ahead(gradient.device) or not gradient._indices().diff().gt(0).all():
             with_duplicates[len(sparse)] = rows_of(gradient, name)
         sparse.append(_Summed(gradient, summed._indices(), summed._values()))
-    for place, rows in zip(with_duplicates, all_summed([*with_duplicates.values()]), strict=True):
-        sparse[place] = sparse[place]._replace(indices=rows.indices[None], values=rows.values)
+    for place, rows in zip(with_duplicates, all_merged([*with_duplicates.values()]), strict=True):
+        rows = rows if allows_spares else without_spares(rows)
+        sparse[place] = _Summed(sparse[place].gradient, rows.indices[None], rows.values, rows.is_summed)
     return dense, sparse

@@ -18,7 +18,7 @@ from .._backend import HALF_DTYPES, Rows
 from .._internals import run_last, unguarded
 from .coo import as_coo, empty_coo, lists_rows, rows_of
 from .dense_face import listed_rows
-from .rows import add, summed
+from .rows import add, merged
 
 # PyTorch adds up gradients as quickly as we would for this many lookups between updates, and in one graph.
 _FEW_LOOKUPS, _MANY_LOOKUPS = 8, 32
@@ -121,5 +121,5 @@ class _Collect(torch.autograd.Function):
         if rows is None and gradient.is_sparse and not gradient.requires_grad:
             rows = rows_of(gradient, _NAME)
         if rows is not None:
-            gradient = face.hand_over(summed(rows, dtype), weight, shape)
+            gradient = face.hand_over(merged(rows, dtype), weight, shape)
         return gradient, None, None, None

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .._backend import TABLE_DTYPES, Rows
 from .._callers import user_line
-from .._internals import no_torch_function, uncompiled, wrapper_tensor
+from .._internals import allow_foreach, no_torch_function, uncompiled, wrapper_tensor
 from .._nested import replaced
 from .hollow import Hollow
 from .penalty import Penalty
-from .rows import summed
+from .rows import all_merged, merged, summed
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -36,19 +36,23 @@ class Content:
         content.cause = self.cause
         return content
 
+    def merged(self) -> Rows:
+        assert isinstance(self.value, Rows)
+        self.value = rows = merged(self.value)
+        return rows
+
     def summed(self) -> Rows:
         assert isinstance(self.value, Rows)
         self.value = rows = summed(self.value)
         return rows
 
     def filler(self) -> Tensor:
-        values = self.summed().values
+        values = self.merged().values
         return values.new_zeros((1,) * values.dim()) if self.fill is None else self.fill
 
     def set_values(self, values: Tensor, fill: Tensor | None = None) -> None:
-        """Give the summed rows other values."""
-        rows = self.summed()
-        self.value = Rows(rows.length, rows.indices, values, is_summed=True)
+        """Give the merged rows other values. With a `fill` they must have been summed."""
+        self.value = self.merged().with_values(values)
         self.fill = fill if fill is not None and fill.any() else None
         if self.fill is not None:
             self.cause = f"the rows of its gradient that were not looked up were changed, at {user_line()}"
@@ -56,8 +60,10 @@ class Content:
     def dense(self, cause: str) -> Tensor:
         if isinstance(self.value, Rows):
             with torch.inference_mode(False):
-                rows = self.summed()
-                if self.penalty is None:
+                rows = self.merged()
+                if rows.has_spares:
+                    dense = rows.values.new_zeros(rows.shape).index_add_(0, rows.indices, rows.values)
+                elif self.penalty is None:
                     dense = self.filler().expand(rows.shape).clone(memory_format=torch.contiguous_format)
                     dense.index_copy_(0, rows.indices, rows.values)
                 else:
@@ -68,6 +74,7 @@ class Content:
         return self.value
 
 
+@allow_foreach
 class RowGradient(Hollow):
     """The gradient of a guarded table. An operator that can't work on rows makes it dense, and goes on."""
 
@@ -127,11 +134,10 @@ class RowGradient(Hollow):
         if not (is_zero and listed_rows(self) and _picks_rows(picked)):
             return super().__setitem__(key, value)
         is_zeroed = torch.zeros(len(self), dtype=torch.bool, device=self.device)
-        is_zeroed[picked] = True
-        rows = self.content.summed()
-        values = rows.values.clone()
-        values[is_zeroed[rows.indices]] = 0
-        self.content.set_values(values)
+        is_zeroed[picked] = is_zeroed.new_ones(())  # A GPU would wait for the copy of a plain number.
+        rows = self.content.merged()
+        is_entry_zeroed = is_zeroed[rows.indices].view(-1, *[1] * (self.dim() - 1))
+        self.content.set_values(rows.values.masked_fill(is_entry_zeroed, 0))
 
 
 def sparse_content(gradient: Any) -> Content | None:
@@ -147,6 +153,13 @@ def listed_rows(gradient: Any) -> Any:
     """The Rows of a RowGradient of floats if all its other rows are zero, or else None."""
     content = sparse_content(gradient)
     return content.value if content and content.penalty is None else None
+
+
+def merge_together(gradients: Sequence[Any]) -> None:
+    """Merge the rows of the RowGradients among these in one call, before each would do so by itself."""
+    contents = [content for content in map(sparse_content, gradients) if content]
+    for content, rows in zip(contents, all_merged([content.value for content in contents]), strict=True):  # type: ignore[misc]
+        content.value = rows
 
 
 def no_rows(like: Tensor) -> Rows:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._backend import Rows
+from .._backend import Rows, runs_ahead
 from .._internals import storage_users, tensor_users
-from .dense_face import Content, RowGradient, dense, listed_rows, no_rows, sparse_content
+from .dense_face import Content, RowGradient, dense, listed_rows, merge_together, no_rows, sparse_content
 from .penalty import Penalty
 from .rows import add, add_into
 
@@ -18,11 +18,8 @@ aten = torch.ops.aten
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
 _UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
-_SCALINGS = {
-    getattr(getattr(aten, name), kind)
-    for name in ("mul", "mul_", "div", "div_")
-    for kind in ("Tensor", "Scalar")
-}
+_PRODUCTS = {aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Tensor, aten.mul_.Scalar}
+_SCALINGS = {*_PRODUCTS, aten.div.Tensor, aten.div.Scalar, aten.div_.Tensor, aten.div_.Scalar}
 _SUMS = (aten.sum.default, aten.mean.default, aten.count_nonzero.default)
 _EXTREMES = tuple(getattr(aten, name).default for name in ("max", "min", "any", "all", "_is_any_true"))
 _REDUCTIONS = frozenset((*_SUMS, *_EXTREMES, aten.linalg_vector_norm.default))
@@ -59,8 +56,10 @@ def _elementwise(func: Any, gradients: list[RowGradient], args: Any, kwargs: dic
     for arg in (*(arg for arg in args if not isinstance(arg, RowGradient)), *kwargs.values()):
         if isinstance(arg, Tensor) and (arg.numel() != 1 or arg.dim() > first.dim()):
             return NotImplemented
-    rows = first.content.summed()
-    for other in gradients[1:]:
+    # On a GPU the host has to know, without waiting, what becomes of the unlisted rows.
+    keeps_zeros = runs_ahead(first.device) and _keeps_zeros(func, gradients, args, kwargs)
+    rows = first.content.merged() if keeps_zeros else first.content.summed()
+    for other in () if keeps_zeros else gradients[1:]:
         if other.shape != first.shape or not torch.equal(other.content.summed().indices, rows.indices):
             return NotImplemented
 
@@ -71,8 +70,22 @@ def _elementwise(func: Any, gradients: list[RowGradient], args: Any, kwargs: dic
         return func(*operands, **kwargs)
 
     result = first.content if is_in_place else Content(rows)
-    result.set_values(apply(lambda content: content.summed().values), apply(Content.filler))
-    return first if is_in_place else RowGradient.holding(result, result.summed().values, first.shape)
+    values = apply(lambda content: content.merged().values)
+    result.set_values(values, None if keeps_zeros else apply(Content.filler))
+    return first if is_in_place else RowGradient.holding(result, values, first.shape)
+
+
+def _keeps_zeros(func: Any, gradients: list[RowGradient], args: Any, kwargs: dict[str, Any]) -> bool:
+    """A factor on the device is taken to be finite. If it isn't, only the listed rows show that."""
+    first = gradients[0]
+    if first.content.fill is not None or any(other.content is not first.content for other in gradients):
+        return False
+    others = [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, RowGradient)]
+    if any(isinstance(arg, Tensor) and not arg.is_cpu for arg in others):
+        return func in _PRODUCTS or (func in _SCALINGS and args[0] is first)
+    zero = torch.zeros((1,) * first.dim(), dtype=first.dtype, device="cpu")
+    on_host = kwargs | {"device": zero.device} if "device" in kwargs else kwargs
+    return not func(*(zero if isinstance(arg, RowGradient) else arg for arg in args), **on_host).any()
 
 
 def _on_penalized(func: Any, gradient: Any, *others: Any, **kwargs: Any) -> Any:
@@ -103,7 +116,10 @@ def _is_number(value: Any) -> bool:
 
 def _reduced(func: Any, content: Content, args: Any, kwargs: dict[str, Any]) -> Any:
     """Reduce all elements to one number."""
-    rows, fill = content.summed(), content.fill
+    rows, fill = content.merged(), content.fill
+    sees_zeros = func in _EXTREMES or (func not in _SUMS and args and args[0] < 0)
+    if sees_zeros and len(rows.indices) == rows.length:  # Spares could then be the only ones.
+        rows = content.summed()
     values, size = rows.values, math.prod(rows.shape)
     unlisted = size - values.numel()
     if func in _SUMS:
@@ -122,18 +138,31 @@ def _reduced(func: Any, content: Content, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run the `_foreach_` operators of clipping and `zero_grad` on one tensor at a time."""
+    """The `_foreach_` operators of clipping and `zero_grad`: on each RowGradient, and on the rest at once."""
     name = func.overloadpacket.__name__.removeprefix("_foreach_")
     if name not in ("norm", "mul_", "div_", "clamp_min_", "clamp_max_", "zero_"):
         return NotImplemented
+    listed = args[0]
+    if name != "zero_":
+        merge_together(listed)
     single = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
-    if name == "norm" and len(args) > 2:
-        args, kwargs = args[:2], {"dtype": args[2]}
-    results = [
-        single(*(arg[number] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
-        for number in range(len(args[0]))
-    ]
-    return results if name == "norm" else None
+    own_args, own_kwargs = (
+        (args[:2], {"dtype": args[2]}) if name == "norm" and len(args) > 2 else (args, kwargs)
+    )
+    lists = [arg for arg in args if isinstance(arg, list | tuple)]
+    results, plain = {}, []
+    for number in range(len(listed)):
+        if any(isinstance(items[number], RowGradient) for items in lists):
+            operands = (arg[number] if isinstance(arg, list | tuple) else arg for arg in own_args)
+            results[number] = single(*operands, **own_kwargs)
+        else:
+            plain.append(number)
+    if plain:
+        operands = (
+            [arg[number] for number in plain] if isinstance(arg, list | tuple) else arg for arg in args
+        )
+        results.update(zip(plain, func(*operands, **kwargs) or plain, strict=True))
+    return [results[number] for number in range(len(listed))] if name == "norm" else None
 
 
 def _handles(*operators: Any) -> Callable[[F], F]:
@@ -227,16 +256,18 @@ def _add(first: Tensor, second: Tensor, alpha: float = 1) -> Any:
 @_handles(_UNSCALE)
 def _unscale(gradients: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """The operator of GradScaler."""
+    merge_together(gradients)
+    tensors = []
     for gradient in gradients:
         content = sparse_content(gradient)
         penalty = content.penalty.times(float(inverse_scale)) if content and content.penalty else None
         if content and (penalty is None or penalty.is_moderate()):
-            values = content.summed().values.clone()
-            _UNSCALE([values], found_inf, inverse_scale)
-            content.set_values(values)
+            tensors.append(content.merged().values.clone())
+            content.set_values(tensors[-1])
             content.penalty = penalty
         else:
-            _UNSCALE([dense(gradient, "`GradScaler`")], found_inf, inverse_scale)
+            tensors.append(dense(gradient, "`GradScaler`"))
+    _UNSCALE(tensors, found_inf, inverse_scale)
 
 
 def _are_alike(first: Any, second: Any) -> bool:

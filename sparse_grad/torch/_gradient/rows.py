@@ -8,26 +8,35 @@ from torch import Tensor
 
 from rowtensor.lowlevel import rules
 
-from .._backend import Rows, Update, backend_for
+from .._backend import Rows, Update, backend_for, runs_ahead
 
 # A total with this many times the entries of a new term is worth summing before it moves to larger buffers.
 _MANY_TERMS = 3
 _FEW_NUMBERS = 2**16
 
 
-def summed(rows: Rows, dtype: torch.dtype | None = None) -> Rows:
-    """The same gradient with one entry for each listed row."""
-    if rows.is_summed and dtype in (None, rows.values.dtype):
+def merged(rows: Rows, dtype: torch.dtype | None = None) -> Rows:
+    """The same gradient with its duplicates summed. On a GPU it has spares."""
+    if rows.is_merged and dtype in (None, rows.values.dtype):
         return rows
     return backend_for(rows.values).sum_duplicates([rows], [dtype or rows.values.dtype])[0]
 
 
-def all_summed(gradients: Sequence[Rows]) -> list[Rows]:
-    """`summed` for each, in one call for each device."""
+def summed(rows: Rows) -> Rows:
+    """`merged`, with one entry for each listed row. On a GPU, the host has to wait for their number."""
+    if (rows := merged(rows)).is_summed:
+        return rows
+    count = 1 + int((rows.indices != rows.indices[0]).sum())
+    return Rows(rows.length, rows.indices[:count], rows.values[:count], is_summed=True)
+
+
+def all_merged(gradients: Sequence[Rows]) -> list[Rows]:
+    """`merged` for each, in one call for each device."""
     by_device = defaultdict(list)
-    results: dict[Rows, Rows] = {}
-    for rows in gradients:
-        by_device[rows.values.device].append(rows)
+    results = {rows: rows for rows in gradients}
+    for rows in results:
+        if not rows.is_merged:
+            by_device[rows.values.device].append(rows)
     for listed in by_device.values():
         sums = backend_for(listed[0].values).sum_duplicates(listed, [rows.values.dtype for rows in listed])
         results.update(zip(listed, sums, strict=True))
@@ -58,7 +67,7 @@ def add(total: Rows, term: Rows) -> Rows:
         return Rows(total.length, indices, values, unchecked=total.unchecked or term.unchecked)
     if buffers is None or not buffers.can_append(total, term):
         if total.indices.numel() > _MANY_TERMS * term.indices.numel():
-            total = summed(total)
+            total = merged(total)
         buffers = _Buffers(total, term)
         buffers.append(total)
     buffers.append(term)
@@ -66,7 +75,8 @@ def add(total: Rows, term: Rows) -> Rows:
 
 
 def _is_short(rows: Rows) -> bool:
-    return rows.sources is None and rows.weights is None and rows.values.numel() <= _FEW_NUMBERS
+    is_plain = rows.sources is None and rows.weights is None
+    return is_plain and (rows.values.numel() <= _FEW_NUMBERS or runs_ahead(rows.values.device))
 
 
 class _Buffers:

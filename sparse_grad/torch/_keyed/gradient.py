@@ -19,6 +19,7 @@ from .._backend.cpu import ARRAY_DTYPES, EntryRows
 from .._gradient.coo import as_coo, coo_tensor, empty_coo
 from .._gradient.coo_face import CooFace
 from .._gradient.dense_face import RowGradient
+from .._gradient.rows import summed
 from .._internals import unguarded
 
 _MOMENT = "_keyed_moment"  # of a gradient that is no longer the weight's, or not yet
@@ -35,6 +36,7 @@ class KeyedCooFace(CooFace):
 
     def hand_over(self, total: Rows, weight: Tensor, expected_shape: torch.Size) -> Tensor:
         """Return what passes autograd's check of shapes. `deliver` then turns that into the gradient."""
+        total = summed(total)
         gradient = self._dated(as_coo(Rows(len(weight), total.indices, total.values, is_summed=True)))
         if gradient.shape == expected_shape:
             return gradient

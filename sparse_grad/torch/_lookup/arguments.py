@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import Bags, Lookup, Store, backend_for
+from .._backend import Bags, Lookup, Store, backend_for, runs_ahead
 from .._internals import unguarded, unwrapped
 from .._table.guard import Guarded
 from .._table.owner import table_of
@@ -154,15 +154,17 @@ def _renormalized(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float
     This is `torch.embedding_renorm_` for all rows at once; that one dispatches several operators a row.
     """
     table = _unsettled(weight)
-    rows = ids.unique().long()
-    rows = rows[(rows >= 0) & (rows < len(table))]
+    may_select = not runs_ahead(table.device)  # Otherwise each id writes its row, and repeats write the same.
+    rows = ids.flatten().long().clamp(0, len(table) - 1)[: None if len(table) else 0]
+    rows = rows.unique() if may_select else rows
     if isinstance(weight, Guarded):
         table_of(weight).catch_up(rows)
     before = table[rows]
     norms = torch.linalg.vector_norm(before, norm_type, dim=1).double()
-    too_long = norms > max_norm
-    rows, before = rows[too_long], before[too_long]
-    table[rows] = (before * (max_norm / (norms[too_long, None] + 1e-7))).to(table.dtype)
+    if may_select:
+        rows, before, norms = (tensor[norms > max_norm] for tensor in (rows, before, norms))
+    factors = (max_norm / (norms + 1e-7)).masked_fill(~(norms > max_norm), 1)
+    table[rows] = (before * factors[:, None]).to(table.dtype)
     try:
         yield
     except BaseException:

@@ -134,6 +134,8 @@ def _gathered(table: Tensor, key: Any) -> Any:
     is_array = hasattr(ids, "__array_interface__") and ids.ndim
     if is_array or (type(ids) is list and all(type(id) is int for id in ids)):
         ids = torch.tensor(ids, device=table.device)
+    elif type(ids) is Tensor and ids.is_cpu and not table.is_cpu and ids.dim():  # PyTorch allows that.
+        ids = ids.to(table.device)
     if not _suits(table, ids) or ids.dim() == 0:  # PyTorch answers a single id with a view.
         return NotImplemented
     rows = _rows_of(table, ids, wraps=True)

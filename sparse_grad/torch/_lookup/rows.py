@@ -63,21 +63,22 @@ def _settle_rows(table: Any, key: Any) -> Tensor | None:
 
 
 def _rows_named(key: Any, table: Tensor) -> Tensor | None:
-    """The distinct rows of an index, in order. None if they are most of the table, or the index is bad."""
+    """The rows of an index, in order. None if they are most of the table. PyTorch will refuse a bad one."""
     length = len(table)
     if type(key) is slice:
         named = range(*key.indices(length))
         is_few = named.step > 0 and 0 < len(named) <= length // 2
         return torch.arange(named.start, named.stop, named.step, device=table.device) if is_few else None
+    if type(key) is int and length:  # This needs no copy to a device.
+        return torch.full((1,), key % length, dtype=torch.int64, device=table.device)
     if type(key) is list and not all(type(id) is int for id in key):
         return None
-    if type(key) not in (int, list, Tensor) and not hasattr(key, "__array_interface__"):
+    if type(key) not in (list, Tensor) and not hasattr(key, "__array_interface__"):
         return None
     ids = torch.as_tensor(key, device=table.device)
-    if ids.dtype not in (torch.int64, torch.int32) or ids.is_nested or not ids.numel():
+    if ids.dtype not in (torch.int64, torch.int32) or ids.is_nested or not (ids.numel() and length):
         return None
-    least, greatest = ids.aminmax()
-    return (ids.long() % length).unique() if -length <= least and greatest < length else None
+    return ids.flatten().long() % length
 
 
 class _Window(torch.autograd.Function):

@@ -39,7 +39,19 @@ METADATA = {
 # The others read values only through operators, where `__torch_dispatch__` sees it.
 WITHOUT_VALUES = METADATA | {
     *("__get__", "__dir__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
-    *("retain_grad", "backward", "grad", "to", "cpu", "float", "double", "type", "type_as", "contiguous"),
+    *(
+        "retain_grad",
+        "backward",
+        "grad",
+        "to",
+        "cpu",
+        "cuda",
+        "float",
+        "double",
+        "type",
+        "type_as",
+        "contiguous",
+    ),
     "_has_compatible_shallow_copy_type",
 }
 _OPERATORS_WITHOUT_VALUES = {name for name in WITHOUT_VALUES if name.startswith("new_") or "_like" in name}
@@ -145,6 +157,13 @@ class Guarded(Tensor):
             plain = nn.Parameter(plain, self.requires_grad)
         vars(plain).update(vars(self))
         return plain
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        """CuPy and Numba take the address from this."""
+        if not self.is_cuda:
+            raise AttributeError("only a tensor on a GPU has __cuda_array_interface__")
+        return self._plain().__cuda_array_interface__
 
     def as_subclass(self, cls: Any) -> Any:
         return self.view_as(self).as_subclass(cls)  # PyTorch 2.7 can't take it from `__torch_dispatch__`.

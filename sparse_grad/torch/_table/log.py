@@ -14,6 +14,7 @@ from .._gradient.dense_face import RowGradient, sparse_content
 # Passes that are not the last step's own count if two of the last eight steps had one, and one was recent.
 _REMEMBERED, _RECENT = 0b11111111, 0b111
 _MOST_SUSPECTS = 3
+TOO_SMALL = "it is too small to gain"
 _NO_STEP = "it has had no gradient yet"
 
 

@@ -9,13 +9,20 @@ from torch import Tensor, nn
 from rowtensor.lowlevel import rules
 
 from .. import _ddp
-from .._backend import TABLE_DTYPES, Backend, Store, Update, backend_for, backends
+from .._backend import TABLE_DTYPES, Backend, Rows, Store, Update, backend_for, backends, runs_ahead
 from .._gradient.coo_face import CooFace
 from .._gradient.penalty import Snapshot
-from .._internals import give_class, is_borrowed, is_held, unguarded, without_torch_function
+from .._internals import (
+    give_class,
+    is_borrowed,
+    is_capturing_cuda_graph,
+    is_held,
+    unguarded,
+    without_torch_function,
+)
 from .guard import Guarded, guard, owner_of, set_owner
 from .loans import Loans
-from .log import StepLog
+from .log import TOO_SMALL, StepLog
 from .mapped import is_sole_reader
 from .memory import Memory
 from .parameter import GuardedParameter
@@ -41,6 +48,7 @@ class Table:
         self._memory: Memory | None = None
         self._state_memory: dict[str, Memory] = {}
         self._is_borrowed = self._may_be_mapped = False
+        self._is_captured = False  # by a CUDA graph, which reads the memory without calling us
         self._reads = 0  # a bit for the time before the last step, and one since: whether it was read whole
         self._is_swept_ahead = False  # the last step did not defer, as such a read was to be expected
 
@@ -57,18 +65,19 @@ class Table:
     def settle(self) -> None:
         """Prepare for the user's code to read or write any of it."""
         self.log.note_access()
+        self._is_captured |= is_capturing_cuda_graph()
         if self._is_swept_ahead or self._is_behind:
             self._reads |= 1
             self.log.note_read()
         self.catch_up()
 
     def settle_rows(self, tensor: Tensor, rows: Tensor) -> None:
-        """The same for some distinct rows of the table, or of an alias that may be of its earlier memory."""
+        """The same for some rows of the table, or of an alias that may be of its earlier memory."""
         self.log.note_access()
         self.catch_up(rows if self._memory is not None and self._memory.is_under(tensor) else None)
 
     def catch_up(self, rows: Tensor | None = None) -> None:
-        """Bring these distinct rows up to date, or all, and let them be changed."""
+        """Bring these rows up to date, or all, and let them be changed."""
         self.loans.recall()
         if (store := self._store) is not None and store.is_behind:
             self.backend.catch_up([store], [rows])
@@ -79,6 +88,11 @@ class Table:
         self.loans = Loans()  # A window that is still open is now a holder like any other.
         self._store, self._memory, self._state_memory = None, None, {}
 
+    def follow(self, weight: Tensor) -> None:
+        """Let go of the memory if the table has left it, so that `model.cpu()` frees a GPU's."""
+        if self._memory is not None and not self._memory.is_under(weight):
+            self.close()
+
     def store(self, weight: Tensor) -> Store | None:
         """The store over the table's present memory, if a back end can work on that."""
         if self._memory is None or not self._memory.is_under(weight):
@@ -88,8 +102,8 @@ class Table:
         return self._store
 
     def snapshot(self, weight: Tensor) -> Snapshot | None:
-        """The table as it is now, unless someone could change it without our knowing."""
-        if self.store(weight) is None or self._memory is None:
+        """The table as it is now, unless someone could change it unseen, or its norm has to be waited for."""
+        if runs_ahead(weight.device) or self.store(weight) is None or self._memory is None:
             return None
         if snapshot := self.loans.live_snapshot():
             return snapshot
@@ -179,6 +193,8 @@ class Table:
         if self._is_exposed(self._memory, len(self.loans.window_rows())):
             lines = self.log.holder_lines()
             return f"something holds its memory, such as a kept `.data`, view or `state_dict()`{lines}"
+        if self._is_captured:
+            return "a CUDA graph has captured it"
         if is_held(weight) and not _ddp.has_ranks():  # DistributedDataParallel reads only through operators.
             return "PyTorch holds it, for a TorchScript module or a retained graph"
         if self._is_borrowed and not self.may_lag_if_borrowed:
@@ -202,6 +218,18 @@ class Table:
             with unguarded(), torch.inference_mode(False):
                 weight.data = Tensor.detach(weight).clone()
             self._open(weight, {})
+
+
+def misfit(parameter: Tensor, gradient: Rows | None = None) -> str | None:
+    """Why it can't gain on its present device, or with gradients like this one."""
+    device, size = parameter.device, parameter.numel()
+    if (backend := backends[device]) is None:
+        return f"it is {backends.lack(device)}"
+    if size < backend.least_size(device):
+        return TOO_SMALL
+    if gradient is not None and size < backend.least_size(device, gradient):
+        return f"{TOO_SMALL} with so many ids in a step"
+    return None
 
 
 def _fits_a_store(tensor: Tensor) -> bool:

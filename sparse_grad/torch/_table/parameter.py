@@ -69,6 +69,9 @@ class GuardedParameter(Guarded, nn.Parameter):
     @uncompiled
     def data(self, value: Tensor) -> None:
         _DATA.__set__(self, value)
+        if table := owner_of(self):
+            with without_torch_function():
+                table.follow(self)
 
     # Each `zero_grad` and clipping asks for this, and the guard would cost several times as much.
     @property  # type: ignore[override]

@@ -42,22 +42,20 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def launch(function: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """Queue a kernel on the device of its `first` argument."""
-    with torch.cuda.device_of(first):
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Queue a kernel on the device of its first argument."""
+    with torch.cuda.device_of(arguments[0]):
         # With assertions on, Triton would also check every sum of integers.
-        function[grid](first, *arguments, **constants, sanitize_overflow=False)
+        function[grid](*arguments, **constants, sanitize_overflow=False)
 
 
-def prepared(
-    function: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any
-) -> Callable[[], None]:
+def prepared(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Callable[[], None]:
     """`launch` for later. The kernel is compiled now, since that takes seconds and may fail."""
     dtypes = [argument.dtype for argument in arguments if isinstance(argument, Tensor)]
-    if (key := (function.__name__, first.device, *dtypes, *constants.values())) not in _compiled:
-        launch(function, (0,), first, *arguments, **constants)
+    if (key := (function.__name__, arguments[0].device, *dtypes, *constants.values())) not in _compiled:
+        launch(function, (0,), *arguments, **constants)
         _compiled.add(key)
-    return functools.partial(launch, function, grid, first, *arguments, **constants)
+    return functools.partial(launch, function, grid, *arguments, **constants)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
