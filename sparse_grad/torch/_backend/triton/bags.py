@@ -13,8 +13,10 @@ from torch import Tensor
 
 from .. import Bags, BagsPullback, Rows
 from .ids import check_on_host, checked
-from .launching import TYPES, blocks, kernel, launch, load_wide, store_rounded, tile, wide
+from .jobs import alignment_of, array_at
+from .launching import blocks, kernel, launch, load_wide, store_rounded, wide
 from .lookups import read, store_to_read
+from .store import constants_for
 from .sums import sum_duplicates
 
 
@@ -78,7 +80,8 @@ def _pool_one(
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
     check_on_host(ids, 0, store.length, "ids")
     n_bags = len(ids) if offsets is None else _count_bags(offsets, include_last_offset, n_ids)
-    dtype, shape = store.weight.dtype, tile(store.width)
+    dtype, address = store.weight.dtype, store.weight.data_ptr()
+    constants = constants_for(dtype, store.width, alignment_of([address]))
     out = ids.new_empty((n_bags, store.width), dtype=dtype)
     rows, bags = (ids.new_empty(n_ids, dtype=torch.int64) for _ in range(2))
     way_back = _Pullback(store.length, padding_idx, ids.shape, rows, bags)
@@ -92,12 +95,11 @@ def _pool_one(
         way_back.rows_read = rows_read
     launch(
         _pool,
-        (blocks(n_bags, shape["ROWS"]),),
+        (blocks(n_bags, constants["ROWS"]),),
         *(ids.contiguous(), n_ids, None if offsets is None else offsets.contiguous(), n_bags),
-        *(store.weight, rows_read, store.length, -1 if padding_idx is None else padding_idx),
+        *(address, rows_read, store.length, -1 if padding_idx is None else padding_idx),
         *(way_back.sample_weights, out, rows, bags, way_back.sizes, way_back.winners),
-        WIDE=TYPES[wide(dtype)],
-        **shape,
+        **constants,
     )
     return out, way_back
 
@@ -119,7 +121,7 @@ def _pool(
     n_ids: tl.int64,
     offsets: tl.tensor,
     n_bags: tl.int64,
-    weights: tl.tensor,
+    weights_at: tl.int64,
     rows_read: tl.tensor,
     length: tl.int64,
     padding_idx: tl.int64,
@@ -129,7 +131,9 @@ def _pool(
     out_bags: tl.tensor,
     out_sizes: tl.tensor,
     out_winners: tl.tensor,
+    TYPE: tl.constexpr,
     WIDE: tl.constexpr,
+    TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -145,7 +149,7 @@ def _pool(
         end = tl.where(bag + 1 < n_bags, tl.load(offsets + bag + 1, bag + 1 < n_bags, 0).to(tl.int64), n_ids)
     is_good = is_bag & (start >= 0) & (start <= end) & (end <= n_ids)
     tl.device_assert(is_good == is_bag, "the offsets of bags must rise, and stay within the ids")
-    end = tl.where(is_good, end, start)
+    end, weights = tl.where(is_good, end, start), array_at(weights_at, TYPE, TRAITS)
 
     for first_column in range(0, max(WIDTH, 1), COLUMNS):
         column = first_column + tl.arange(0, COLUMNS)[None, :]

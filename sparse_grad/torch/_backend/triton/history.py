@@ -88,6 +88,12 @@ def write_step(step: tl.tensor, settings: tl.tensor, logs: tl.tensor, now: tl.te
 
 
 @triton.jit
+def stamps_of(stamps: tl.tensor, row: tl.tensor, is_row: tl.tensor, now: tl.tensor) -> tl.tensor:
+    """What is no row is owed nothing."""
+    return tl.where(is_row, tl.load(stamps + row, is_row, 0).to(tl.int32), now)
+
+
+@triton.jit
 def replayed(
     w: tl.tensor,
     m: tl.tensor,

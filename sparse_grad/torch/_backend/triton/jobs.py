@@ -5,9 +5,10 @@ padded to whole tiles, so a program serves one table, which it finds by its firs
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from operator import attrgetter
+from functools import reduce
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -52,9 +53,16 @@ class Job:
     step: Sequence[float] = (0.0,) * _N_FLOATS  # the settings, and the history's logarithms after it
 
     def alignment(self) -> int:
-        """The trait, if it holds. Without it, a thread can't read several numbers at once."""
-        arrays = self.weights, self.m, self.v, self.x, self.values
-        return 0 if any(array is not None and array.data_ptr() % 16 for array in arrays) else ALIGNED.value
+        return alignment_of(addresses_of((self.weights, self.m, self.v, self.x, self.values)))
+
+
+def addresses_of(tensors: Iterable[Tensor | None]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def alignment_of(addresses: list[int]) -> int:
+    """The trait, if it holds. Without it, a thread can't read several numbers at once."""
+    return 0 if reduce(or_, addresses) % 16 else ALIGNED.value
 
 
 # The places in a record, in the order of the fields.
@@ -84,8 +92,7 @@ class Jobs:
             job.first_item, job.first_key = self.n_items, self.n_keys
             self.n_items = job.end_item = self.n_items + blocks(job.n_items + 1, multiple) * multiple
             self.n_keys += job.length + 1
-            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in _tensors_of(job)]
-            packed += _RECORD.pack(*_integers_of(job), *addresses, *job.step)
+            packed += _RECORD.pack(*_integers_of(job), *addresses_of(_tensors_of(job)), *job.step)
         self.records = torch.frombuffer(packed, dtype=torch.int64)
         if (device := jobs[0].device).type != "cpu":
             # A copy from any other memory may wait for the work that is queued.
@@ -112,9 +119,8 @@ def locate(records: tl.tensor, n_jobs: tl.tensor, item: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def array_at(place: tl.tensor, TYPE: tl.constexpr, TRAITS: tl.constexpr) -> tl.tensor:
-    """The array of rows whose address is at that place of a record."""
-    array = tl.load(place).to(tl.pointer_type(TYPE))
+def array_at(address: tl.tensor, TYPE: tl.constexpr, TRAITS: tl.constexpr) -> tl.tensor:
+    array = address.to(tl.int64).to(tl.pointer_type(TYPE))
     if ALIGNED & TRAITS:
         array = tl.multiple_of(array, 16)
     return array

@@ -46,7 +46,7 @@ def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: A
     """Queue a kernel on the device of its first argument."""
     with torch.cuda.device_of(arguments[0]):
         # With assertions on, Triton would also check every sum of integers.
-        function[grid](*arguments, **constants, sanitize_overflow=False)
+        function[grid](*arguments, **constants, sanitize_overflow=False, enable_fp_fusion=True)
 
 
 def prepared(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Callable[[], None]:

@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import HALF_DTYPES, Lookup, LookupPullback, Rows
-from .formulas import LAGS, ROW_WISE
-from .history import replayed
+from .formulas import LAGS
+from .history import replayed, stamps_of
 from .ids import check_on_host, checked
-from .launching import blocks, kernel, launch, store_rounded, tile
-from .store import Store, load_rows
+from .jobs import addresses_of, alignment_of, array_at
+from .launching import blocks, kernel, launch, store_rounded
+from .store import Store, constants_for, load_rows
 from .sums import sum_duplicates
 
 
@@ -38,14 +39,14 @@ def read(store: Store, ids: Tensor, dtype: torch.dtype, wraps: bool = False) -> 
     count, history = ids.numel(), store.history
     out = ids.new_empty(ids.shape + store.shape[1:], dtype=dtype)
     rows = ids.new_empty(count, dtype=torch.int64)
-    owed: tuple[Any, ...] = (None,) * 6 + (0, 0)
-    traits = 0
+    arrays = addresses_of((store.weight, *store.state))
+    traits, owed = alignment_of(arrays), [0] * 5
     if history is not None and history.now:
-        owed = *store.state, history.stamps, history.settings, history.logs, history.now, history.horizon
-        traits = history.traits
-    shape = tile(store.width, False, bool(traits & ROW_WISE.value))
-    arguments = ids.contiguous(), count, out, rows, store.length, store.weight, *owed
-    launch(_read, (blocks(count, shape["ROWS"]),), *arguments, WRAPS=wraps, TRAITS=traits, **shape)
+        traits |= history.traits
+        owed = [*addresses_of((history.stamps, history.settings, history.logs)), history.now, history.horizon]
+    constants = constants_for(store.weight.dtype, store.width, traits)
+    arguments = ids.contiguous(), count, out, rows, store.length, *arrays, *owed
+    launch(_read, (blocks(count, constants["ROWS"]),), *arguments, WRAPS=wraps, **constants)
     return out, rows
 
 
@@ -83,16 +84,18 @@ def _read(
     out: tl.tensor,
     out_rows: tl.tensor,
     length: tl.int64,
-    weights: tl.tensor,
-    ms: tl.tensor,
-    vs: tl.tensor,
-    xs: tl.tensor,
-    stamps: tl.tensor,
-    settings: tl.tensor,
-    logs: tl.tensor,
+    weights_at: tl.int64,
+    ms_at: tl.int64,
+    vs_at: tl.int64,
+    xs_at: tl.int64,
+    stamps_at: tl.int64,
+    settings_at: tl.int64,
+    logs_at: tl.int64,
     now: tl.int32,
     horizon: tl.int32,
     WRAPS: tl.constexpr,
+    TYPE: tl.constexpr,
+    WIDE: tl.constexpr,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -105,10 +108,14 @@ def _read(
         given = tl.where(given < 0, given + length, given)
     row, is_row = checked(given, is_id, length)
     tl.store(out_rows + place, row, is_id)
+    weights, ms = array_at(weights_at, TYPE, TRAITS), array_at(ms_at, WIDE, TRAITS)
+    vs, xs = array_at(vs_at, WIDE, TRAITS), array_at(xs_at, WIDE, TRAITS)
+    if LAGS & TRAITS:
+        settings, logs = array_at(settings_at, WIDE, 0), array_at(logs_at, tl.float64, 0)
+        stamp = stamps_of(array_at(stamps_at, tl.int16, 0), row, is_row, now)
     for first_column in range(0, WIDTH, COLUMNS):
         column = first_column + tl.arange(0, COLUMNS)[None, :]
         w, m, v, x = load_rows(weights, ms, vs, xs, row, is_row, column, WIDTH, TRAITS)
         if LAGS & TRAITS:
-            stamp = tl.where(is_row, tl.load(stamps + row, is_row, 0).to(tl.int32), now)
             w, m, v, x = replayed(w, m, v, x, stamp, settings, logs, now, horizon, WIDTH, TRAITS)
         store_rounded(out + place * WIDTH + column, w, is_id & (column < WIDTH))

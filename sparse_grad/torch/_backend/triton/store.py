@@ -1,7 +1,8 @@
 """A table with its state and history: reading rows as they should be, and writing them back."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from rowtensor.lowlevel import uninterrupted
 
 from .formulas import HAS_M, HAS_V, HAS_X, ROLES, ROW_WISE
-from .history import History, replayed
+from .history import History, replayed, stamps_of
 from .jobs import (
     FIRST_ITEM,
     HORIZON,
@@ -76,8 +77,9 @@ class Store:
 open_store = Store
 
 
-def constants_for(dtype: torch.dtype, width: int, traits: int, is_pass: bool = False) -> dict[str, Any]:
-    """Those of a kernel that gets its tables from records."""
+@functools.cache
+def constants_for(dtype: torch.dtype, width: int, traits: int, is_pass: bool = False) -> Mapping[str, Any]:
+    """Those of a kernel that works on a table's rows."""
     shape = tile(width, is_pass, bool(traits & ROW_WISE.value))
     return {"TYPE": TYPES[dtype], "WIDE": TYPES[wide(dtype)], "TRAITS": traits, **shape}
 
@@ -132,7 +134,7 @@ def _settle(
         is_row &= row != previous
     weights, ms, vs, xs = arrays_of(job, TYPE, WIDE, TRAITS)
     stamps, settings, logs, now, horizon = history_of(job, WIDE)
-    stamp = tl.where(is_row, tl.load(stamps + row, is_row, 0).to(tl.int32), now)
+    stamp = stamps_of(stamps, row, is_row, now)
     for first_column in range(0, WIDTH, COLUMNS):
         column = first_column + tl.arange(0, COLUMNS)[None, :]
         w, m, v, x = load_rows(weights, ms, vs, xs, row, stamp < now, column, WIDTH, TRAITS)
@@ -145,8 +147,8 @@ def _settle(
 def arrays_of(
     job: tl.tensor, TYPE: tl.constexpr, WIDE: tl.constexpr, TRAITS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    weights, ms = array_at(job + WEIGHTS, TYPE, TRAITS), array_at(job + M, WIDE, TRAITS)
-    return weights, ms, array_at(job + V, WIDE, TRAITS), array_at(job + X, WIDE, TRAITS)
+    weights, ms = array_at(tl.load(job + WEIGHTS), TYPE, TRAITS), array_at(tl.load(job + M), WIDE, TRAITS)
+    return weights, ms, array_at(tl.load(job + V), WIDE, TRAITS), array_at(tl.load(job + X), WIDE, TRAITS)
 
 
 @triton.jit

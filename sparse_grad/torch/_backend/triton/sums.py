@@ -126,7 +126,7 @@ def _sum_chunks(
     if key == tl.load(keys + start + size - 1):
         job = locate(records, n_jobs, start)
         if key - tl.load(job + FIRST_KEY) < tl.load(job + LENGTH):
-            values = array_at(job + VALUES, VALUE_TYPE, TRAITS)
+            values = array_at(tl.load(job + VALUES), VALUE_TYPE, TRAITS)
             for first_column in range(0, WIDTH, COLUMNS):
                 column = first_column + tl.arange(0, COLUMNS)[None, :]
                 sums = tl.full((ROWS, COLUMNS), 0, chunks.dtype.element_ty)
@@ -171,7 +171,10 @@ def _write_sums(
     out_indices = tl.load(job + OUT_INDICES).to(tl.pointer_type(tl.int64))
     tl.store(out_indices + place, row, starts_run)
     tl.store(out_indices + spare, first_row, is_spare)
-    values, out = array_at(job + VALUES, VALUE_TYPE, TRAITS), array_at(job + OUT_VALUES, TYPE, TRAITS)
+    values, out = (
+        array_at(tl.load(job + VALUES), VALUE_TYPE, TRAITS),
+        array_at(tl.load(job + OUT_VALUES), TYPE, TRAITS),
+    )
     for first_column in range(0, WIDTH, COLUMNS):
         column = first_column + tl.arange(0, COLUMNS)[None, :]
         sums = run_sums(job, values, keys, order, chunks, chunk_bits, item, starts_run, column, WIDTH)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._internals import without_torch_function
 from .. import Rows, Update
 from .formulas import LAGS, SIGN, settings_of, stepped, traits_of
-from .history import N_LOGS, History, Step, replayed, write_step
+from .history import N_LOGS, History, Step, replayed, stamps_of, write_step
 from .jobs import FIRST_ITEM, N_ITEMS, STEP, VALUES, Job, Jobs, array_at, locate
 from .launching import TYPES, kernel, load_wide, wide
 from .store import (
@@ -138,8 +138,10 @@ def _pass_after(job: Job, step: Step) -> Job:
 
 
 def _prepared_launch(kind: _Kind, listed: list[Job]) -> Callable[[], None]:
-    constants = constants_for(kind.dtype, kind.width, kind.traits, is_pass=kind.is_dense)
-    constants["VALUE_TYPE"] = TYPES[kind.value_type]
+    constants = {
+        "VALUE_TYPE": TYPES[kind.value_type],
+        **constants_for(kind.dtype, kind.width, kind.traits, kind.is_dense),
+    }
     if kind.is_dense:
         return Jobs(listed, constants["ROWS"]).prepared(_update_all, constants["ROWS"], **constants)
     runs = Runs(listed, wide(kind.dtype), constants)
@@ -197,12 +199,12 @@ def _update_listed(
     step = (job + STEP).to(tl.pointer_type(tl.float64))
     if LAGS & TRAITS:
         stamps, settings, logs, now, horizon = history_of(job, WIDE)
-        stamp = tl.where(is_row, tl.load(stamps + row, is_row, 0).to(tl.int32), now)
+        stamp = stamps_of(stamps, row, is_row, now)
         if start == tl.load(job + FIRST_ITEM):
             write_step(step, settings, logs, now)
     if tl.max(is_row.to(tl.int32)) > 0:
         weights, ms, vs, xs = arrays_of(job, TYPE, WIDE, TRAITS)
-        values = array_at(job + VALUES, VALUE_TYPE, TRAITS)
+        values = array_at(tl.load(job + VALUES), VALUE_TYPE, TRAITS)
         for first_column in range(0, WIDTH, COLUMNS):
             column = first_column + tl.arange(0, COLUMNS)[None, :]
             w, m, v, x = load_rows(weights, ms, vs, xs, row, is_row, column, WIDTH, TRAITS)
@@ -237,7 +239,7 @@ def _update_all(
     is_row, step = row < tl.load(job + N_ITEMS), (job + STEP).to(tl.pointer_type(tl.float64))
     weights, ms, vs, xs = arrays_of(job, TYPE, WIDE, TRAITS)
     w, m, v, x = load_rows(weights, ms, vs, xs, row, is_row, column, WIDTH, TRAITS)
-    values = array_at(job + VALUES, VALUE_TYPE, TRAITS)
+    values = array_at(tl.load(job + VALUES), VALUE_TYPE, TRAITS)
     g = load_wide(values + row * WIDTH + column, is_row & (column < WIDTH)).to(WIDE)
     w, m, v, x = stepped(w, tl.load(step + SIGN).to(WIDE) * g, m, v, x, step, WIDTH, TRAITS)
     store_rows(weights, ms, vs, xs, w, m, v, x, row, is_row, column, WIDTH, TRAITS)
