@@ -95,7 +95,7 @@ def _pool_one(
         way_back.rows_read = rows_read
     launch(
         _pool,
-        (blocks(n_bags, constants["ROWS"]),),
+        (blocks(n_bags, constants["ROWS"]), 1),
         *(ids.contiguous(), n_ids, None if offsets is None else offsets.contiguous(), n_bags),
         *(address, rows_read, store.length, -1 if padding_idx is None else padding_idx),
         *(way_back.sample_weights, out, rows, bags, way_back.sizes, way_back.winners),

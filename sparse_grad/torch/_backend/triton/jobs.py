@@ -102,7 +102,7 @@ class Jobs:
         self, function: Any, per_program: int, *arguments: Any, **constants: Any
     ) -> Callable[[], None]:
         """A launch over all the items, of a kernel whose first arguments are the records and their number."""
-        grid = (self.n_items // per_program,)
+        grid = self.n_items // per_program, 1
         queue = prepared(function, grid, self.records, len(self.jobs), *arguments, **constants)
         return lambda _keeps_tensors=self: queue()  # type: ignore[misc]
 

@@ -17,7 +17,9 @@ TYPES = {
     torch.float64: tl.float64,
 }
 _NUMBERS_PER_WARP, _USUAL_WARPS, _MOST_WARPS = 128, 4, 16
-_compiled: set[tuple[Any, ...]] = set()
+# With assertions on, Triton would also check every sum of integers.
+_OPTIONS = {"sanitize_overflow": False, "enable_fp_fusion": True}
+_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -42,20 +44,33 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Queue a kernel on the device of its first argument."""
-    with torch.cuda.device_of(arguments[0]):
-        # With assertions on, Triton would also check every sum of integers.
-        function[grid](*arguments, **constants, sanitize_overflow=False, enable_fp_fusion=True)
+def prepared(function: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> Callable[[], None]:
+    """A function that queues a kernel on the device of its first argument. The kernel is compiled now.
+
+    We keep what Triton compiles, since its own way to find that again would add a third to a step.
+    """
+    first = arguments[0]
+    pointers = [(x.dtype, x.data_ptr() % 16) if isinstance(x, Tensor) else x is None for x in arguments]
+    if (key := (function.fn, first.device, *pointers, *constants.values())) not in _compiled:
+        with torch.cuda.device_of(first):
+            compiled = function.warmup(*arguments, grid=grid, **constants, **_OPTIONS)
+            if compiled is not None:  # as it is under the interpreter
+                compiled[1, 1, 1]  # This loads it onto the device.
+        _compiled[key] = (
+            compiled or function,
+            [constants[name] for name in function.arg_names[len(arguments) :]],
+        )
+    runnable, in_order = _compiled[key]
+
+    def queue() -> None:
+        with torch.cuda.device_of(first):
+            runnable[(*grid, 1)](*arguments, *in_order)
+
+    return queue
 
 
-def prepared(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Callable[[], None]:
-    """`launch` for later. The kernel is compiled now, since that takes seconds and may fail."""
-    dtypes = [argument.dtype for argument in arguments if isinstance(argument, Tensor)]
-    if (key := (function.__name__, arguments[0].device, *dtypes, *constants.values())) not in _compiled:
-        launch(function, (0,), *arguments, **constants)
-        _compiled.add(key)
-    return functools.partial(launch, function, grid, *arguments, **constants)
+def launch(function: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
+    prepared(function, grid, *arguments, **constants)()
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

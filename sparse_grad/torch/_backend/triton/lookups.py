@@ -46,7 +46,7 @@ def read(store: Store, ids: Tensor, dtype: torch.dtype, wraps: bool = False) -> 
         owed = [*addresses_of((history.stamps, history.settings, history.logs)), history.now, history.horizon]
     constants = constants_for(store.weight.dtype, store.width, traits)
     arguments = ids.contiguous(), count, out, rows, store.length, *arrays, *owed
-    launch(_read, (blocks(count, constants["ROWS"]),), *arguments, WRAPS=wraps, **constants)
+    launch(_read, (blocks(count, constants["ROWS"]), 1), *arguments, WRAPS=wraps, **constants)
     return out, rows
 
 

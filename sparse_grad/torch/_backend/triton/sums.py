@@ -69,7 +69,7 @@ class Runs:
         if has_chunks:
             shape = tile(constants["WIDTH"], is_pass=True)
             own = {name: constants[name] for name in ("VALUE_TYPE", "TRAITS")}
-            launch(_sum_chunks, (len(chunks),), jobs.records, len(listed), *self.arguments, **own, **shape)
+            launch(_sum_chunks, (len(chunks), 1), jobs.records, len(listed), *self.arguments, **own, **shape)
 
 
 def sum_duplicates(
