@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
-from torch.multiprocessing.reductions import shared_cache
 
 from rowtensor.lowlevel import uninterrupted
 
@@ -149,8 +148,8 @@ def allow_foreach(kind: type[T]) -> type[T]:
 
 
 def is_sent_between_processes(storage: torch.UntypedStorage) -> bool:
-    """Whether `torch.multiprocessing` has sent or received it."""
-    return any(known.cdata == storage._cdata for known in [*shared_cache.values()])
+    """Whether `torch.multiprocessing` has sent or received this CUDA memory. That changes its deleter."""
+    return not torch._C._has_Standard_Deleter(storage._cdata)
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

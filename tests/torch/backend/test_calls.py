@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -368,3 +369,6 @@ def test_shared_memory_is_told_from_private(backend, device):
     tensor = torch.ones(3, device=device)
     assert not backend.is_shared(tensor.untyped_storage())
     assert backend.is_shared(tensor.share_memory_().untyped_storage()) == (device.type == "cpu")
+    if device.type == "cuda":
+        ForkingPickler.dumps(tensor)  # as a queue of `torch.multiprocessing` does
+        assert backend.is_shared(tensor.untyped_storage())

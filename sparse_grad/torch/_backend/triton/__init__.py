@@ -57,4 +57,4 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def is_shared(storage: torch.UntypedStorage) -> bool:
     # PyTorch calls all of a GPU's memory shared, since any of it can be sent.
-    return storage.is_shared() if storage.device.type == "cpu" else is_sent_between_processes(storage)
+    return is_sent_between_processes(storage) if storage.is_cuda else storage.is_shared()

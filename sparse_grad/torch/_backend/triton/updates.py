@@ -166,13 +166,13 @@ def _check(update: Update) -> None:
                 f"{name} has rows of {width} numbers; on a GPU, row-wise state allows {_WIDEST_WHOLE_ROW}"
             )
         shape = shape[:1]
-    needed = wide(weight.dtype), tuple(shape), device
+    dtype = wide(weight.dtype)
     with without_torch_function():
         for key, state in update.state.items():
-            if (found := (state.dtype, tuple(state.shape), state.device)) != needed:
+            if (state.dtype, state.shape, state.device) != (dtype, shape, device):
                 raise ValueError(
-                    f"{key!r} of {name} needs the dtype, shape and device {needed}, got {found}; "
-                    "move and cast a model before its optimizer has state"
+                    f"the state {key!r} of {name} must be {dtype} of shape {tuple(shape)} on '{device}', "
+                    f"got {state.dtype} of shape {tuple(state.shape)} on '{state.device}'"
                 )
 
 
