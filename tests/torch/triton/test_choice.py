@@ -15,6 +15,7 @@ from torch import nn
 import sparse_grad.torch as sgt
 from sparse_grad.torch import _backend
 from sparse_grad.torch._backend import Rows, triton
+from sparse_grad.torch._backend.triton import launching
 from tests.torch import twins
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -29,16 +30,17 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(triton, "get_dram_gbps", lambda: 3352)
+    monkeypatch.setattr(triton, "_try_a_kernel", lambda device: None)
     monkeypatch.setattr(triton, "_least_size", triton._least_size.__wrapped__)
 
 
-def no_compiler():
+def no_compiler(device):
     raise RuntimeError("Failed to find C compiler")
 
 
 OBSTACLES = {
     "halted; None in sys.modules": lambda patch: patch.setitem(sys.modules, triton.__name__, None),
-    "C compiler": lambda patch: patch.setattr(triton, "get_dram_gbps", no_compiler),
+    "C compiler": lambda patch: patch.setattr(triton, "_try_a_kernel", no_compiler),
     "8.0 or more, got a card": lambda patch: patch.setattr(
         torch.cuda, "get_device_capability", lambda _: (7, 5)
     ),
@@ -99,6 +101,14 @@ print(sgt.report(model))
         subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath)
         == b"weight  sparse\n"
     )
+
+
+@pytest.mark.triton_backend
+def test_the_trial_of_a_device_passes_where_the_kernels_run(device, monkeypatch):
+    triton._try_a_kernel(device)
+    monkeypatch.setattr(launching, "prepared", lambda *_, **__: no_compiler(device))
+    with pytest.raises(RuntimeError, match="C compiler"):
+        triton._try_a_kernel(device)
 
 
 def trained_on(device, moves_first, accelerated, steps):

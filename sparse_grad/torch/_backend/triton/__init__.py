@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.testing import get_dram_gbps
 
 from ..._internals import is_sent_between_processes
-from .. import Rows, is_triton_forced
+from .. import Lookup, Rows, is_triton_forced
 from .bags import pool
 from .lookups import look_up
 from .store import catch_up, open_store
@@ -24,13 +24,20 @@ _LEAST_SIZE_PER_GB_PER_SECOND = 18_000
 
 
 def check_device(device: torch.device) -> None:
-    """Raise if the kernels can't run there. The first question to Triton also tries its C compiler."""
+    """Raise if the kernels can't run there, so that its tables stay dense and no step fails."""
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
         raise RuntimeError(f"the kernels need an NVIDIA card of compute capability 8.0 or more, got {name}")
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         raise RuntimeError("its interpreter, which TRITON_INTERPRET asks for, can't reach a GPU's memory")
     _least_size(device)
+    _try_a_kernel(device)
+
+
+def _try_a_kernel(device: torch.device) -> None:
+    """It takes a C compiler, Python's headers, a cache to write to, and a driver that suits Triton."""
+    table, ids = zeros((1, 1), torch.float32, device), zeros((1,), torch.int64, device)
+    look_up([Lookup(table, None, ids)])
 
 
 def least_size(device: torch.device, gradient: Rows | None = None) -> int:
@@ -56,5 +63,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def is_shared(storage: torch.UntypedStorage) -> bool:
-    # PyTorch calls all of a GPU's memory shared, since any of it can be sent.
-    return is_sent_between_processes(storage) if storage.is_cuda else storage.is_shared()
+    """PyTorch calls all of a GPU's memory shared, since any of it can be sent."""
+    if storage.device.type == "cpu":
+        return storage.is_shared()
+    return storage.is_cuda and is_sent_between_processes(storage)
