@@ -28,6 +28,7 @@ nav:
       - checkpoints.md
       - distributed.md
       - pytorch.md
+      - gpu.md
       - recommenders.md
       - names.md
       - performance.md
