@@ -71,7 +71,7 @@ class Embedding(nn.Embedding):
             out = _small_lookup(self, weight, input) if sparse else None
             if out is not None:
                 return out
-            if _suits_kernels(weight, input) and self.sparse:
+            if sparse and _suits_kernels(weight, input):
                 return _kernel_lookup(self, weight, input)
             sparse = sparse and not _is_dense_here(self)
         sparse = sparse and not self.scale_grad_by_freq
@@ -136,7 +136,7 @@ class EmbeddingBag(nn.EmbeddingBag):
         """Reduce each bag: a row of a 2-D `input`, or the run of a 1-D `input` that starts at an offset."""
         weight, sparse = self.weight, self.sparse
         if not torch.jit.is_scripting():
-            if _suits_kernels(weight, input) and self.sparse:
+            if sparse and _suits_kernels(weight, input):
                 return _bag(self, weight, input, offsets, per_sample_weights)
             sparse = sparse and not _is_dense_here(self)
         return F.embedding_bag(

@@ -315,10 +315,10 @@ def test_a_stale_table_is_noticed_by_the_gradient_of_sample_weights():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("sparse", [False, True])
-def test_other_devices_are_refused(kind, sparse):
+def test_only_a_dense_layer_runs_on_a_device_without_kernels(kind):
     with torch.device("meta"):
-        layer = getattr(sgt, kind)(ROWS, WIDTH, sparse=sparse)
+        dense, layer = (getattr(sgt, kind)(ROWS, WIDTH, sparse=sparse) for sparse in (False, True))
+    assert dense(IDS.to("meta")).is_meta
     with pytest.raises(ValueError, match="weight is on device 'meta'"):
         layer(IDS)
     with pytest.raises(ValueError, match="input is on device 'meta'"):

@@ -3,6 +3,7 @@
 import gc
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 
@@ -316,6 +317,23 @@ def test_deferred_rows_are_read_and_caught_up_as_dense_ones(backend, device, nam
     backend.catch_up(training.stores, [None] * 3)
     assert not any(store.is_behind for store in training.stores)
     training.assert_level(tolerance)
+
+
+def test_a_table_may_be_read_while_its_update_is_on_its_way(backend, device):
+    """Another thread or a signal's handler can do that."""
+    training = Training(backend, device, "AdamW", {})
+    training.open_stores()
+
+    def prepare_and_read(updates):
+        apply = backend.prepare_updates(updates)
+        backend.catch_up(training.stores, [None] * 3)
+        return apply
+
+    training.step("defer")
+    training.backend = SimpleNamespace(prepare_updates=prepare_and_read)
+    training.step("defer")
+    backend.catch_up(training.stores, [None] * 3)
+    training.assert_level()
 
 
 def test_a_deferred_step_leaves_the_other_rows_alone(backend, device):

@@ -68,7 +68,7 @@ class History:
 
     def can_take(self, step: Step) -> bool:
         capacity = CAPACITY if step.traits & FADES.value else REPLAYED_CAPACITY
-        return not self.now or (step.traits == self.traits and self.now < capacity)
+        return step.traits == self.traits and self.now < capacity
 
     def logs_after(self, step: Step) -> list[float]:
         return [*map(operator.add, self._logs, step.logs)]

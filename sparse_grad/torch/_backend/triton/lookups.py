@@ -13,7 +13,7 @@ from .history import replayed, stamps_of
 from .ids import check_on_host, checked
 from .jobs import addresses_of, alignment_of, array_at
 from .launching import blocks, kernel, launch, store_rounded
-from .store import Store, constants_for, load_rows
+from .store import Store, constants_for, load_rows, lock
 from .sums import sum_duplicates
 
 
@@ -36,17 +36,22 @@ def store_to_read(weight: Tensor, store: Any) -> Store:
 def read(store: Store, ids: Tensor, dtype: torch.dtype, wraps: bool = False) -> tuple[Tensor, Tensor]:
     """The values for the ids, and a flat list of their rows."""
     check_on_host(ids, -store.length if wraps else 0, store.length, "ids")
-    count, history = ids.numel(), store.history
+    count = ids.numel()
     out = ids.new_empty(ids.shape + store.shape[1:], dtype=dtype)
     rows = ids.new_empty(count, dtype=torch.int64)
     arrays = addresses_of((store.weight, *store.state))
     traits, owed = alignment_of(arrays), [0] * 5
-    if history is not None and history.now:
-        traits |= history.traits
-        owed = [*addresses_of((history.stamps, history.settings, history.logs)), history.now, history.horizon]
-    constants = constants_for(store.weight.dtype, store.width, traits)
-    arguments = ids.contiguous(), count, out, rows, store.length, *arrays, *owed
-    launch(_read, (blocks(count, constants["ROWS"]), 1), *arguments, WRAPS=wraps, **constants)
+    with lock:
+        if (history := store.history) is not None and history.now:
+            traits |= history.traits
+            owed = [
+                *addresses_of((history.stamps, history.settings, history.logs)),
+                history.now,
+                history.horizon,
+            ]
+        constants = constants_for(store.weight.dtype, store.width, traits)
+        arguments = ids.contiguous(), count, out, rows, store.length, *arrays, *owed
+        launch(_read, (blocks(count, constants["ROWS"]), 1), *arguments, WRAPS=wraps, **constants)
     return out, rows
 
 

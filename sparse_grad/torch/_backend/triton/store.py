@@ -1,6 +1,7 @@
 """A table with its state and history: reading rows as they should be, and writing them back."""
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from rowtensor.lowlevel import uninterrupted
 
 from .formulas import HAS_M, HAS_V, HAS_X, ROLES, ROW_WISE
-from .history import History, replayed, stamps_of
+from .history import History, Step, replayed, stamps_of
 from .jobs import (
     FIRST_ITEM,
     HORIZON,
@@ -34,6 +35,9 @@ from .jobs import (
 )
 from .launching import TYPES, kernel, load_wide, store_rounded, tile, wide
 
+#: Held from reading a history's length until the kernel that relies on it is queued.
+lock = threading.RLock()
+
 
 class Store:
     def __init__(self, weight: Tensor, state: dict[str, Tensor], is_borrowed: bool = False) -> None:
@@ -46,8 +50,18 @@ class Store:
         self._streams: set[Any] = set()
 
     @property
+    def now(self) -> int:
+        """The most steps that a row may be owed."""
+        return 0 if self.history is None else self.history.now
+
+    @property
     def is_behind(self) -> bool:
-        return self.history is not None and self.history.now > 0
+        return self.now > 0
+
+    def can_take(self, step: Step | None) -> bool:
+        """Whether it need not be settled before a step that is deferred, or before one that isn't."""
+        history = self.history
+        return history is None or not history.now or (step is not None and history.can_take(step))
 
     def note_stream(self) -> None:
         self._streams.add(self._current_stream())
@@ -85,7 +99,12 @@ def constants_for(dtype: torch.dtype, width: int, traits: int, is_pass: bool = F
 
 
 def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
-    behind = [(store, listed) for store, listed in zip(stores, rows, strict=True) if store.is_behind]
+    if stores:
+        with lock, uninterrupted:
+            _catch_up([(store, listed) for store, listed in zip(stores, rows, strict=True) if store.now])
+
+
+def _catch_up(behind: list[tuple[Any, Tensor | None]]) -> None:
     launches = defaultdict(list)
     for store, listed in behind:
         job = store.job(store.length if listed is None else len(listed))
@@ -93,15 +112,14 @@ def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
         kind = store.weight.dtype, store.width, store.history.traits | job.alignment(), listed is None
         launches[store.device, kind].append(job)
     queued = [prepared_settling(jobs, *kind) for (_, kind), jobs in launches.items()]
-    with uninterrupted:
-        for store, _ in behind:
-            store.join_streams()
-        for settle in queued:
-            settle()
-        for store, listed in behind:
-            store.join_streams()
-            if listed is None:
-                store.history.clear()
+    for store, _ in behind:
+        store.join_streams()
+    for settle in queued:
+        settle()
+    for store, listed in behind:
+        store.join_streams()
+        if listed is None:
+            store.history.clear()
 
 
 def prepared_settling(listed: list[Job], dtype: torch.dtype, width: int, traits: int, is_pass: bool) -> Any:

@@ -4,7 +4,7 @@ A sweep is a deferred step that is settled at once, so one kernel updates listed
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from .store import (
     constants_for,
     history_of,
     load_rows,
+    lock,
     prepared_settling,
     store_rows,
 )
@@ -50,28 +51,44 @@ class _Kind(NamedTuple):
 def prepare_updates(updates: Sequence[Update]) -> Callable[[], None]:
     for update in updates:
         _check(update)
-    plan = _Plan()
-    stores = [update.store or plan.temporary_store(update) for update in updates]
-    steps = [plan.step_to_defer(update, store) for update, store in zip(updates, stores, strict=True)]
-    in_the_way = [
-        store
-        for store, step in zip(stores, steps, strict=True)
-        if store.is_behind and (step is None or not store.history.can_take(step))  # type: ignore[union-attr]
-    ]
-    catch_up(in_the_way, [None] * len(in_the_way))
-    for update, store, step in zip(updates, stores, steps, strict=True):
-        plan.add(update, store, step)
-    return plan.prepared()
+    with lock:
+        plan = _Plan(updates)
+
+    def apply() -> None:
+        with lock:
+            # Another thread, or a signal's handler, may have read a table since.
+            (plan if plan.is_current() else _Plan(updates)).apply()
+
+    return apply
 
 
 class _Plan:
-    def __init__(self) -> None:
-        self._launches: dict[_Kind, list[tuple[Job, Step | None]]] = defaultdict(list)
+    """The launches of a step, and what is left to do after them."""
+
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self._jobs: dict[_Kind, list[tuple[Job, Step | None]]] = defaultdict(list)
         self._afterwards: list[Callable[[], Any]] = []
         self._turns: Counter[int] = Counter()
         self._steps: dict[tuple[int, torch.dtype], Step] = {}
+        tables = [(update, store := self._store(update), self._step(update, store)) for update in updates]
+        in_the_way = [store for _, store, step in tables if not store.can_take(step)]
+        catch_up(in_the_way, [None] * len(in_the_way))
+        self._moments = [(store, store.now) for _, store, _ in tables]
+        for table in tables:
+            self._add(*table)
+        kinds = sorted(self._jobs, key=lambda kind: kind.turn)
+        self._launches = [launch for kind in kinds for launch in _launches_for(kind, self._jobs[kind])]
 
-    def temporary_store(self, update: Update) -> Any:
+    def is_current(self) -> bool:
+        return all(store.now == now for store, now in self._moments)
+
+    def apply(self) -> None:
+        for action in self._launches + self._afterwards:
+            action()
+
+    def _store(self, update: Update) -> Store:
+        if isinstance(update.store, Store):
+            return update.store
         state = {name: self._contiguous(tensor) for name, tensor in update.state.items()}
         return Store(self._contiguous(update.weight), state)
 
@@ -82,7 +99,7 @@ class _Plan:
         self._afterwards.append(partial(plain.copy_, copy := plain.contiguous()))
         return copy
 
-    def step_to_defer(self, update: Update, store: Any) -> Step | None:
+    def _step(self, update: Update, store: Store) -> Step | None:
         """The step that its unlisted rows will be owed, if only for a moment."""
         rule = update.rule
         if update.unlisted == "stay" or not (rule.moves_unlisted_rows and isinstance(update.gradient, Rows)):
@@ -91,7 +108,7 @@ class _Plan:
             self._steps[key] = Step.of(rule, store.weight.dtype)
         return self._steps[key]
 
-    def add(self, update: Update, store: Any, step: Step | None) -> None:
+    def _add(self, update: Update, store: Store, step: Step | None) -> None:
         rule, gradient, width = update.rule, update.gradient, store.width
         is_swept = step is not None and (update.unlisted == "sweep" or update.store is None)
         if step is None:
@@ -115,37 +132,25 @@ class _Plan:
         types = store.weight.dtype, job.values.dtype
         traits |= job.alignment()
         kind = _Kind(self._turns[memory], job.device, *types, width, traits, job.indices is None, is_swept)
-        self._launches[kind].append((job, step))
-
-    def prepared(self) -> Callable[[], None]:
-        queued = []
-        for kind in sorted(self._launches, key=lambda kind: kind.turn):
-            listed = self._launches[kind]
-            queued.append(_prepared_launch(kind, [job for job, _ in listed]))
-            if kind.is_swept:
-                passes = [_pass_after(job, step) for job, step in listed if step]
-                queued.append(prepared_settling(passes, kind.dtype, kind.width, kind.traits, is_pass=True))
-
-        def apply() -> None:
-            for action in queued + self._afterwards:
-                action()
-
-        return apply
+        self._jobs[kind].append((job, step))
 
 
-def _pass_after(job: Job, step: Step) -> Job:
-    return replace(job, n_items=job.length, now=job.now + 1, horizon=max(job.horizon, step.horizon))
-
-
-def _prepared_launch(kind: _Kind, listed: list[Job]) -> Callable[[], None]:
-    constants = {
-        "VALUE_TYPE": TYPES[kind.value_type],
-        **constants_for(kind.dtype, kind.width, kind.traits, kind.is_dense),
-    }
+def _launches_for(kind: _Kind, listed: list[tuple[Job, Step | None]]) -> Iterator[Callable[[], None]]:
+    jobs = [job for job, _ in listed]
+    of_table = constants_for(kind.dtype, kind.width, kind.traits, kind.is_dense)
+    constants = {"VALUE_TYPE": TYPES[kind.value_type], **of_table}
     if kind.is_dense:
-        return Jobs(listed, constants["ROWS"]).prepared(_update_all, constants["ROWS"], **constants)
-    runs = Runs(listed, wide(kind.dtype), constants)
-    return runs.jobs.prepared(_update_listed, constants["ROWS"], *runs.arguments, **constants)
+        yield Jobs(jobs, constants["ROWS"]).prepared(_update_all, constants["ROWS"], **constants)
+        return
+    runs = Runs(jobs, wide(kind.dtype), constants)
+    yield runs.jobs.prepared(_update_listed, constants["ROWS"], *runs.arguments, **constants)
+    if kind.is_swept:
+        passes = [
+            replace(job, n_items=job.length, now=job.now + 1, horizon=max(job.horizon, step.horizon))
+            for job, step in listed
+            if step
+        ]
+        yield prepared_settling(passes, kind.dtype, kind.width, kind.traits, is_pass=True)
 
 
 def _check(update: Update) -> None:
