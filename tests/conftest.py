@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker, places in NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: runs only with --tables-on {' or '.join(places)}")
+    config.addinivalue_line("markers", "thorough: left out of CI's runs under Triton's interpreter, for time")
     if config.getoption("--require-torch"):
         try:
             importlib.import_module("torch")

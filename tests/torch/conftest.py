@@ -32,7 +32,7 @@ def backend(device):
     return import_module("sparse_grad.torch._backend").backends[device]
 
 
-@pytest.fixture(params=["float64", "float32"])
+@pytest.fixture(params=["float64", pytest.param("float32", marks=pytest.mark.thorough)])
 def each_precision(request, monkeypatch):
     """The twins that `build` makes are of this dtype."""
     monkeypatch.setattr("tests.torch.twins.DTYPE", getattr(pytest.importorskip("torch"), request.param))

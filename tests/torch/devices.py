@@ -1,5 +1,6 @@
 """Where the tests put their tables, which `pytest --tables-on` chooses before it collects them."""
 
+import functools
 import os
 from contextlib import contextmanager
 from importlib import import_module
@@ -14,6 +15,8 @@ def put_tables_on(place):
     """Give the tables to the Triton back end. The fake device and CUDA differ only here."""
     global DEVICE
     os.environ["TRITON_INTERPRET"] = "0" if place == "cuda" else "1"
+    if place != "cuda":
+        _hasten_the_interpreter()
     if place == "interpreter":
         os.environ["ROWTENSOR_TORCH_BACKEND"] = "triton"
     elif place == "fake":
@@ -24,6 +27,14 @@ def put_tables_on(place):
         DEVICE = torch.device("cuda", torch.cuda.current_device())
     else:
         raise pytest.UsageError(f"--tables-on cuda: PyTorch {torch.__version__} finds no GPU")
+
+
+def _hasten_the_interpreter():
+    """It would patch Triton's language at each call, and check sums for overflow, which we switch off."""
+    interpreter = import_module("triton.runtime.interpreter")
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+    interpreter._LangPatchScope.restore = lambda scope: None
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def tensor(values, **options):

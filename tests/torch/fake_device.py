@@ -107,7 +107,7 @@ def _on_device(tensor):
 def _follow(tensor, twin):
     """An operator may have resized the twin, or given a sparse one other entries."""
     if tensor.is_sparse:
-        aten.copy_sparse_to_sparse_.default.redispatch(_SPARSE, tensor, _on_device(twin))
+        tensor.data = _on_device(twin)
     elif (tensor.data_ptr(), tensor.shape, tensor.stride()) != (twin.data_ptr(), twin.shape, twin.stride()):
         _placed(tensor, _storage_over(twin.untyped_storage()), twin)
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sparse_grad.torch as sgt
+from sparse_grad.torch._backend import runs_ahead
 from tests.torch import torchscript
 from tests.torch.devices import DEVICE, on_the_cpu, tensor
 
@@ -57,7 +58,9 @@ def test_arguments_initial_values_and_state_are_pytorchs(kind):
     assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (1,), (60,), (4, 3, 5), (3, 0), (9000,)])
+@pytest.mark.parametrize(
+    "shape", [(), (0,), (1,), (60,), (4, 3, 5), (3, 0), pytest.param((9000,), marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -107,7 +110,8 @@ def test_padding_row_of_a_pretrained_table_is_read_but_not_listed():
     out = layer(tensor([0, 0]))
     out.sum().backward()
     assert out.tolist() == [[2], [2]]
-    assert layer.weight.grad._nnz() == 0
+    assert not layer.weight.grad.to_dense().any()
+    assert layer.weight.grad._nnz() == (2 if runs_ahead(DEVICE) else 0)  # Dropping entries would be a wait.
 
 
 @pytest.mark.parametrize("kind", KINDS)

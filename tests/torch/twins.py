@@ -78,4 +78,4 @@ def assert_unchanged(run=train, make_model=Factors, make_optimizer=adamw, tolera
 
 
 def assert_sparse(report):
-    assert set(report.values()) == {"sparse"}
+    assert set(report.values()) == {"sparse"}, report

@@ -8,4 +8,4 @@ def small_tables_count(monkeypatch, request):
         pytest.skip("this build of PyTorch can't guard tables, so they stay dense")
     monkeypatch.setattr("sparse_grad.torch._backend.cpu._LEAST_SIZE", 50)
     if request.config.getoption("--tables-on") != "cpu":
-        monkeypatch.setattr("sparse_grad.torch._backend.triton.least_size", lambda device, lookups=0: 50)
+        monkeypatch.setattr("sparse_grad.torch._backend.triton.least_size", lambda device, gradient=None: 50)

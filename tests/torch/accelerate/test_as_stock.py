@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
-from tests.torch.devices import DEVICE
+from tests.torch.devices import DEVICE, on_the_cpu
 from tests.torch.twins import (
     ROWS,
     adamw,
@@ -66,8 +66,12 @@ def test_looked_up_rows_have_pytorchs_strides_and_gradient(rest, is_transposed):
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize(
+    "options", [{"foreach": False}, *map(on_the_cpu, [{}, {"foreach": True}, {"fused": True}])]
+)
 def test_a_table_that_is_listed_twice(options):
+    """On a GPU, PyTorch's other steps would update it twice at once."""
+
     def twice(parameters):
         listed = list(parameters)
         return torch.optim.Adam([*listed, listed[0]], lr=0.05, **options)
@@ -138,7 +142,7 @@ def test_moving_under_pytorchs_future_flags(move, way):
     assert_unchanged(run)
 
 
-@pytest.mark.cpu_tensors
+@pytest.mark.cpu_backend
 def test_a_deferred_table_in_a_file_gets_its_steps_when_it_is_dropped(tmp_path):
     def train_and_drop():
         mapped = np.lib.format.open_memmap(tmp_path / "t.npy", "w+", np.float32, (ROWS, 2))

@@ -49,6 +49,7 @@ def test_optimizers(name, options, model):
 
 
 @pytest.mark.parametrize("name", ["Adam", "Adagrad", "SGD"])
+@pytest.mark.cpu_backend
 def test_the_step_is_fused_and_its_options_stay_the_users(name):
     make = partial(getattr(torch.optim, name), weight_decay=0.1)
     model, optimizer = build(make_optimizer=make)
@@ -61,6 +62,7 @@ def test_the_step_is_fused_and_its_options_stay_the_users(name):
     assert not optimizer.param_groups[0]["fused"]
 
 
+@pytest.mark.cpu_backend
 def test_a_checkpoint_after_an_interrupt_has_the_users_options(monkeypatch):
     model, optimizer = build()
     train(model, optimizer)

@@ -114,6 +114,7 @@ def test_hooks():
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.thorough
 def test_accumulation(set_to_none):
     def run(model, optimizer):
         for step in range(3):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
 from tests.torch import torchscript
-from tests.torch.devices import DEVICE
+from tests.torch.devices import DEVICE, on_the_cpu
 from tests.torch.twins import (
     WIDTH,
     Factors,
@@ -105,7 +105,8 @@ def test_a_later_hook_that_wraps_the_closure():
     assert_unchanged(run, make_optimizer=partial(torch.optim.SGD, lr=1))
 
 
-def test_parameters_over_one_memory_keep_their_order():
+@pytest.mark.parametrize("foreach", [on_the_cpu(None), False])
+def test_parameters_over_one_memory_keep_their_order(foreach):
     class Tied(Factors):
         def to(self, *where):
             super().to(*where)
@@ -115,7 +116,8 @@ def test_parameters_over_one_memory_keep_their_order():
         def forward(self, ids):
             return super().forward(ids) + self.first.sin().mean()
 
-    assert "another view" in assert_unchanged(make_model=Tied)["items.weight"]
+    make = partial(torch.optim.AdamW, lr=0.05, weight_decay=0.1, foreach=foreach)
+    assert "another view" in assert_unchanged(make_model=Tied, make_optimizer=make)["items.weight"]
 
 
 def test_a_scheduler_and_a_step_from_before_the_call():
@@ -200,7 +202,7 @@ def test_autograd_notices_a_step():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("part", ["model", "step"])
+@pytest.mark.parametrize("part", ["model", on_the_cpu("step")])  # On a GPU that makes the step capturable.
 def test_compile(part):
     def run(model, optimizer):
         torch.compiler.reset()

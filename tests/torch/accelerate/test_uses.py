@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import sparse_grad.torch as sgt
+from sparse_grad.torch._backend import runs_ahead
 from tests.torch.devices import DEVICE, tensor
 from tests.torch.twins import (
     ROWS,
@@ -59,11 +60,12 @@ LOOKUPS = {
         lambda i: w[i].sin(), ids, use_reentrant=False
     ),
 }
+SQUARES = "pow" if runs_ahead(DEVICE) else "squares"  # Only the CPU's back end looks for a penalty.
 WHOLE_USES = {
     "linear": lambda w, ids: F.linear(w[ids], w),
     "transpose": lambda w, ids: w[ids] @ w.T,
     "norm": lambda w, ids: w[ids] + w.norm(3),
-    "squares": lambda w, ids: (w**2).sum(1).sqrt().mean() + w[ids],
+    SQUARES: lambda w, ids: (w**2).sum(1).sqrt().mean() + w[ids],
     "cat": lambda w, ids: w[ids] + torch.cat([w, w])[ids],
     "getitem": lambda w, ids: w[ids] + w[3] + w[ids[0, 0]] + w[torch.arange(ROWS, device=DEVICE) < 1],
     "embedding_bag": lambda w, ids: F.embedding_bag(ids, w, scale_grad_by_freq=True),

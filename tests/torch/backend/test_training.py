@@ -74,6 +74,7 @@ each_face = pytest.mark.parametrize("face", [accelerated, converted])
 @each_face
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.float32, 1e-4)], ids=str)
+@pytest.mark.thorough
 def test_rows_come_back_after_their_momentum_has_run_out(device, face, name, options, dtype, tolerance):
     """0.9 ** 360 is below the precision of float64. Some rows never come back, and some are never read."""
     torch.manual_seed(1)

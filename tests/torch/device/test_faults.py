@@ -38,7 +38,6 @@ WAITS = {
     "indices on the host": lambda x, ids: x[torch.tensor([0, 1])],
     "assigning a number": lambda x, ids: x.__setitem__(ids, 0),
     "filling with a tensor": lambda x, ids: x.index_fill(0, ids, x[0]),
-    "coalesce": lambda x, ids: torch.sparse_coo_tensor(ids[None], x, (3,), check_invariants=False).coalesce(),
     "in the backward pass": lambda x, ids: WaitsOnTheWayBack.apply(x.requires_grad_()).backward(),
 }
 NO_WAITS = {
@@ -68,6 +67,15 @@ def test_what_waits(use):
     arguments = inputs()
     with no_waits(), pytest.raises(RuntimeError, match="synchronizing"):
         WAITS[use](*arguments)
+
+
+@pytest.mark.fake_device  # CUDA waits too, but its debug mode doesn't cover sparse tensors.
+def test_coalescing_waits():
+    x, ids = inputs()
+    sparse = torch.sparse_coo_tensor(ids[None], x, (3,), check_invariants=False)
+    with no_waits(), pytest.raises(RuntimeError, match="synchronizing"):
+        sparse.coalesce()
+    assert sparse.coalesce().values().tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("use", NO_WAITS)

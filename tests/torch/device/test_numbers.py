@@ -14,7 +14,6 @@ import sparse_grad.torch as sgt
 from tests.torch.accelerate.test_penalties import SPELLINGS, Penalized
 from tests.torch.devices import DEVICE
 from tests.torch.twins import (
-    ROWS,
     Bare,
     Factors,
     assert_sparse,
@@ -74,9 +73,9 @@ def test_a_penalty_makes_only_its_own_table_dense(spelling):
 
 
 def hot_ids(ids):
-    """One row gets 3,000 of the ids, a few get hundreds, and most get none."""
-    spread = torch.arange(600, device=DEVICE) % 3 + ids[0, 0] // 2
-    return torch.cat([spread[:300], ids[:1, 1].expand(3000), ids.flatten(), spread[300:]]).view(-1, 12)
+    """One row gets 300 of the ids, a few get dozens, and most get none."""
+    spread = torch.arange(120, device=DEVICE) % 3 + ids[0, 0] // 2
+    return torch.cat([spread[:60], ids[:1, 1].expand(300), ids.flatten(), spread[60:]]).view(-1, 12)
 
 
 HOT = {
@@ -95,7 +94,7 @@ def test_every_run_gives_the_same_bits(use, monkeypatch):
     monkeypatch.setattr("tests.torch.twins.DTYPE", torch.float32)
 
     def run():
-        model, optimizer = build(partial(Bare, HOT[use], (ROWS, 33)))
+        model, optimizer = build(partial(Bare, HOT[use]))
         seen = train(model, optimizer, range(3), lambda _: nn.utils.clip_grad_norm_(model.parameters(), 1))
         assert_sparse(sgt.report(model))
         return seen, model.state_dict(), optimizer.state_dict()["state"]

@@ -133,7 +133,11 @@ class Ragged(nn.Module):
         self.factors = nn.Parameter(torch.randn(12))
 
     def forward(self, ids):
-        return self.bags(ids.flatten(), self.offsets, self.factors if self.is_weighted else None).sin().sum()
+        return (
+            self.bags(ids.flatten(), self.offsets, self.factors.exp() if self.is_weighted else None)
+            .sin()
+            .sum()
+        )
 
 
 @each_face

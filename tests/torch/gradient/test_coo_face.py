@@ -106,6 +106,7 @@ class CopiedEntries(TorchDispatchMode):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("forward_first", [False, True])
+@pytest.mark.thorough
 def test_accumulation_is_linear(kind, dtype, forward_first):
     layer, batches = (
         getattr(sgt, kind)(800, 2, sparse=True, dtype=dtype, device=DEVICE),
@@ -121,6 +122,7 @@ def test_accumulation_is_linear(kind, dtype, forward_first):
 
 @pytest.mark.parametrize("kind", [*KINDS, pytest.param("KeyedEmbedding", marks=pytest.mark.cpu_backend)])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.thorough
 def test_many_lookups_in_one_graph_add_up_in_linear_time(kind, dtype):
     layer = (
         getattr(sgt, kind)(2, dtype=dtype)

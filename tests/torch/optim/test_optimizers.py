@@ -98,7 +98,7 @@ def test_weights_and_state_match_stock(name, options, dtype):
     assert group == (expected if name == "SparseAdam" else {**expected, "lazy": False})
 
 
-@pytest.mark.parametrize("rows", [10, 10_000])
+@pytest.mark.parametrize("rows", [10, pytest.param(10_000, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("maximize", [False, True])
 def test_plain_sgd_on_small_and_large_gradients(rows, maximize):
     ids, values = torch.randint(rows, (rows,), device=DEVICE), torch.randn(rows, 4, device=DEVICE)
