@@ -2,19 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+OUTER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard pyx/* sparse_grad/*/*.pyx)
 LINTERS := ruff mypy cython-lint import-linter pandas-stubs types-tqdm
 TORCH := torch==2.13.0
+# Triton comes after PyTorch, whose CUDA build asks for another release of it.
+TRITON := triton==3.9.0
 MKDOCS := mkdocs==1.6.1 mkdocs-material==9.8.3 mkdocstrings==1.0.8 mkdocstrings-python==2.0.11 numpy ruff
 FRAMEWORKS := lightning accelerate transformers
 MODEL_LIBRARIES := pykeen==1.11.1 deepctr-torch==0.3.0
 # RecBole asks for old releases and for Ray, so it comes without its requirements. Its models need only these.
 RECBOLE := recbole==1.2.1
 RECBOLE_NEEDS := colorlog==6.12.0 faiss-cpu==1.16.1 tensorboard==2.22.0 texttable==1.7.7
+PYTEST_TRITON := OMP_NUM_THREADS=1 $(BIN)/pytest tests/torch --numprocesses 2 --require-torch
 
-.PHONY: demo test test-all test-models test-newest lint docs sanitize fuzz installs bench bench-quick clean
+.PHONY: demo test test-all test-triton test-gpu test-models test-newest lint docs sanitize fuzz installs bench bench-quick clean
 .SECONDARY:
 
 demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
@@ -23,8 +27,15 @@ demo: $(VENV)/extra-demo  ## Train a recommender on MovieLens
 test: $(VENV)/extra-test  ## The tests; those of the drop-ins are skipped without PyTorch
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-all: $(VENV)/with-frameworks $(VENV)/with-recbole  ## The tests with PyTorch; a skipped drop-in test fails the run
+test-all: $(VENV)/with-frameworks $(VENV)/with-recbole $(VENV)/with-triton  ## The tests with PyTorch; a skipped drop-in test fails the run
 	$(MAKE) test ARGS="--require-torch $(ARGS)"
+
+test-triton: $(VENV)/extra-test $(VENV)/with-triton  ## The Triton back end, under its interpreter and on a fake device
+	$(PYTEST_TRITON) --tables-on fake -m "not thorough"
+	$(PYTEST_TRITON) --tables-on interpreter -m "cpu_tensors and not thorough"
+
+test-gpu:  ## The same tests on CUDA, with the PyTorch and Triton that PYTHON already has
+	PATH="$(OUTER_PATH)" PYTHON="$(PYTHON)" VENV="$(VENV)" .ci/gpu $(or $(ARGS),tests/torch)
 
 test-models: $(VENV)/extra-test $(VENV)/with-frameworks $(VENV)/with-recbole  ## Every model of RecBole, PyKEEN and DeepCTR, with enable and without
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.torch.frameworks $(ARGS)
@@ -32,7 +43,7 @@ test-models: $(VENV)/extra-test $(VENV)/with-frameworks $(VENV)/with-recbole  ##
 test-newest:  ## The tests on the newest PyTorch, NumPy and SciPy, in an environment of its own
 	PYTHON="$(PYTHON)" VENV="$(VENV)" FRAMEWORKS="$(FRAMEWORKS)" .ci/newest $(ARGS)
 
-lint: $(VENV)/with-linters $(VENV)/with-torch $(VENV)/extra-test
+lint: $(VENV)/with-linters $(VENV)/with-triton $(VENV)/extra-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -73,6 +84,8 @@ $(VENV)/extra-%: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/with-torch: PACKAGES = $(TORCH)
+$(VENV)/with-triton: $(VENV)/with-torch
+$(VENV)/with-triton: PACKAGES = $(TRITON)
 $(VENV)/with-frameworks: PACKAGES = $(TORCH) $(FRAMEWORKS) $(MODEL_LIBRARIES) $(RECBOLE_NEEDS)
 $(VENV)/with-recbole: PACKAGES = --no-deps $(RECBOLE)
 $(VENV)/with-linters: PACKAGES = $(LINTERS)
