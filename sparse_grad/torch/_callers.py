@@ -1,6 +1,7 @@
 """Telling the user's code from ours and PyTorch's, on the call stack."""
 
 import sys
+import threading
 import traceback
 from types import FrameType
 
@@ -28,7 +29,13 @@ def is_within(module: str) -> bool:
 
 def user_line() -> str:
     """The innermost line of the user's code that is running, as `file:number`."""
-    frame = sys._getframe(1)
+    frame = _users_frame(sys._getframe(1))
+    if not is_users(frame):  # For a GPU, the backward pass has a thread of its own.
+        frame = _users_frame(sys._current_frames().get(threading.main_thread().ident or 0, frame))
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _users_frame(frame: FrameType) -> FrameType:
     while not is_users(frame) and frame.f_back is not None:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return frame

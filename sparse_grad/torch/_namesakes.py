@@ -47,17 +47,12 @@ class Namesake(NamedTuple):
             return value if version == count._version else int(count)
         return int(count)
 
-    def count_step(self, state: State, step: int, device: torch.device | str = "cpu") -> None:
-        """The `device` is for a count that is new."""
+    def count_step(self, state: State, step: int, parameter: Tensor, group: Mapping[str, Any]) -> None:
         if self.step_type is int:
             state["step"] = step
         elif self.step_type is not None:
             if "step" not in state:
-                dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-                with torch.inference_mode(False):
-                    state["step"] = torch.empty(
-                        (), dtype=dtype if str(device) == "cpu" else torch.float32, device=device
-                    )
+                state["step"] = _new_count(parameter, group)
             if not (count := state["step"].fill_(step)).is_cpu and not count.is_inference():
                 _written_counts[count] = count._version, step
 
@@ -78,6 +73,14 @@ class Namesake(NamedTuple):
             return tensor
         # PyTorch's fused optimizers take for granted that a loaded state is laid out like its parameter.
         return tensor.as_strided(shape, torch.empty_like(parameter, device="meta").stride())
+
+
+@torch.inference_mode(False)
+def _new_count(parameter: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Where PyTorch would keep it."""
+    if group.get("fused") and not parameter.is_cpu:
+        return torch.empty((), dtype=torch.float32, device=parameter.device)
+    return torch.empty((), dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device="cpu")
 
 
 SGD = Namesake(torch.optim.SGD, rules.SGD, step_type=None)

@@ -30,7 +30,7 @@ class Updates:
         self._rules: dict[tuple[int, int], rules.Rule] = {}  # by group and count
         self._updates: dict[Backend, list[Update]] = {}
         self._through_stores: list[tuple[Table, Update]] = []
-        self._outcomes: list[tuple[Tensor, State, State, int, bool]] = []
+        self._outcomes: list[tuple[Tensor, State, State, int, Group]] = []
 
     def add(self, parameter: Tensor, gradient: Tensor, kept: State, group: Group, name: str) -> None:
         """Plan the update of a parameter that a back end can take. `kept` is its state so far."""
@@ -54,7 +54,7 @@ class Updates:
             backend = (table := owner_of(parameter)).backend
             self._through_stores.append((table, update))
         self._updates.setdefault(backend, []).append(update)
-        self._outcomes.append((parameter, kept, state, count, bool(group.get("fused"))))
+        self._outcomes.append((parameter, kept, state, count, group))
 
     def apply(self) -> None:
         prepared = [backend.prepare_updates(listed) for backend, listed in self._updates.items()]
@@ -64,14 +64,12 @@ class Updates:
                 apply()
             for table, update in self._through_stores:
                 table.end_update(update)
-            for parameter, kept, state, count, is_fused in self._outcomes:
+            for parameter, kept, state, count, group in self._outcomes:
                 written.append(parameter)
                 if state:
                     written += state.values()
                     kept = kept or self._optimizer.state[parameter]
-                    self._namesake.count_step(
-                        kept, count, parameter.device if is_fused and "step" not in kept else "cpu"
-                    )
+                    self._namesake.count_step(kept, count, parameter, group)
                     kept.update(state)
             torch.autograd.graph.increment_version(written)
 

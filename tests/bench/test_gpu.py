@@ -132,7 +132,7 @@ def test_each_kind_of_case_runs_and_agrees_with_stock_pytorch():
             assert (ours.status, ours.is_one_run) == ("", True), ours.reason
             assert ours.difference < 1e-4
             assert ours.value("same bits") == 1
-            assert ours.value("tables") == len(work.rows)
+            assert ours.value("sparse tables") == ours.value("tables") == len(work.rows)
 
 
 @needs_linux

@@ -3,6 +3,7 @@
 Each takes the arguments of PyTorch's function, and returns NotImplemented to leave the call to PyTorch.
 """
 
+from types import NoneType
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ def _embedding_bag(
         return NotImplemented
     if include_last_offset and input.dim() == 2:  # Releases of PyTorch differ on what that means.
         return NotImplemented
-    if any(tensor is not None and type(tensor) is not Tensor for tensor in (offsets, per_sample_weights)):
+    if any(type(tensor) not in (NoneType, Tensor, nn.Parameter) for tensor in (offsets, per_sample_weights)):
         return NotImplemented
     options = Options(padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, mode, include_last_offset)
     return bag(weight, input, offsets, per_sample_weights, options)

@@ -74,7 +74,7 @@ class Adagrad(KernelOptimizer):
         # PyTorch's has its state before the first step, which `share_memory` relies on.
         for group in self.param_groups:
             for parameter in filter(self._namesake.can_update, group["params"]):
-                self._namesake.count_step(self.state[parameter], 0)
+                self._namesake.count_step(self.state[parameter], 0, parameter, group)
                 self.state[parameter]["sum"] = self._namesake.new_state("sum", parameter, self.defaults)
 
     def share_memory(self) -> None:

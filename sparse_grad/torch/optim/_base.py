@@ -145,10 +145,11 @@ class KernelOptimizer(LeanOptimizer):
             for number, key in enumerate(saved_group["params"]):
                 if key in states:
                     name = parameter_name(group, group_number, number)
-                    states[key] = _Sealed(self._copy_state(states[key], group["params"][number], name))
+                    copy = self._copy_state(states[key], group["params"][number], groups[-1], name)
+                    states[key] = _Sealed(copy)
         return {**saved, "state": states, "param_groups": groups}
 
-    def _copy_state(self, saved: State, parameter: Tensor, name: str) -> State:
+    def _copy_state(self, saved: State, parameter: Tensor, group: Group, name: str) -> State:
         namesake, state = self._namesake, dict(saved)
         if not namesake.can_update(parameter):
             return state
@@ -166,7 +167,7 @@ class KernelOptimizer(LeanOptimizer):
             # Stock SGD keeps the momentum of a sparse gradient sparse.
             state[key] = namesake.new_state(key, parameter, {}, shape).copy_(value.detach().to_dense())
         if "step" in state:
-            namesake.count_step(state, int(state.pop("step")))
+            namesake.count_step(state, int(state.pop("step")), parameter, group)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
