@@ -115,6 +115,8 @@ def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
         return "its weight has a hook, which may need a dense gradient"
     if backends[layer.weight.device] is None:
         return f"its weight is {backends.lack(layer.weight.device)}"
+    if _ddp.needs_dense_gradient(layer.weight):
+        return "NCCL can't reduce a sparse gradient"
     if layer.weight.dtype not in TABLE_DTYPES:
         return f"its weight is of dtype {layer.weight.dtype}"
     if isinstance(layer, nn.EmbeddingBag) and layer.scale_grad_by_freq:

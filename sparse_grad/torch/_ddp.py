@@ -14,6 +14,11 @@ def has_ranks() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def needs_dense_gradient(parameter: Tensor) -> bool:
+    """NCCL can't reduce a sparse one."""
+    return parameter.is_cuda and has_ranks() and "nccl" in torch.distributed.get_backend()
+
+
 def wraps_part_of(model: nn.Module) -> bool:
     return any(isinstance(module, DistributedDataParallel) for module in model.modules())
 

@@ -141,10 +141,10 @@ def run_last(node: Any) -> None:
         node._set_sequence_nr(0)
 
 
-def allow_foreach(kind: type[T]) -> type[T]:
+@functools.cache
+def allow_foreach(kind: type) -> None:
     """Otherwise one such gradient has PyTorch clip all of a model's with a launch for each."""
     getattr(import_module("torch.utils._foreach_utils"), "_foreach_supported_types", []).append(kind)
-    return kind
 
 
 def is_sent_between_processes(storage: torch.UntypedStorage) -> bool:

@@ -147,10 +147,12 @@ class StockStep:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is None:
                     continue
+                if not parameter.is_cpu:
+                    break
                 kept = optimizer.state.get(parameter, {})
                 # It would lay out a new state in its own way.
                 is_new = has_state and not self._namesake.steps_taken(kept)
-                if is_new or not parameter.is_cpu or _obstacle(parameter, gradient, kept, group, sharing):
+                if is_new or _obstacle(parameter, gradient, kept, group, sharing):
                     break
             else:
                 self._fused.append((group, {"fused": group["fused"], "foreach": group["foreach"]}))

@@ -7,6 +7,7 @@ can serve many tables.
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, Protocol
@@ -47,6 +48,14 @@ class Rows:
     def is_merged(self) -> bool:
         """Whether each row's sum is in one entry."""
         return self.is_summed or self.has_spares
+
+    def record_stream(self) -> None:
+        """Keep its memory until this stream has read it. Autograd does that only for a tensor's own."""
+        if self.values.is_cuda:
+            stream = torch.cuda.current_stream(self.values.device)
+            for tensor in self.indices, self.values, self.sources, self.weights:
+                if tensor is not None:
+                    tensor.record_stream(stream)
 
     def with_values(self, values: Tensor) -> "Rows":
         """Merged Rows with other sums. Spares must still be zeros."""
@@ -190,8 +199,12 @@ class _Backends(dict[torch.device, Any]):
         elif device.type == "cuda":
             is_triton_forced()
             try:
-                (triton := import_module(".triton", __name__)).check_device(device)
+                triton = import_module(".triton", __name__)
+                with ThreadPoolExecutor(1) as thread:  # which is free of the caller's modes and transforms
+                    thread.submit(triton.check_device, device).result()
                 backend = triton
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:  # whatever keeps Triton from running, as a missing C compiler does
                 self._failures[device] = f"Triton can't run: {error}"
         return self.setdefault(device, backend)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._backend import TABLE_DTYPES, Rows
 from .._callers import user_line
-from .._internals import allow_foreach, no_torch_function, uncompiled, wrapper_tensor
+from .._internals import no_torch_function, uncompiled, wrapper_tensor
 from .._nested import replaced
 from .hollow import Hollow
 from .penalty import Penalty
@@ -74,7 +74,6 @@ class Content:
         return self.value
 
 
-@allow_foreach
 class RowGradient(Hollow):
     """The gradient of a guarded table. An operator that can't work on rows makes it dense, and goes on."""
 
@@ -134,7 +133,8 @@ class RowGradient(Hollow):
         if not (is_zero and listed_rows(self) and _picks_rows(picked)):
             return super().__setitem__(key, value)
         is_zeroed = torch.zeros(len(self), dtype=torch.bool, device=self.device)
-        is_zeroed[picked] = is_zeroed.new_ones(())  # A GPU would wait for the copy of a plain number.
+        is_mask = type(picked) is Tensor and picked.dtype is torch.bool
+        is_zeroed[picked] = True if is_mask else is_zeroed.new_ones(())  # A GPU waits for the other two ways.
         rows = self.content.merged()
         is_entry_zeroed = is_zeroed[rows.indices].view(-1, *[1] * (self.dim() - 1))
         self.content.set_values(rows.values.masked_fill(is_entry_zeroed, 0))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from itertools import compress, count
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -59,7 +61,9 @@ def _elementwise(func: Any, gradients: list[RowGradient], args: Any, kwargs: dic
     # On a GPU the host has to know, without waiting, what becomes of the unlisted rows.
     keeps_zeros = runs_ahead(first.device) and _keeps_zeros(func, gradients, args, kwargs)
     rows = first.content.merged() if keeps_zeros else first.content.summed()
-    for other in () if keeps_zeros else gradients[1:]:
+    for other in gradients[1:]:
+        if other.content is first.content:
+            continue
         if other.shape != first.shape or not torch.equal(other.content.summed().indices, rows.indices):
             return NotImplemented
 
@@ -142,27 +146,25 @@ def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__.removeprefix("_foreach_")
     if name not in ("norm", "mul_", "div_", "clamp_min_", "clamp_max_", "zero_"):
         return NotImplemented
-    listed = args[0]
     if name != "zero_":
-        merge_together(listed)
-    single = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
-    own_args, own_kwargs = (
-        (args[:2], {"dtype": args[2]}) if name == "norm" and len(args) > 2 else (args, kwargs)
-    )
+        merge_together(args[0])
     lists = [arg for arg in args if isinstance(arg, list | tuple)]
-    results, plain = {}, []
-    for number in range(len(listed)):
-        if any(isinstance(items[number], RowGradient) for items in lists):
-            operands = (arg[number] if isinstance(arg, list | tuple) else arg for arg in own_args)
-            results[number] = single(*operands, **own_kwargs)
-        else:
-            plain.append(number)
-    if plain:
-        operands = (
-            [arg[number] for number in plain] if isinstance(arg, list | tuple) else arg for arg in args
-        )
-        results.update(zip(plain, func(*operands, **kwargs) or plain, strict=True))
-    return [results[number] for number in range(len(listed))] if name == "norm" else None
+    is_ours = [RowGradient in map(type, operands) for operands in zip(*lists, strict=True)]
+    is_plain = [not flag for flag in is_ours]
+
+    def at(pick: Callable[[Any], Any]) -> list[Any]:
+        return [pick(arg) if isinstance(arg, list | tuple) else arg for arg in args]
+
+    of_plain = func(*at(lambda items: [*compress(items, is_plain)]), **kwargs) if any(is_plain) else []
+    if name != "norm":
+        for number in compress(count(), is_ours):
+            getattr(Tensor, name)(*at(itemgetter(number)), **kwargs)
+        return None
+    plain_norms, options = iter(of_plain), dict(zip(("ord", "dtype"), args[1:], strict=False)) | kwargs
+    return [
+        torch.linalg.vector_norm(tensor, **options) if type(tensor) is RowGradient else next(plain_norms)
+        for tensor in args[0]
+    ]
 
 
 def _handles(*operators: Any) -> Callable[[F], F]:

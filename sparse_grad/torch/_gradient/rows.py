@@ -53,8 +53,10 @@ def add(total: Rows, term: Rows) -> Rows:
     """The running sum of gradients of one shape and dtype. `total` stays valid, and `term` is copied.
 
     Entries are appended to buffers that double. Summing the duplicates at a move keeps those within a few
-    times the distinct rows.
+    times the distinct rows, or on a GPU the table's.
     """
+    total.record_stream()
+    term.record_stream()
     buffers = total.buffers
     if (
         buffers is None
@@ -66,12 +68,18 @@ def add(total: Rows, term: Rows) -> Rows:
         indices, values = torch.cat([total.indices, term.indices]), torch.cat([total.values, term.values])
         return Rows(total.length, indices, values, unchecked=total.unchecked or term.unchecked)
     if buffers is None or not buffers.can_append(total, term):
-        if total.indices.numel() > _MANY_TERMS * term.indices.numel():
+        if _gains_from_merging(total, term):
             total = merged(total)
         buffers = _Buffers(total, term)
         buffers.append(total)
     buffers.append(term)
     return buffers.rows(total.length, total.unchecked or term.unchecked)
+
+
+def _gains_from_merging(total: Rows, term: Rows) -> bool:
+    if runs_ahead(total.values.device):  # Spares fill it up, to the table's length at most.
+        return len(total.values) > total.length
+    return total.indices.numel() > _MANY_TERMS * term.indices.numel()
 
 
 def _is_short(rows: Rows) -> bool:

@@ -70,7 +70,7 @@ def _run(
     coo = table_of(weight).coo if options.sparse else None
     collects = coo is not None and coo.needs_collector(weight)
     target = coo.collector(weight) if coo and collects else weight
-    if options.max_norm is None:
+    if options.max_norm is None or not len(weight):
         out = apply(target, coo, collects, request, *others)
     else:
         with _renormalized(weight, request.ids, options.max_norm, options.norm_type):
@@ -154,16 +154,17 @@ def _renormalized(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float
     This is `torch.embedding_renorm_` for all rows at once; that one dispatches several operators a row.
     """
     table = _unsettled(weight)
-    may_select = not runs_ahead(table.device)  # Otherwise each id writes its row, and repeats write the same.
-    rows = ids.flatten().long().clamp(0, len(table) - 1)[: None if len(table) else 0]
-    rows = rows.unique() if may_select else rows
+    # A GPU would wait for a selection, so there each id writes its row, and repeats write the same.
+    rows, selects = ids.flatten().long().clamp(0, len(table) - 1), not runs_ahead(table.device)
+    rows = rows.unique() if selects else rows
     if isinstance(weight, Guarded):
         table_of(weight).catch_up(rows)
     before = table[rows]
     norms = torch.linalg.vector_norm(before, norm_type, dim=1).double()
-    if may_select:
-        rows, before, norms = (tensor[norms > max_norm] for tensor in (rows, before, norms))
-    factors = (max_norm / (norms + 1e-7)).masked_fill(~(norms > max_norm), 1)
+    if selects:
+        too_long = norms > max_norm
+        rows, before, norms = rows[too_long], before[too_long], norms[too_long]
+    factors = torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
     table[rows] = (before * factors[:, None]).to(table.dtype)
     try:
         yield

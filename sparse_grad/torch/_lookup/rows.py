@@ -63,7 +63,7 @@ def _settle_rows(table: Any, key: Any) -> Tensor | None:
 
 
 def _rows_named(key: Any, table: Tensor) -> Tensor | None:
-    """The rows of an index, in order. None if they are most of the table. PyTorch will refuse a bad one."""
+    """The row for each id of an index. None if they are most of the table. PyTorch will refuse a bad one."""
     length = len(table)
     if type(key) is slice:
         named = range(*key.indices(length))

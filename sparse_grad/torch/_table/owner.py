@@ -11,8 +11,11 @@ from rowtensor.lowlevel import rules
 from .. import _ddp
 from .._backend import TABLE_DTYPES, Backend, Rows, Store, Update, backend_for, backends, runs_ahead
 from .._gradient.coo_face import CooFace
+from .._gradient.dense_face import RowGradient
 from .._gradient.penalty import Snapshot
+from .._heap import has_instances
 from .._internals import (
+    allow_foreach,
     give_class,
     is_borrowed,
     is_capturing_cuda_graph,
@@ -57,6 +60,11 @@ class Table:
         twin = Table(StepLog(self.log.name, self.log.is_table), self.may_lag_if_borrowed)
         twin.is_adopted = self.is_adopted
         return twin
+
+    def start_guarding(self, weight: Tensor) -> None:
+        self.log.note_guard()
+        # There is no telling what a graph has captured while we weren't looking.
+        self._is_captured |= not weight.is_cpu and has_instances(torch.cuda.CUDAGraph)
 
     @property
     def _is_behind(self) -> bool:
@@ -182,6 +190,8 @@ class Table:
             if self._memory is None:
                 self.backend, self._is_borrowed = backend_for(weight), is_borrowed(weight)
                 self._may_be_mapped = self._is_borrowed
+                if self.backend.runs_ahead:
+                    allow_foreach(RowGradient)
             plain_state = {key: tensor.detach() for key, tensor in state.items()}
             store = self.backend.open_store(weight.detach(), plain_state, self._is_borrowed)
             state_memory = {key: Memory(tensor) for key, tensor in state.items()}
@@ -194,7 +204,7 @@ class Table:
             lines = self.log.holder_lines()
             return f"something holds its memory, such as a kept `.data`, view or `state_dict()`{lines}"
         if self._is_captured:
-            return "a CUDA graph has captured it"
+            return "a CUDA graph may have captured it"
         if is_held(weight) and not _ddp.has_ranks():  # DistributedDataParallel reads only through operators.
             return "PyTorch holds it, for a TorchScript module or a retained graph"
         if self._is_borrowed and not self.may_lag_if_borrowed:
@@ -246,7 +256,7 @@ def table_of(weight: Tensor) -> Table:
 def guard_table(parameter: Tensor) -> bool:
     """Guard a Parameter in place, unless something in PyTorch keeps hold of it. Say whether it is guarded."""
     if type(parameter) is nn.Parameter and guard(parameter, GuardedParameter, table := table_of(parameter)):
-        table.log.note_guard()
+        table.start_guarding(parameter)
     return isinstance(parameter, Guarded)
 
 

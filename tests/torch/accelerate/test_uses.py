@@ -56,6 +56,9 @@ LOOKUPS = {
     "mean": lambda w, ids: F.embedding_bag(ids.flatten(), w, OFFSETS, max_norm=1.0),
     "max": lambda w, ids: F.embedding_bag(ids % 9, w, mode="max", padding_idx=3),
     "weighted": lambda w, ids: F.embedding_bag(ids, w, mode="sum", per_sample_weights=w[ids // 2, :].sum(2)),
+    "learned weights": lambda w, ids: F.embedding_bag(
+        ids, w, mode="sum", per_sample_weights=nn.Parameter(ids.to(w.dtype) / ROWS)
+    ),
     "checkpoint": lambda w, ids: torch.utils.checkpoint.checkpoint(
         lambda i: w[i].sin(), ids, use_reentrant=False
     ),

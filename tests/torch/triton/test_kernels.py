@@ -16,6 +16,7 @@ import sparse_grad.torch as sgt
 from rowtensor.lowlevel import rules
 from sparse_grad.torch._backend import Bags, Lookup, Rows, Update
 from sparse_grad.torch._backend.triton import history, jobs, launching, store
+from sparse_grad.torch._gradient.rows import add, merged
 from tests.torch import twins
 
 pytestmark = pytest.mark.triton_backend
@@ -285,4 +286,33 @@ def test_a_cuda_graph_gets_pytorchs_operators_and_a_table_that_never_lags(device
     capture.is_on = False
     assert not launches
     twins.train(model, optimizer, range(2))
-    assert set(sgt.report(model).values()) == {"a CUDA graph has captured it"}
+    assert set(sgt.report(model).values()) == {"a CUDA graph may have captured it"}
+
+
+@pytest.mark.second_device
+def test_a_graph_from_before_the_line_may_have_captured_a_table(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
+    twins.assert_sparse(twins.assert_unchanged(steps=range(2)))
+    graph = torch.cuda.CUDAGraph()
+    assert set(twins.assert_unchanged(steps=range(2)).values()) == {"a CUDA graph may have captured it"}, (
+        graph
+    )
+
+
+def test_a_bags_gradient_stays_compact_as_it_accumulates(device):
+    bag, ids = nn.EmbeddingBag(1000, 2).to(device), torch.arange(20, device=device).view(1, 20)
+    sgt.accelerate(bag, torch.optim.SGD(bag.parameters()))
+    for _ in range(12):
+        bag(ids).sum().backward()
+    assert len(bag.weight.grad.content.value.values) == 12
+    assert_close(bag.weight.grad.sum().item(), 24.0)
+
+
+def test_a_gradient_is_kept_for_the_stream_that_reads_it(device, backend, monkeypatch):
+    recorded = []
+    monkeypatch.setattr(Rows, "record_stream", lambda rows: recorded.append(rows))
+    first, second = (
+        Rows(3, torch.tensor([1], device=device), torch.ones(1, 2, device=device)) for _ in range(2)
+    )
+    merged(total := add(first, second))
+    assert recorded == [first, second, total]

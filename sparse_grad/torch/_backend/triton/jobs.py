@@ -7,7 +7,7 @@ padded to whole tiles, so a program serves one table, which it finds by its firs
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter, or_
 from typing import Any
 
@@ -103,8 +103,13 @@ class Jobs:
     ) -> Callable[[], None]:
         """A launch over all the items, of a kernel whose first arguments are the records and their number."""
         grid = self.n_items // per_program, 1
-        queue = prepared(function, grid, self.records, len(self.jobs), *arguments, **constants)
-        return lambda _keeps_tensors=self: queue()  # type: ignore[misc]
+        return partial(
+            self._queue, prepared(function, grid, self.records, len(self.jobs), *arguments, **constants)
+        )
+
+    def _queue(self, launch: Callable[[], None]) -> None:
+        """As a method, it keeps the tensors alive whose addresses the kernel gets."""
+        launch()
 
 
 @triton.jit

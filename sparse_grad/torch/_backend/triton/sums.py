@@ -42,6 +42,7 @@ def add_entries(job: Job, rows: Rows) -> None:
     """Make the entries of `rows` the job's items."""
     if rows.unchecked is not None:
         check_on_host(rows.indices, 0, rows.length, rows.unchecked)
+    rows.record_stream()
     job.n_items, job.indices = len(rows.indices), rows.indices.contiguous()
     job.values = rows.values.detach().resolve_neg().contiguous()
     job.sources = None if rows.sources is None else rows.sources.contiguous()
