@@ -36,7 +36,7 @@ WAITS = {
     "masked_select": lambda x, ids: x.masked_select(x > 1),
     "a mask": lambda x, ids: x[x > 1],
     "indices on the host": lambda x, ids: x[torch.tensor([0, 1])],
-    "assigning a number": lambda x, ids: x.__setitem__(ids, 0),
+    "assigning a number": lambda x, ids: x[None].__setitem__((ids * 0, ids), 0),
     "filling with a tensor": lambda x, ids: x.index_fill(0, ids, x[0]),
     "in the backward pass": lambda x, ids: WaitsOnTheWayBack.apply(x.requires_grad_()).backward(),
 }

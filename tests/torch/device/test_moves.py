@@ -122,7 +122,7 @@ def test_a_layer_refuses_ids_from_another_device(face, layer, table, ids):
 
 
 class HostTable(nn.Module):
-    """The manual's recipe: the table and the ids stay in host memory, and only the batch's rows move."""
+    """The manual's recipe, beside a table on the device: `items` stays on the host, and its rows move."""
 
     def __init__(self):
         super().__init__()
