@@ -142,9 +142,13 @@ def run_last(node: Any) -> None:
 
 
 @functools.cache
-def allow_foreach(kind: type) -> None:
-    """Otherwise one such gradient has PyTorch clip all of a model's with a launch for each."""
-    getattr(import_module("torch.utils._foreach_utils"), "_foreach_supported_types", []).append(kind)
+def allow_foreach(gradient: type, parameter: type) -> None:
+    """Otherwise one such tensor has PyTorch clip or update all of a model's with a launch for each."""
+    for module, kind in (
+        (import_module("torch.utils._foreach_utils"), gradient),
+        (_optimizer_module, parameter),
+    ):
+        getattr(module, "_foreach_supported_types", []).append(kind)
 
 
 def is_sent_between_processes(storage: torch.UntypedStorage) -> bool:

@@ -191,7 +191,7 @@ class Table:
                 self.backend, self._is_borrowed = backend_for(weight), is_borrowed(weight)
                 self._may_be_mapped = self._is_borrowed
                 if self.backend.runs_ahead:
-                    allow_foreach(RowGradient)
+                    allow_foreach(RowGradient, GuardedParameter)
             plain_state = {key: tensor.detach() for key, tensor in state.items()}
             store = self.backend.open_store(weight.detach(), plain_state, self._is_borrowed)
             state_memory = {key: Memory(tensor) for key, tensor in state.items()}

@@ -28,7 +28,7 @@ TRAININGS = [
     (rules.RMSPROP, RMSPROP | {"momentum": 0.9, "centered": True}, torch.bfloat16, 1000),
     (rules.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}, torch.float16, 1),
     (rules.SGD, {"lr": 0.1, "weight_decay": 0.1}, torch.float32, 16),
-    (rules.ADAGRAD, {"lr": 0.1, "eps": 1e-8}, torch.float32, 128),
+    (rules.ADAGRAD, {"lr": 0.1, "eps": 0}, torch.float32, 128),
     (rules.ROW_WISE_ADAGRAD, {"lr": 0.1, "eps": 1e-8, "weight_decay": 0.1}, torch.float32, 1000),
 ]
 

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 import torch
 from torch import nn
+from torch.optim.optimizer import _default_to_fused_or_foreach
 
 import sparse_grad.torch as sgt
 from sparse_grad.torch import _backend
@@ -168,3 +169,10 @@ def test_a_capturable_optimizer_keeps_its_tables_dense(device):
     model = twins.Factors().to(device)
     sgt.accelerate(model, torch.optim.Adam(model.parameters(), capturable=True))
     assert set(sgt.report(model).values()) == {"its optimizer has capturable=True"}
+
+
+@pytest.mark.second_device
+def test_a_table_does_not_cost_its_group_pytorchs_foreach_step(device):
+    model, optimizer = twins.build()
+    twins.train(model, optimizer, range(1))
+    assert _default_to_fused_or_foreach([*model.parameters()], False) == (False, True)

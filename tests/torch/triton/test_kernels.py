@@ -148,6 +148,17 @@ def test_tables_of_any_shape_and_alignment(backend, device, shape, offset):
     assert_close((memory[:offset], memory[-8:]), (before[:offset], before[-8:]), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("eps", [0, 1e-20, 1e-15])
+def test_a_square_may_be_subnormal(device, eps):
+    results = []
+    for optimizers, dtype in (torch.optim, torch.float64), (sgt.optim, torch.float32):
+        weight = nn.Parameter(torch.zeros(3, dtype=dtype, device=device))
+        weight.grad = torch.tensor([1e-18, 1, 1e15], dtype=dtype, device=device)
+        optimizers.Adam([weight], eps=eps).step()
+        results.append(weight.detach().float())
+    assert_close(*results, rtol=1e-5, atol=0)
+
+
 def test_row_wise_adagrad_replays_its_decay_on_wide_rows(backend, device):
     weight, sums = torch.randn(4, 700, device=device), torch.zeros(4, device=device)
     rule = rules.ROW_WISE_ADAGRAD.rule({"lr": 0.1, "eps": 0.01, "weight_decay": 0.1}, 1)

@@ -14,6 +14,7 @@ DECAYS = tl.constexpr(1 << 8)  # some of the weights is added to the gradient
 LAGS = tl.constexpr(1 << 9)  # rows may be owed steps
 FADES = tl.constexpr(1 << 10)  # once a row's momentum is spent, those steps only scale it and its state
 ALIGNED = tl.constexpr(1 << 11)  # all arrays of rows start at multiples of 16 bytes
+TINY_EPS = tl.constexpr(1 << 12)  # eps is too small to hide the root of a subnormal float32
 
 ROLES = {
     **dict.fromkeys(("exp_avg", "momentum_buffer"), 0),
@@ -39,7 +40,8 @@ N_SETTINGS = tl.constexpr(12)
 
 def traits_of(rule: rules.Rule) -> int:
     state = sum(HAS_M.value << ROLES[name] for name in rule.state)
-    return _FAMILIES[str(rule.formula)] | state | (DECAYS.value if rule.decay else 0)
+    tiny_eps = TINY_EPS.value if getattr(rule.settings, "eps", 1) < 1e-12 else 0
+    return _FAMILIES[str(rule.formula)] | state | (DECAYS.value if rule.decay else 0) | tiny_eps
 
 
 def settings_of(rule: rules.Rule) -> list[float]:
@@ -72,7 +74,7 @@ def stepped(
             x = tl.where(v < x, x, v)
             squares = x
         w *= tl.load(settings + KEPT).to(w.dtype)
-        change = m / (tl.sqrt(squares) + eps)
+        change = m / (_root(squares, TRAITS) + eps)
     elif RMSPROP & TRAITS:
         rate = tl.load(settings + RATE).to(w.dtype)
         v = tl.load(settings + ALPHA).to(w.dtype) * v + rate * g * g
@@ -80,7 +82,7 @@ def stepped(
         if HAS_X & TRAITS:
             x += rate * (g - x)
             variance = v - x * x
-        change = g / (tl.sqrt(variance) + eps)
+        change = g / (_root(variance, TRAITS) + eps)
         if HAS_M & TRAITS:
             m = momentum * m + change
             change = m
@@ -89,10 +91,21 @@ def stepped(
             v += tl.sum(g * g, axis=1, keep_dims=True) / WIDTH
         else:
             v += g * g
-        change = g / (tl.sqrt(v) + eps)
+        change = g / (_root(v, TRAITS) + eps)
     elif HAS_M & TRAITS:
         m = momentum * m + tl.load(settings + UNDAMPED).to(w.dtype) * g
         change = g + momentum * m if NESTEROV & TRAITS else m
     else:
         change = g
     return w - lr * change, m, v, x
+
+
+@triton.jit
+def _root(squares: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+    """The quick root of a GPU takes a subnormal number for zero."""
+    if TINY_EPS & TRAITS:
+        scale = tl.where(squares < 1, 2.0**24, 1.0)
+        root = tl.sqrt(squares * scale * scale) / scale
+    else:
+        root = tl.sqrt(squares)
+    return root
