@@ -19,7 +19,7 @@ from .updates import prepare_updates
 __all__ = ["catch_up", "look_up", "open_store", "pool", "prepare_updates", "sum_duplicates"]
 
 runs_ahead = True
-# A fused dense step moves about 50 bytes for each number, and our calls from Python take about 0.9 ms.
+# A fused dense step moves about 50 bytes for each number. It has to take 0.9 ms to outlast our Python.
 _LEAST_SIZE_PER_GB_PER_SECOND = 18_000
 
 
