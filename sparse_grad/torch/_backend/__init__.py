@@ -192,12 +192,11 @@ class _Backends(dict[torch.device, Any]):
         self._failures: dict[torch.device, str] = {}
 
     def __missing__(self, device: torch.device) -> Any:
-        backend = None
+        backend, is_forced = None, is_triton_forced()
         if device.type == "cpu":
-            is_interpreted = is_triton_forced() and os.environ.get("TRITON_INTERPRET") == "1"
+            is_interpreted = is_forced and os.environ.get("TRITON_INTERPRET") == "1"
             backend = import_module(".triton" if is_interpreted else ".cpu", __name__)
         elif device.type == "cuda":
-            is_triton_forced()
             try:
                 triton = import_module(".triton", __name__)
                 with ThreadPoolExecutor(1) as thread:  # which is free of the caller's modes and transforms

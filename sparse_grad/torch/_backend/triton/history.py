@@ -25,7 +25,7 @@ CAPACITY, REPLAYED_CAPACITY = 4096, 256
 _LOG_OF_ZERO = -750.0
 
 
-class Step(NamedTuple):
+class OwedStep(NamedTuple):
     """A Rule, as a history needs it."""
 
     traits: int
@@ -34,10 +34,10 @@ class Step(NamedTuple):
     horizon: int
 
     @staticmethod
-    def of(rule: rules.Rule, dtype: torch.dtype) -> "Step":
+    def of(rule: rules.Rule, dtype: torch.dtype) -> "OwedStep":
         traits, drift = traits_of(rule) | LAGS.value, rule.catch_up
         if not isinstance(drift, rules.Drift) or drift.pull or drift.weights <= 0:
-            return Step(traits, settings_of(rule), [0.0] * N_LOGS.value, CAPACITY)
+            return OwedStep(traits, settings_of(rule), [0.0] * N_LOGS.value, CAPACITY)
         factors = [drift.weights, 1, 1, 1]
         for name, factor in zip(rule.state, drift.state, strict=False):
             factors[1 + ROLES[name]] = factor
@@ -47,7 +47,7 @@ class Step(NamedTuple):
             divisor = 0 if drift.divisor < 0 else logs[1 + ROLES[rule.state[drift.divisor]]]
             fading, spent = logs[1] - divisor / 2, math.log(torch.finfo(wide(dtype)).eps / 2)
             horizon = math.ceil(spent / fading) if fading * CAPACITY < spent else CAPACITY
-        return Step(traits | FADES.value, settings_of(rule), logs, horizon)
+        return OwedStep(traits | FADES.value, settings_of(rule), logs, horizon)
 
 
 class History:
@@ -55,9 +55,8 @@ class History:
 
     def __init__(self, weight: Tensor) -> None:
         with torch.inference_mode(False):
-            self.stamps = weight.new_zeros(
-                weight.shape[:1], dtype=torch.int16
-            )  # the steps that a row has taken
+            # For each row, the number of these steps that it has taken.
+            self.stamps = weight.new_zeros(weight.shape[:1], dtype=torch.int16)
             self.settings = weight.new_empty((CAPACITY, N_SETTINGS.value), dtype=wide(weight.dtype))
             self.logs = weight.new_empty((CAPACITY, N_LOGS.value), dtype=torch.float64)
         self.clear()
@@ -66,14 +65,14 @@ class History:
         self.now = self.horizon = self.traits = 0
         self._logs = [0.0] * N_LOGS.value
 
-    def can_take(self, step: Step) -> bool:
+    def can_take(self, step: OwedStep) -> bool:
         capacity = CAPACITY if step.traits & FADES.value else REPLAYED_CAPACITY
         return step.traits == self.traits and self.now < capacity
 
-    def logs_after(self, step: Step) -> list[float]:
+    def logs_after(self, step: OwedStep) -> list[float]:
         return [*map(operator.add, self._logs, step.logs)]
 
-    def count(self, step: Step) -> None:
+    def count(self, step: OwedStep) -> None:
         self.now, self.traits, self._logs = self.now + 1, step.traits, self.logs_after(step)
         self.horizon = max(self.horizon, step.horizon)
 

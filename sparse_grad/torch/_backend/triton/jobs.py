@@ -98,14 +98,11 @@ class Jobs:
             # A copy from any other memory may wait for the work that is queued.
             self.records = self.records.pin_memory().to(device, non_blocking=True)
 
-    def prepared(
-        self, function: Any, per_program: int, *arguments: Any, **constants: Any
-    ) -> Callable[[], None]:
+    def prepared(self, function: Any, *arguments: Any, **constants: Any) -> Callable[[], None]:
         """A launch over all the items, of a kernel whose first arguments are the records and their number."""
-        grid = self.n_items // per_program, 1
-        return partial(
-            self._queue, prepared(function, grid, self.records, len(self.jobs), *arguments, **constants)
-        )
+        grid = self.n_items // constants["ROWS"], 1
+        launch = prepared(function, grid, self.records, len(self.jobs), *arguments, **constants)
+        return partial(self._queue, launch)
 
     def _queue(self, launch: Callable[[], None]) -> None:
         """As a method, it keeps the tensors alive whose addresses the kernel gets."""
@@ -121,6 +118,15 @@ def locate(records: tl.tensor, n_jobs: tl.tensor, item: tl.tensor) -> tl.tensor:
         is_before = tl.load(records + middle * RECORD_SIZE + FIRST_ITEM) <= item
         low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle)
     return records + low * RECORD_SIZE
+
+
+@triton.jit
+def own_tile(records: tl.tensor, n_jobs: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's job, the numbers of its items within that job, and which of them aren't padding."""
+    start = tl.program_id(0).to(tl.int64) * ROWS
+    job = locate(records, n_jobs, start)
+    item = start - tl.load(job + FIRST_ITEM) + tl.arange(0, ROWS)[:, None]
+    return job, item, item < tl.load(job + N_ITEMS)
 
 
 @triton.jit

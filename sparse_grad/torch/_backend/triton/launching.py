@@ -54,7 +54,7 @@ def prepared(function: Any, grid: tuple[int, int], *arguments: Any, **constants:
     if (key := (function.fn, first.device, *pointers, *constants.values())) not in _compiled:
         with torch.cuda.device_of(first):
             compiled = function.warmup(*arguments, grid=grid, **constants, **_OPTIONS)
-            if compiled is not None:  # as it is under the interpreter
+            if compiled is not None:  # The interpreter compiles nothing.
                 compiled[1, 1, 1]  # This loads it onto the device.
         _compiled[key] = (
             compiled or function,

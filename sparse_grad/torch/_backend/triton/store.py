@@ -14,13 +14,11 @@ from torch import Tensor
 from rowtensor.lowlevel import uninterrupted
 
 from .formulas import HAS_M, HAS_V, HAS_X, ROLES, ROW_WISE
-from .history import History, Step, replayed, stamps_of
+from .history import History, OwedStep, replayed, stamps_of
 from .jobs import (
-    FIRST_ITEM,
     HORIZON,
     INDICES,
     LOGS,
-    N_ITEMS,
     NOW,
     SETTINGS,
     STAMPS,
@@ -31,7 +29,7 @@ from .jobs import (
     V,
     X,
     array_at,
-    locate,
+    own_tile,
 )
 from .launching import TYPES, kernel, load_wide, store_rounded, tile, wide
 
@@ -58,7 +56,7 @@ class Store:
     def is_behind(self) -> bool:
         return self.now > 0
 
-    def can_take(self, step: Step | None) -> bool:
+    def can_take(self, step: OwedStep | None) -> bool:
         """Whether it need not be settled before a step that is deferred, or before one that isn't."""
         history = self.history
         return history is None or not history.now or (step is not None and history.can_take(step))
@@ -79,8 +77,9 @@ class Store:
     def _current_stream(self) -> Any:
         return torch.get_device_module(self.device).current_stream(self.device)
 
-    def job(self, n_items: int) -> Job:
-        job = Job(self.device, self.length, n_items, weights=self.weight)
+    def job(self) -> Job:
+        """Its items are all the rows."""
+        job = Job(self.device, self.length, self.length, weights=self.weight)
         job.m, job.v, job.x = self.state
         if (history := self.history) is not None:
             job.now, job.horizon = history.now, history.horizon
@@ -107,8 +106,9 @@ def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
 def _catch_up(behind: list[tuple[Any, Tensor | None]]) -> None:
     launches = defaultdict(list)
     for store, listed in behind:
-        job = store.job(store.length if listed is None else len(listed))
-        job.indices = None if listed is None else listed.sort().values
+        job = store.job()
+        if listed is not None:
+            job.n_items, job.indices = len(listed), listed.sort().values
         kind = store.weight.dtype, store.width, store.history.traits | job.alignment(), listed is None
         launches[store.device, kind].append(job)
     queued = [prepared_settling(jobs, *kind) for (_, kind), jobs in launches.items()]
@@ -124,8 +124,7 @@ def _catch_up(behind: list[tuple[Any, Tensor | None]]) -> None:
 
 def prepared_settling(listed: list[Job], dtype: torch.dtype, width: int, traits: int, is_pass: bool) -> Any:
     constants = constants_for(dtype, width, traits, is_pass)
-    jobs = Jobs(listed, constants["ROWS"])
-    return jobs.prepared(_settle, constants["ROWS"], IS_PASS=is_pass, **constants)
+    return Jobs(listed, constants["ROWS"]).prepared(_settle, IS_PASS=is_pass, **constants)
 
 
 @kernel
@@ -141,10 +140,7 @@ def _settle(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Write the steps that are owed to a job's sorted indices, or to all its rows, which then start anew."""
-    start = tl.program_id(0).to(tl.int64) * ROWS
-    job = locate(records, n_jobs, start)
-    row = start - tl.load(job + FIRST_ITEM) + tl.arange(0, ROWS)[:, None]
-    is_row = row < tl.load(job + N_ITEMS)
+    job, row, is_row = own_tile(records, n_jobs, ROWS)
     if not IS_PASS:
         index = tl.load(job + INDICES).to(tl.pointer_type(tl.int64)) + row
         previous = tl.load(index - 1, is_row & (row > 0), -1)

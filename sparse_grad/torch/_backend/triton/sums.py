@@ -91,7 +91,7 @@ def sum_duplicates(
         constants = {"VALUE_TYPE": TYPES[value_type], "TYPE": TYPES[dtype], "TRAITS": traits, **tile(width)}
         runs = Runs(listed, wide(torch.promote_types(value_type, dtype)), constants)
         runs_ended = (runs.keys[:-1] != runs.keys[1:]).cumsum(0)
-        runs.jobs.prepared(_write_sums, constants["ROWS"], *runs.arguments, runs_ended, **constants)()
+        runs.jobs.prepared(_write_sums, *runs.arguments, runs_ended, **constants)()
     return results
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from ..._internals import without_torch_function
 from .. import Rows, Update
 from .formulas import LAGS, SIGN, settings_of, stepped, traits_of
-from .history import N_LOGS, History, Step, replayed, stamps_of, write_step
-from .jobs import FIRST_ITEM, N_ITEMS, STEP, VALUES, Job, Jobs, array_at, locate
+from .history import N_LOGS, History, OwedStep, replayed, stamps_of, write_step
+from .jobs import FIRST_ITEM, STEP, VALUES, Job, Jobs, array_at, locate, own_tile
 from .launching import TYPES, kernel, load_wide, wide
 from .store import (
     Store,
@@ -66,10 +66,10 @@ class _Plan:
     """The launches of a step, and what is left to do after them."""
 
     def __init__(self, updates: Sequence[Update]) -> None:
-        self._jobs: dict[_Kind, list[tuple[Job, Step | None]]] = defaultdict(list)
+        self._jobs: dict[_Kind, list[tuple[Job, OwedStep | None]]] = defaultdict(list)
         self._afterwards: list[Callable[[], Any]] = []
         self._turns: Counter[int] = Counter()
-        self._steps: dict[tuple[int, torch.dtype], Step] = {}
+        self._steps: dict[tuple[int, torch.dtype], OwedStep] = {}
         tables = [(update, store := self._store(update), self._step(update, store)) for update in updates]
         in_the_way = [store for _, store, step in tables if not store.can_take(step)]
         catch_up(in_the_way, [None] * len(in_the_way))
@@ -99,24 +99,24 @@ class _Plan:
         self._afterwards.append(partial(plain.copy_, copy := plain.contiguous()))
         return copy
 
-    def _step(self, update: Update, store: Store) -> Step | None:
+    def _step(self, update: Update, store: Store) -> OwedStep | None:
         """The step that its unlisted rows will be owed, if only for a moment."""
         rule = update.rule
         if update.unlisted == "stay" or not (rule.moves_unlisted_rows and isinstance(update.gradient, Rows)):
             return None
         if (key := (id(rule), store.weight.dtype)) not in self._steps:
-            self._steps[key] = Step.of(rule, store.weight.dtype)
+            self._steps[key] = OwedStep.of(rule, store.weight.dtype)
         return self._steps[key]
 
-    def _add(self, update: Update, store: Store, step: Step | None) -> None:
+    def _add(self, update: Update, store: Store, step: OwedStep | None) -> None:
         rule, gradient, width = update.rule, update.gradient, store.width
         is_swept = step is not None and (update.unlisted == "sweep" or update.store is None)
         if step is None:
-            job, traits = store.job(store.length), traits_of(rule)
+            job, traits = store.job(), traits_of(rule)
             job.step = settings_of(rule) + [0.0] * N_LOGS.value
         else:
             history = store.history = store.history or History(store.weight)
-            job, traits = store.job(0), step.traits
+            job, traits = store.job(), step.traits
             job.step = step.settings + history.logs_after(step)
             self._afterwards.append(history.clear if is_swept else partial(history.count, step))
             store.note_stream()
@@ -135,15 +135,15 @@ class _Plan:
         self._jobs[kind].append((job, step))
 
 
-def _launches_for(kind: _Kind, listed: list[tuple[Job, Step | None]]) -> Iterator[Callable[[], None]]:
+def _launches_for(kind: _Kind, listed: list[tuple[Job, OwedStep | None]]) -> Iterator[Callable[[], None]]:
     jobs = [job for job, _ in listed]
     of_table = constants_for(kind.dtype, kind.width, kind.traits, kind.is_dense)
     constants = {"VALUE_TYPE": TYPES[kind.value_type], **of_table}
     if kind.is_dense:
-        yield Jobs(jobs, constants["ROWS"]).prepared(_update_all, constants["ROWS"], **constants)
+        yield Jobs(jobs, constants["ROWS"]).prepared(_update_all, **constants)
         return
     runs = Runs(jobs, wide(kind.dtype), constants)
-    yield runs.jobs.prepared(_update_listed, constants["ROWS"], *runs.arguments, **constants)
+    yield runs.jobs.prepared(_update_listed, *runs.arguments, **constants)
     if kind.is_swept:
         passes = [
             replace(job, n_items=job.length, now=job.now + 1, horizon=max(job.horizon, step.horizon))
@@ -235,13 +235,8 @@ def _update_all(
     COLUMNS: tl.constexpr,
 ) -> None:
     """The step for a dense gradient. A row is a single number, unless the state is row-wise."""
-    start = tl.program_id(0).to(tl.int64) * ROWS
-    job = locate(records, n_jobs, start)
-    row, column = (
-        start - tl.load(job + FIRST_ITEM) + tl.arange(0, ROWS)[:, None],
-        tl.arange(0, COLUMNS)[None, :],
-    )
-    is_row, step = row < tl.load(job + N_ITEMS), (job + STEP).to(tl.pointer_type(tl.float64))
+    job, row, is_row = own_tile(records, n_jobs, ROWS)
+    column, step = tl.arange(0, COLUMNS)[None, :], (job + STEP).to(tl.pointer_type(tl.float64))
     weights, ms, vs, xs = arrays_of(job, TYPE, WIDE, TRAITS)
     w, m, v, x = load_rows(weights, ms, vs, xs, row, is_row, column, WIDTH, TRAITS)
     values = array_at(tl.load(job + VALUES), VALUE_TYPE, TRAITS)
