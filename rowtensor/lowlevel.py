@@ -55,6 +55,9 @@ from ._base.memory import empty, zeros
 from ._base import dense_cost
 from ._base.dense_cost import DensifyWarning
 
+# How ranks should sum their rows: for MPI and for DistributedDataParallel.
+from ._base import exchange_cost
+
 # Setting a package up: its optional libraries, its names in pickles, and its threads beside MPI or PyTorch.
 from ._base.extras import require
 from ._base.threads import join_openmp_team, share_cores

@@ -6,7 +6,7 @@ import numpy as np
 
 from bench.harness.trial import Job
 from bench.workloads.traffic import ALGORITHMS, Traffic
-from sparse_grad.distributed._cost import choose, received_bytes
+from rowtensor.lowlevel import exchange_cost
 
 VERSION = ""
 
@@ -15,8 +15,11 @@ def traffic(work: Traffic, batches: list[Any]) -> Job:
     """The bytes for the numbers of rows that the distribution of ids leads one to expect."""
     listed, union, row_bytes = work.expected_rows(1), work.expected_rows(work.ranks), 4 * work.width
     received = {
-        name: received_bytes(name, work.ranks, listed, union, work.rows, row_bytes) for name in ALGORITHMS
+        name: exchange_cost.received_bytes(name, work.ranks, listed, union, work.rows, row_bytes)
+        for name in ALGORITHMS
     }
     return Job(
-        lambda _: work.report(received, choose(np.full(work.ranks, round(listed)), work.rows, row_bytes))
+        lambda _: work.report(
+            received, exchange_cost.choose(np.full(work.ranks, round(listed)), work.rows, row_bytes)
+        )
     )

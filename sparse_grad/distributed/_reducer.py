@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import as_values, dtypes
+from rowtensor.lowlevel import as_values, dtypes, exchange_cost
 from sparse_grad.autodiff import Gradients, Parameter
 from sparse_grad.train._spread import likely_placements
 
 from ._agreement import agreement, common, fail_next_call
 from ._call import as_choice
-from ._cost import ALGORITHMS
 from ._in_step import Replicas
 from ._mixed import allreduce_values, joint_form, note_on
 from ._replicas import refuse_keyed
@@ -43,7 +42,9 @@ class GradReducer:
         self.wire_dtype = None if wire_dtype is None else np.dtype(np.dtype(wire_dtype).name)
         if self.wire_dtype is not None and not dtypes.is_half(self.wire_dtype):
             raise ValueError(f"wire_dtype must be float16, bfloat16 or None, got {self.wire_dtype}")
-        self.algorithm = None if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
+        self.algorithm = (
+            None if algorithm is None else as_choice(algorithm, "algorithm", exchange_cost.ALGORITHMS)
+        )
         self.comm = comm
 
     def __call__(self, grads: Sequence[Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import as_values, dtypes
+from rowtensor.lowlevel import as_values, dtypes, exchange_cost
 from sparse_grad.autodiff._authoring import (
     TracedSparse,
     cast,
@@ -23,7 +23,6 @@ from sparse_grad.autodiff._trace import active_traces
 
 from ._agreement import agreement
 from ._call import Call, as_choice, as_rank, collective
-from ._cost import ALGORITHMS
 from ._dense import FOLDS, Reduction, contiguous, reduce_pieces
 from ._group import Group
 from ._mixed import DENSE, allreduce_values, joint_form, note_on
@@ -54,7 +53,9 @@ def _allreduce(group: Group, name: str, x: Any, op: str, algorithm: str | None =
     with collective(group, name) as call:
         call.same["op"] = as_choice(op, "op", tuple(FOLDS))
         call.same["root"] = as_rank(root, "root", group)
-        call.same["algorithm"] = "" if algorithm is None else as_choice(algorithm, "algorithm", ALGORITHMS)
+        call.same["algorithm"] = (
+            "" if algorithm is None else as_choice(algorithm, "algorithm", exchange_cost.ALGORITHMS)
+        )
         value = _reducible(call, x, op)
         if group.size > 1 and is_sparse(value) and lowlevel.Moment.of(value.shape):
             raise ValueError(

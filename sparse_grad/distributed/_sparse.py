@@ -9,9 +9,8 @@ import math
 import numpy as np
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import Entries, dtypes
+from rowtensor.lowlevel import Entries, dtypes, exchange_cost
 
-from . import _cost
 from ._dense import Reduction
 from ._group import Group
 from ._rounds import Plan, complete, even_counts, incoming_counts, split, stacked, trade
@@ -23,7 +22,7 @@ def allreduce_entries(
     """Sum or average over the ranks, of which rank r lists `counts[r]` distinct rows."""
     if algorithm is None:
         row_bytes = math.prod(local.shape[1:]) * _part_dtype(reduction).itemsize
-        algorithm = _cost.choose(counts, local.shape[0], row_bytes)
+        algorithm = exchange_cost.choose(counts.tolist(), local.shape[0], row_bytes)
     if group.size == 1 or not counts.any():
         indices, values = local.rows(), _buffer(local, counts[0], reduction.dtype)
         local.summed(values.dtype, out=values)
@@ -114,7 +113,8 @@ def _balanced_boundaries(group: Group, rows: np.ndarray, counts: np.ndarray) -> 
     Equal ranges wouldn't do: where ids are sorted by frequency, rank 0 would own nearly every listed row.
     """
     # Ranks sample at staggered offsets, so that similar rows on all of them still give distinct samples.
-    fractions = (np.arange(_cost.SAMPLES_PER_RANK) + (group.rank + 0.5) / group.size) / _cost.SAMPLES_PER_RANK
+    n_samples = exchange_cost.SAMPLES_PER_RANK
+    fractions = (np.arange(n_samples) + (group.rank + 0.5) / group.size) / n_samples
     own = rows[(fractions * len(rows)).astype(np.int64)] if len(rows) else np.zeros(len(fractions), np.int64)
     samples = (yield from stacked(group, own)).reshape(-1)
     order = np.argsort(samples, kind="stable")

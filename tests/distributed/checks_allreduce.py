@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sparse_grad as sg
 from bench.engines.ours_mpi import metered_world
 from rowtensor import COOTensor, RowTensor
+from rowtensor.lowlevel import exchange_cost
 from sparse_grad import distributed as dist
-from sparse_grad.distributed import _cost, _group
+from sparse_grad.distributed import _group
 from tests.distributed.support import (
     ALGORITHMS,
     LAST,
@@ -163,7 +164,7 @@ def check_traffic_follows_the_cost_model(algorithm):
         RowTensor(ids, np.ones((1500, 16), np.float32), shape), algorithm=algorithm, comm=comm
     )
     listed = dist.allreduce(len(np.unique(ids)), "mean")
-    predicted = _cost.received_bytes(algorithm, SIZE, listed, len(out.indices), shape[0], 64)
+    predicted = exchange_cost.received_bytes(algorithm, SIZE, listed, len(out.indices), shape[0], 64)
     assert_allclose(dist.allreduce(comm.received, "mean"), predicted, 0.01)
     assert_allclose(dist.allgather(comm.sent), predicted, 0.15)
 

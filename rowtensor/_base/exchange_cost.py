@@ -1,6 +1,6 @@
-"""The traffic of the three sparse algorithms, and the choice between them."""
+"""The traffic of three ways to sum a sparse gradient over ranks, and the choice between them."""
 
-import numpy as np
+from collections.abc import Sequence
 
 ALGORITHMS = ("allgather", "owner", "dense")
 
@@ -29,15 +29,15 @@ def received_bytes(
     return 2 * others / ranks * rows * (row_bytes + 1 / 8)
 
 
-def choose(counts: np.ndarray, rows: int, row_bytes: int) -> str:
+def choose(counts: Sequence[int], rows: int, row_bytes: int, among: Sequence[str] = ALGORITHMS) -> str:
     """Return the cheapest algorithm, given how many rows each rank lists.
 
     The arithmetic is plain Python, whose result can't depend on a rank's instruction set.
     """
-    ranks, listed = len(counts), int(counts.sum()) / len(counts)
+    ranks, listed = len(counts), sum(counts) / len(counts)
     # The union as if ranks drew rows independently and uniformly. Skewed ids overlap more.
     union = 0.0
-    for count in counts.tolist():
+    for count in counts:
         union += count * (1 - union / max(rows, 1))
     rows_handled = {"allgather": ranks * listed, "owner": listed, "dense": listed + rows + union}
 
@@ -48,4 +48,4 @@ def choose(counts: np.ndarray, rows: int, row_bytes: int) -> str:
             + _MESSAGE_PRICE * _ROUNDS[algorithm] * (ranks - 1)
         )
 
-    return min(ALGORITHMS, key=price)
+    return min(among, key=price)
