@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from bench.harness.trial import Job
 from bench.workloads.traffic import ALGORITHMS, Traffic
 from rowtensor.lowlevel import exchange_cost
@@ -18,8 +16,5 @@ def traffic(work: Traffic, batches: list[Any]) -> Job:
         name: exchange_cost.received_bytes(name, work.ranks, listed, union, work.rows, row_bytes)
         for name in ALGORITHMS
     }
-    return Job(
-        lambda _: work.report(
-            received, exchange_cost.choose(np.full(work.ranks, round(listed)), work.rows, row_bytes)
-        )
-    )
+    counts = [round(listed)] * work.ranks
+    return Job(lambda _: work.report(received, exchange_cost.choose(counts, work.rows, row_bytes)))

@@ -1,15 +1,18 @@
 """Sparse-cost training for a model and a stock optimizer that were written for dense gradients."""
 
+import weakref
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._adoption import adopt_tables
+from . import _ddp
+from ._adoption import adopt_tables, likely_tables
 from ._places import places_in
 from ._stock_step import take_over
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+_accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
@@ -17,16 +20,24 @@ def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
 
     Training gives the same weights as without this call, within rounding. The model, its Parameters and the
     optimizer remain the same objects. Whatever can't be sparse stays dense, and `report(model)` says why.
+    Under DistributedDataParallel, call it on every rank, before or after wrapping the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     inner = _unwrapped(optimizer)
+    _accelerated.update(model.modules())
+    _ddp.review_wrappers(model)
     adopt_tables(inner, places_in(model), warns=True)
     if step := take_over(inner):
         step.is_permanent = True
     return optimizer
+
+
+@_ddp.chooses_tables
+def _tables_in(model: nn.Module) -> list[Tensor] | None:
+    return likely_tables(model) if any(module in _accelerated for module in model.modules()) else None
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:

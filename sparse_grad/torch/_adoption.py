@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _ddp, _penalties  # noqa: F401 (it tells the guard of its shortcuts)
+from . import _penalties  # noqa: F401 (it tells the guard of its shortcuts)
 from ._backend import FULL_DTYPES
 from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
 from ._namesakes import namesake_of
-from ._places import Place
+from ._places import Place, places_in
 from ._table.owner import MANY_ROWS, guard_table, misfit, table_of
 from ._table.parameter import GuardedParameter
 from ._table.scripting import settle_when_scripted
@@ -20,7 +20,7 @@ from ._update import Group
 def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, veto: str | None = None) -> None:
     """Guard those that may gain, and log why the other embeddings stay dense. A `veto` is such a reason."""
     trained = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
-    sparse = {place.parameter for place in places if place.is_embedding and place.module.sparse}  # type: ignore[union-attr]
+    sparse = _of_sparse_layers(places)
     if namesake_of(optimizer) is None:
         veto = unknown_step(optimizer)
     for place in places:
@@ -35,6 +35,17 @@ def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, vet
         if obstacle := veto or _obstacle(parameter, trained[parameter]) or _adopt(place):
             could_gain = parameter.requires_grad and is_large(parameter)
             log.note_refusal(parameter, obstacle, could_gain)
+
+
+def likely_tables(model: nn.Module) -> list[Tensor]:
+    """Those that a suitable optimizer would adopt."""
+    places = places_in(model)
+    likely = {place.parameter for place in places if place.is_embedding or _may_be_table(place)}
+    return [parameter for parameter in likely - _of_sparse_layers(places) if not _obstacle(parameter, {})]
+
+
+def _of_sparse_layers(places: Sequence[Place]) -> set[Tensor]:
+    return {place.parameter for place in places if place.is_embedding and place.module.sparse}  # type: ignore[union-attr]
 
 
 def unknown_step(optimizer: Optimizer) -> str:
@@ -69,13 +80,9 @@ def _obstacle(parameter: Tensor, group: Group) -> str | None:
 
 
 def _adopt(place: Place) -> str | None:
-    if not guard_table(place.parameter):
-        return (
-            _ddp.DENSE
-            if _ddp.may_hold(place.parameter)
-            else "a view or a graph was holding it when it was found"
-        )
     table = table_of(place.parameter)
+    if not guard_table(place.parameter):
+        return table.log.whole_average or "a view or a graph was holding it when it was found"
     if not table.is_adopted:
         table.is_adopted, table.may_lag_if_borrowed = True, isinstance(place.module, Embedding | EmbeddingBag)
     if place.module is not None:

@@ -5,7 +5,6 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -13,7 +12,6 @@ from rowtensor.lowlevel import DensifyWarning
 
 from . import _ddp
 from ._backend import TABLE_DTYPES, backends
-from ._gradient.coo import coo_tensor
 from ._internals import has_gradient_hooks
 from ._layers import Embedding, EmbeddingBag
 from ._lookup.arguments import BAG_FREQUENCY_FAULT
@@ -47,13 +45,10 @@ def convert(model: nn.Module) -> ConversionReport:
     """Turn the embedding layers of `model` into ours with `sparse=True`, in place.
 
     The layers and their Parameters remain the same objects, so ties, hooks and `state_dict` keys survive.
-    Train the model with `sparse_grad.torch.optim`: most stock optimizers refuse sparse gradients. Convert
-    before wrapping in DistributedDataParallel, which decides then what gradients to expect.
+    Train the model with `sparse_grad.torch.optim`: most stock optimizers refuse sparse gradients.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if _ddp.wraps_part_of(model):
-        raise ValueError("model is already wrapped in DistributedDataParallel; convert it before wrapping it")
 
     modules = dict(model.named_modules())
     layers = {name: m for name, m in modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
@@ -78,6 +73,7 @@ def convert(model: nn.Module) -> ConversionReport:
             report.converted.append(name)
             if layer.weight.requires_grad and not has_gradient_hooks(layer.weight):
                 layer.weight.register_post_accumulate_grad_hook(_DenseWatch(layer, name))
+    _ddp.review_wrappers(model)
     return report
 
 
@@ -95,10 +91,6 @@ class _DenseWatch:
             self._has_warned = True
             message = f"the gradient of {_shown(self._name)} is dense, since its weight is also used whole"
             warnings.warn(message, DensifyWarning, stacklevel=2)
-        # DistributedDataParallel refuses a dense gradient from a sparse layer.
-        if _ddp.has_ranks() and not gradient.requires_grad:
-            all_rows = torch.arange(len(gradient), device=gradient.device)
-            weight.grad = coo_tensor(all_rows[None], gradient, gradient.shape, True)
 
 
 def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
@@ -115,8 +107,6 @@ def _obstacle(layer: nn.Embedding | nn.EmbeddingBag) -> str | None:
         return "its weight has a hook, which may need a dense gradient"
     if backends[layer.weight.device] is None:
         return f"its weight is {backends.lack(layer.weight.device)}"
-    if _ddp.needs_dense_gradient(layer.weight):
-        return "NCCL can't reduce a sparse gradient"
     if layer.weight.dtype not in TABLE_DTYPES:
         return f"its weight is of dtype {layer.weight.dtype}"
     if isinstance(layer, nn.EmbeddingBag) and layer.scale_grad_by_freq:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._adoption import adopt_tables, is_large, unknown_step
+from . import _ddp
+from ._adoption import adopt_tables, is_large, likely_tables, unknown_step
 from ._heap import instances
 from ._internals import before_compiling, uncompiled, watch_all_optimizers, without_torch_function
 from ._namesakes import namesake_of
@@ -121,6 +122,7 @@ def enable() -> contextlib.AbstractContextManager[Any]:
         seen_tables.clear()
         _watcher = _Watcher()
         block.callback(disable)
+        _ddp.review_wrappers()
     return block
 
 
@@ -130,6 +132,12 @@ def disable() -> None:
     watcher, _watcher = _watcher, None
     if watcher is not None:
         watcher.close()
+
+
+@_ddp.chooses_tables
+def _tables_in(model: nn.Module) -> list[Tensor] | None:
+    """This can't wait for an optimizer's first step, as some rank may never take it."""
+    return None if _watcher is None else likely_tables(model)
 
 
 def _make_way_for_compiler(*_: object) -> None:

@@ -64,6 +64,25 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back at the end of the running backward pass, or of the outermost if checkpoints nest it."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def at_end() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            callback()
+            return
+
+        def requeue(_: object) -> None:
+            handle.remove()
+            queue(at_end)
+
+        # A hook on the running node would come too late.
+        handle = next(node for node, _ in outer.next_functions if node is not None).register_prehook(requeue)
+
+    queue(at_end)
+
+
 def is_in_function_forward() -> bool:
     """Whether an autograd function may have switched gradients off. `no_grad` leaves forward gradients on."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -119,6 +119,8 @@ class StockStep:
                     continue
                 kept = optimizer.state.get(table, {})
                 obstacle = _obstacle(table, gradient, kept, group, sharing)
+                if (replica := owner_of(table).replica) and replica.is_dense:
+                    obstacle = "the stock step, which is all that a rank without a guard can take"
                 content = sparse_content(gradient)
                 if content and obstacle:
                     content.dense(obstacle)

@@ -18,6 +18,7 @@ from ._namesakes import Namesake, State
 from ._table.guard import Guarded, owner_of
 from ._table.owner import Table, guard_table, table_of
 from ._table.parameter import GuardedParameter
+from ._table.replica import Extent
 
 Group = dict[str, Any]
 
@@ -48,6 +49,8 @@ class Updates:
             _plan_sparse(update, gradient, optimizer, namesake, group)
         elif type(gradient) is not RowGradient or not _plan_rows(update, gradient, optimizer):
             _plan_dense(update, gradient, optimizer)
+        if isinstance(parameter, Guarded) and (replica := owner_of(parameter).replica):
+            replica.note_step(_extent(update))
         if update.store is None:
             backend = backends[parameter.device]
         else:
@@ -72,6 +75,12 @@ class Updates:
                     self._namesake.count_step(kept, count, parameter, group)
                     kept.update(state)
             torch.autograd.graph.increment_version(written)
+
+
+def _extent(update: Update) -> Extent:
+    if isinstance(update.gradient, Tensor):
+        return Extent.DENSE_STEP
+    return Extent.SWEEP if update.unlisted == "sweep" and update.rule.moves_unlisted_rows else Extent.ROWS
 
 
 def _plan_sparse(

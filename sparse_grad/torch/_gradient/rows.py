@@ -30,17 +30,22 @@ def summed(rows: Rows) -> Rows:
     return Rows(rows.length, rows.indices[:count], rows.values[:count], is_summed=True)
 
 
-def all_merged(gradients: Sequence[Rows]) -> list[Rows]:
+def all_merged(gradients: Sequence[Rows], dtypes: Sequence[torch.dtype] | None = None) -> list[Rows]:
     """`merged` for each, in one call for each device."""
     by_device = defaultdict(list)
-    results = {rows: rows for rows in gradients}
-    for rows in results:
-        if not rows.is_merged:
+    wanted = dict(zip(gradients, dtypes or [rows.values.dtype for rows in gradients], strict=True))
+    for rows, dtype in wanted.items():
+        if not rows.is_merged or rows.values.dtype is not dtype:
             by_device[rows.values.device].append(rows)
+    results: dict[Rows, Rows] = {}
     for listed in by_device.values():
-        sums = backend_for(listed[0].values).sum_duplicates(listed, [rows.values.dtype for rows in listed])
+        sums = backend_for(listed[0].values).sum_duplicates(listed, [wanted[rows] for rows in listed])
         results.update(zip(listed, sums, strict=True))
-    return [results[rows] for rows in gradients]
+    return [results.get(rows, rows) for rows in gradients]
+
+
+def all_summed(gradients: Sequence[Rows], dtypes: Sequence[torch.dtype] | None = None) -> list[Rows]:
+    return [*map(summed, all_merged(gradients, dtypes))]
 
 
 def add_into(dense: Tensor, rows: Rows) -> None:

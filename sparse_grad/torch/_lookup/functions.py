@@ -15,18 +15,23 @@ from .._gradient.coo import as_coo
 from .._gradient.coo_face import CooFace
 from .._gradient.dense_face import Content, RowGradient
 from .._internals import direct_apply, has_storage
+from .._table.guard import owner_of
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, target: Tensor, coo: CooFace | None, collects: bool, lookup: Lookup) -> Tensor:
         ((out, pullback),) = backends[lookup.ids.device].look_up([lookup])
+        _note_read(lookup)
+        ctx.set_materialize_grads(False)
         ctx.saved = pullback, target, coo, collects
         ctx.options = lookup.weight.shape, lookup.padding_idx, lookup.by_frequency
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dout is None:
+            return (None,) * 4
         (pullback, _, coo, _), (shape, padding_idx, by_frequency) = ctx.saved, ctx.options
         is_plain = type(dout) is Tensor and not dout.is_sparse and has_storage(dout)
         if coo is None and is_plain and not torch.is_grad_enabled():  # The usual case needs no more checks.
@@ -60,15 +65,19 @@ class _Bags(torch.autograd.Function):
         table: Tensor | None,
     ) -> Tensor:
         ((out, pullback),) = backends[bags.ids.device].pool([bags])
+        _note_read(bags)
+        ctx.set_materialize_grads(False)
         ctx.saved, ctx.sample_weights = (pullback, target, coo, collects), sample_weights
         if table is not None:
             ctx.save_for_backward(table)
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        (pullback, target, _, _), plain_dout = ctx.saved, strided(dout)
+    def backward(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients: list[Tensor | None] = [None] * 6
+        if dout is None:
+            return tuple(gradients)
+        (pullback, target, _, _), plain_dout = ctx.saved, strided(dout)
         if ctx.needs_input_grad[0]:
             gradients[0] = _table_gradient(plain_dout, *ctx.saved)
         if ctx.needs_input_grad[4]:
@@ -82,6 +91,11 @@ class _Bags(torch.autograd.Function):
 
 
 apply_lookup, apply_bags = direct_apply(_Lookup), direct_apply(_Bags)
+
+
+def _note_read(request: Lookup | Bags) -> None:
+    if request.store is not None:
+        owner_of(request.weight).note_lookup(request.ids)
 
 
 def _table_gradient(

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from rowtensor.lowlevel import DensifyWarning, dense_cost
 
-from .. import _ddp
 from .._callers import user_line
 from .._gradient.dense_face import RowGradient, sparse_content
 
@@ -28,6 +27,9 @@ class StepLog:
         self.is_resting = False  # it is unguarded for a while, as its steps were dense anyway
         self.released_at: int | None = None  # its version when `enable` let go of it
         self.whole_steps = 0  # how many in a row were dense, with a use of the whole table
+        self.whole_average: str | None = (
+            None  # why the ranks averaged all of its gradient, if not for its use
+        )
         self._reason: str | None = _NO_STEP  # at the last step
         self._whole_use: str | None = None  # the last function that was differentiated over all of it
         self._is_used_whole = False  # since the last step
@@ -75,6 +77,9 @@ class StepLog:
 
     def note_whole_use(self, use: str) -> None:
         self._whole_use, self._is_used_whole = f"{use} at {user_line()}", True
+
+    def note_whole_average(self, reason: str | None) -> None:
+        self.whole_average = reason
 
     def note_penalty(self) -> None:
         self._penalty_line = user_line()
@@ -145,8 +150,8 @@ class StepLog:
             if content and content.penalty:
                 return self._penalty_reason()
             return None if self._reason is _NO_STEP else self._reason
-        if _ddp.may_hold(weight):
-            return _ddp.DENSE
+        if self.whole_average and not self._is_used_whole:
+            return self.whole_average
         if self._blames_whole_use(gradient):
             return f"it is used whole, in {self._whole_use}"
         if not isinstance(gradient, RowGradient):

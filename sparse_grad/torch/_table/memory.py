@@ -17,6 +17,14 @@ class Memory:
     def is_under(self, tensor: Tensor) -> bool:
         return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) == self._place
 
+    def tensor(self) -> Tensor:
+        """A new alias, which counts as a holder."""
+        address, shape, strides, dtype = self._place
+        offset = (address - self.storage.data_ptr()) // dtype.itemsize
+        return torch.empty(0, dtype=dtype, device=self.storage.device).set_(
+            self.storage, offset, shape, strides
+        )
+
     def has_other_holders(self, own_aliases: int = 0) -> bool:
         users, references = _holders_of_lone_memory()
         return storage_users(self.storage) > users + own_aliases or sys.getrefcount(self.storage) > references

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from rowtensor.lowlevel import rules
 
-from .. import _ddp
 from .._backend import TABLE_DTYPES, Backend, Rows, Store, Update, backend_for, backends, runs_ahead
 from .._gradient.coo_face import CooFace
 from .._gradient.dense_face import RowGradient
@@ -29,6 +28,7 @@ from .log import TOO_SMALL, StepLog
 from .mapped import is_sole_reader
 from .memory import Memory
 from .parameter import GuardedParameter
+from .replica import Extent, Replica
 
 # With fewer rows, a parameter outside an embedding layer is more likely the weight of a hidden layer.
 MANY_ROWS = 2**14
@@ -47,9 +47,10 @@ class Table:
         self.log, self.coo, self.loans = log, CooFace(), Loans()
         self.may_lag_if_borrowed = may_lag_if_borrowed  # the user has agreed that an array under it may lag
         self.is_adopted = False  # for a stock optimizer
+        self.replica: Replica | None = None  # if other ranks have the table too
         self._store: Store | None = None
         self._memory: Memory | None = None
-        self._state_memory: dict[str, Memory] = {}
+        self.state_memory: dict[str, Memory] = {}
         self._is_borrowed = self._may_be_mapped = False
         self._is_captured = False  # by a CUDA graph, which reads the memory without calling us
         self._reads = 0  # a bit for the time before the last step, and one since: whether it was read whole
@@ -89,12 +90,21 @@ class Table:
         self.loans.recall()
         if (store := self._store) is not None and store.is_behind:
             self.backend.catch_up([store], [rows])
+            if self.replica is not None and rows is not None:
+                self.replica.reads.add(rows)
+            elif self.replica is not None:
+                self.replica.reads.widen(Extent.ALL)
+
+    def note_lookup(self, ids: Tensor) -> None:
+        """On the CPU, that has brought its rows up to date."""
+        if self.replica is not None and self._is_behind and not self.backend.runs_ahead:
+            self.replica.reads.add(ids)
 
     def close(self) -> None:
         """Catch up, and let go of the memory."""
         self.catch_up()
         self.loans = Loans()  # A window that is still open is now a holder like any other.
-        self._store, self._memory, self._state_memory = None, None, {}
+        self._store, self._memory, self.state_memory = None, None, {}
 
     def follow(self, weight: Tensor) -> None:
         """Let go of the memory if the table has left it, so that `model.cpu()` frees a GPU's."""
@@ -130,7 +140,7 @@ class Table:
             return None
         if self._may_be_mapped:
             self._leave_file(weight)
-        known = self._state_memory
+        known = self.state_memory
         is_known = len(known) == len(state)
         for key, tensor in state.items():
             if (type(tensor) is not Guarded or owner_of(tensor) is not self) and not self.guard_state(tensor):
@@ -153,11 +163,22 @@ class Table:
             if not defers or self.store_with(weight, state) is None:
                 return None, False
             exposure = self._exposure(weight) if rule.moves_unlisted_rows else None
-        self.log.note_update(weight, exposure)
         # Rows that were read whole after each of the last two steps would only be visited twice.
         self._is_swept_ahead = self._reads == 0b11 and rule.moves_unlisted_rows
         self._reads = self._reads << 1 & 0b11
-        return self._store, exposure is None and not self._is_swept_ahead
+        may_wait = exposure is None and not self._is_swept_ahead
+        if (replica := self.replica) is not None and rule.moves_unlisted_rows:
+            if may_wait and replica.follows_sweep:
+                exposure = self.log.whole_average or "another rank holds it, or reads it whole between steps"
+            replica.wants_sweep, may_wait = not may_wait, may_wait and not replica.must_sweep
+        self.log.note_update(weight, exposure)
+        return self._store, may_wait
+
+    def would_sweep(self, weight: Tensor) -> bool:
+        """Whether an update could not be deferred if it came now."""
+        if not isinstance(weight, Guarded) or self.store(weight) is None:
+            return True
+        return self._reads == 0b11 or self._exposure(weight) is not None
 
     def end_update(self, update: Update) -> None:
         """Follow up on one that has gone through the store."""
@@ -182,7 +203,7 @@ class Table:
         """A store that has moved on to other state stays open: this very step may be going through it."""
         self.catch_up()
         with without_torch_function():
-            if any(memory.is_under(state) for memory in self._state_memory.values()):
+            if any(memory.is_under(state) for memory in self.state_memory.values()):
                 self.close()
 
     def _open(self, weight: Tensor, state: dict[str, Tensor]) -> None:
@@ -195,7 +216,7 @@ class Table:
             plain_state = {key: tensor.detach() for key, tensor in state.items()}
             store = self.backend.open_store(weight.detach(), plain_state, self._is_borrowed)
             state_memory = {key: Memory(tensor) for key, tensor in state.items()}
-            self._store, self._memory, self._state_memory = store, Memory(weight), state_memory
+            self._store, self._memory, self.state_memory = store, Memory(weight), state_memory
 
     def _exposure(self, weight: Tensor) -> str | None:
         """Say who would see stale values if the next update were deferred."""
@@ -205,11 +226,11 @@ class Table:
             return f"something holds its memory, such as a kept `.data`, view or `state_dict()`{lines}"
         if self._is_captured:
             return "a CUDA graph may have captured it"
-        if is_held(weight) and not _ddp.has_ranks():  # DistributedDataParallel reads only through operators.
+        if is_held(weight):
             return "PyTorch holds it, for a TorchScript module or a retained graph"
         if self._is_borrowed and not self.may_lag_if_borrowed:
             return "its memory is a NumPy array's or a shared file's; make the Parameter from a `.clone()`"
-        for memory in self._state_memory.values():
+        for memory in self.state_memory.values():
             if self._is_exposed(memory):
                 return f"something holds the memory of its optimizer state{self.log.holder_lines()}"
         return None

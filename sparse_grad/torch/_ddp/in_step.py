@@ -1,0 +1,78 @@
+"""Keeping the replicas of a table equal to the bit, though ranks read different rows of it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backend import Rows, runs_ahead
+from .._table.owner import table_of
+from .._table.replica import Extent
+from .ranks import Ranks
+
+
+class Reading(NamedTuple):
+    """What a rank tells the others of its replica. The late reads came between an exchange and its step."""
+
+    extent: int = Extent.ROWS
+    n_rows: int = 0
+    late_extent: int = Extent.ROWS
+    n_late_rows: int = 0
+    n_tensors: int = 0  # the table and its optimizer state
+
+
+class InStep:
+    """One table's part in one exchange. The ranks gather `reading`, and then call both methods."""
+
+    def __init__(self, weight: Tensor, listed: Rows | None) -> None:
+        self._weight, self._table = weight, (table := table_of(weight))
+        assert table.replica
+        self._replica = replica = table.replica
+        # On the CPU a lookup writes the rows that it reads, and the others learn of most from the gradient.
+        self._lookups_write = not runs_ahead(weight.device)
+        self._rows = replica.reads.rows(weight, listed.indices if listed and self._lookups_write else None)
+        self._late_rows = replica.late_reads.rows(weight)
+        self.reading = Reading(
+            Extent.SWEEP if replica.wants_sweep or table.would_sweep(weight) else replica.reads.extent,
+            len(self._rows),
+            replica.late_reads.extent,
+            len(self._late_rows),
+            1 + len(table.state_memory),
+        )
+
+    def repair(self, ranks: Ranks, readings: Sequence[Reading]) -> None:
+        """Give what may have rounded differently in the last step the bits of the first rank."""
+        extents = {reading.late_extent for reading in readings}
+        if extents == {Extent.ROWS}:
+            rows = _gathered(ranks, self._late_rows, [reading.n_late_rows for reading in readings])
+            if rows is None:
+                return
+        elif len(extents) == 1 and extents != {Extent.MANY_ROWS}:
+            return  # All have done the same.
+        else:
+            rows = None
+        self._table.catch_up(rows)
+        tensors = [self._weight.detach(), *(memory.tensor() for memory in self._table.state_memory.values())]
+        for tensor in tensors[: min(reading.n_tensors for reading in readings)]:
+            ranks.overwrite(values := tensor if rows is None else tensor[rows])
+            if rows is not None:
+                tensor[rows] = values
+
+    def catch_up(self, ranks: Ranks, readings: Sequence[Reading], mean: Rows | Tensor | None) -> None:
+        """Bring the same rows up to date on all ranks, and have all defer the coming step or none."""
+        extent = Extent(max(reading.extent for reading in readings))
+        if isinstance(mean, Tensor):
+            extent = Extent.DENSE_STEP
+        if extent > Extent.ROWS:
+            self._table.catch_up()
+        else:
+            if (rows := _gathered(ranks, self._rows, [reading.n_rows for reading in readings])) is not None:
+                self._table.catch_up(rows)
+            if isinstance(mean, Rows) and self._lookups_write:  # The step would, but it may be skipped.
+                self._table.catch_up(mean.indices)
+        self._replica.agree(extent, Extent(self.reading.extent))
+
+
+def _gathered(ranks: Ranks, rows: Tensor, counts: Sequence[int]) -> Tensor | None:
+    return torch.unique(ranks.gather([rows], [counts])[0]) if any(counts) else None

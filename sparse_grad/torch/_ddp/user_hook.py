@@ -1,0 +1,54 @@
+"""A communication hook of the user's, which decides what the ranks make of their gradients.
+
+Most only average in another way. Tables then get the exact mean without the hook. To find that out, it is
+given a *probe*: one number as large as any in the tables' gradients.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+_HALF_ROUNDING, _LEAST_HALF = 0.02, 1e-6
+
+
+def gives_mean(mean: float, results: Sequence[float]) -> bool:
+    return all(math.isclose(result, mean, rel_tol=_HALF_ROUNDING, abs_tol=_LEAST_HALF) for result in results)
+
+
+class Hook(NamedTuple):
+    function: Any
+    state: Any
+
+    def reduced(self, gradient: Tensor, table: Tensor, index: int) -> Tensor:
+        """Its result for a bucket of one gradient, whose `index` no bucket of the reducer has."""
+        buffer = gradient if gradient.is_sparse else gradient.view(-1)
+        result = self.function(self.state, _Bucket(buffer, table, index)).wait()
+        result = result if isinstance(result, Tensor) else result[0]
+        return result if result.is_sparse else gradient.copy_(result.view_as(gradient))
+
+
+class _Bucket:
+    """It answers as a `GradBucket`, which only PyTorch's C++ can make."""
+
+    def __init__(self, buffer: Tensor, table: Tensor, index: int) -> None:
+        self._buffer, self._table, self._index = buffer, table, index
+
+    def buffer(self) -> Tensor:
+        return self._buffer
+
+    def set_buffer(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+
+    def gradients(self) -> list[Tensor]:
+        return [self._buffer if self._buffer.is_sparse else self._buffer.view(self._table.shape)]
+
+    def parameters(self) -> list[Tensor]:
+        return [self._table]
+
+    def index(self) -> int:
+        return self._index
+
+    def is_last(self) -> bool:
+        return False  # Hooks count steps by this, and the reducer has had its last.

@@ -1,0 +1,142 @@
+"""Giving a wrapper a reducer without the tables. Nothing else of it changes, so a copy is PyTorch's own."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, distributed
+
+from .._table.owner import table_of
+from .._table.replica import Replica
+from .ranks import Ranks
+from .reducer import TableReducer
+
+Wrapper = Any  # a DistributedDataParallel, of which little is public
+_WHOLE = "DistributedDataParallel averages its whole gradient"
+_HOOKS_THAT_STEP = ("ddp_zero_hook", "optimizer_overlap_hooks")
+
+
+def take_out_at_start(wrapper: Wrapper, tables: set[Tensor]) -> bool:
+    """Build the first reducer, unless it is to be PyTorch's own."""
+    plan = _Plan(wrapper)
+    if chosen := plan.agree_on(wrapper, tables, _obstacle(wrapper)):
+        plan.build(wrapper, chosen)
+    return bool(chosen)
+
+
+def take_out(wrapper: Wrapper, tables: set[Tensor]) -> None:
+    """Replace the reducer by one that leaves out these too."""
+    plan, present, obstacle = _Plan(wrapper), set[Tensor](), _obstacle(wrapper)
+    if isinstance(wrapper.reducer, TableReducer):
+        plan, present = wrapper.reducer.plan, {*wrapper.reducer.tables}  # type: ignore[assignment]
+    elif len(plan.names) != wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
+        obstacle = "parameters have been frozen or unfrozen since it was built"
+    if chosen := plan.agree_on(wrapper, tables - present, obstacle):
+        plan.rebuild(wrapper, chosen | present)
+        if wrapper._lazy_init_ran and wrapper.require_forward_param_sync and not wrapper.static_graph:
+            wrapper.reducer.prepare_in_case()
+
+
+def _obstacle(wrapper: Wrapper) -> str | None:
+    """Why the tables have to stay in its reducer."""
+    for option in "mixed_precision", "_use_python_reducer", "_require_manual_backward_finalization":
+        if getattr(wrapper, option, None):
+            return f"it has {option.lstrip('_')}"
+    for hook, _ in getattr(wrapper, "_comm_hooks", ()):
+        if hook.__module__.endswith(_HOOKS_THAT_STEP):
+            return "it steps an optimizer within the backward pass"
+    return None
+
+
+class _Plan:
+    """The parameters that a wrapper reduces, from which its reducers are built."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        parameters, are_sparse = wrapper._build_params_for_reducer()
+        names = {parameter: name for name, parameter in wrapper.module.named_parameters()}
+        self.names = {parameter: names[parameter] for parameter in parameters}
+        self._is_sparse = dict(zip(parameters, are_sparse, strict=True))
+
+    def agree_on(self, wrapper: Wrapper, tables: set[Tensor], obstacle: str | None) -> set[Tensor]:
+        """Those that any rank asks for. Ranks may differ on what is large, if their devices do."""
+        if obstacle is not None:
+            _leave_whole(tables & self.names.keys(), obstacle)
+            return set()
+        votes = torch.tensor([p in tables for p in self.names], dtype=torch.int32, device=wrapper.device)
+        Ranks(wrapper.process_group, wrapper.device).sum_in_place(votes)
+        return {parameter for parameter, count in zip(self.names, votes.tolist(), strict=True) if count}
+
+    @torch.inference_mode(False)
+    def build(self, wrapper: Wrapper, chosen: Collection[Tensor]) -> None:
+        tables = {parameter: name for parameter, name in self.names.items() if parameter in chosen}
+        names = {parameter: name for parameter, name in self.names.items() if parameter not in chosen}
+        if tables:  # As the first parameter it is in the last bucket, and so holds up no other.
+            like = next(iter(tables))
+            stand_in = torch.zeros(1, dtype=like.dtype, device=like.device, requires_grad=True)
+            names = {stand_in: ", ".join(tables.values())} | names
+        are_sparse = [self._is_sparse.get(parameter, False) for parameter in names]
+        with (
+            _unfrozen(names),
+            patch.object(distributed, "Reducer", TableReducer if tables else distributed.Reducer),
+        ):
+            wrapper._ddp_init_helper(
+                [*names], are_sparse, dict(enumerate(names.values())), wrapper.static_graph
+            )
+        if tables:
+            wrapper.reducer.serve(wrapper, self, tables, [*names])
+        for table in map(table_of, tables):
+            table.replica = table.replica or Replica()
+
+    def rebuild(self, wrapper: Wrapper, chosen: Collection[Tensor]) -> None:
+        """The new reducer is given what the wrapper has told the old one."""
+        hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
+        wrapper.reducer._remove_autograd_hooks()
+        wrapper.reducer = wrapper.logger = None  # which frees the buckets, and lets go of the tables
+        self.build(wrapper, chosen)
+        hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+        if hook_name.startswith("BuiltinCommHookType."):
+            wrapper._register_builtin_comm_hook(
+                getattr(distributed.BuiltinCommHookType, hook_name.split(".")[1])
+            )
+        elif hook_name:  # A copy of a wrapper lists hooks that it doesn't have.
+            for hook, state in hooks:
+                wrapper.register_comm_hook(state, hook)
+        if wrapper.static_graph:
+            wrapper._static_graph_delay_allreduce_enqueued = False
+            wrapper.reducer._set_static_graph()
+            wrapper.logger._set_static_graph()
+        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in self.names):
+            wrapper.reducer._set_optimizer_in_backward()
+        if getattr(wrapper, "_require_manual_backward_finalization", False):
+            wrapper.require_manual_backward_finalization = True
+
+    def check(self, wrapper: Wrapper) -> bool:
+        if (obstacle := _obstacle(wrapper)) is not None:
+            _leave_whole(wrapper.reducer.tables, obstacle)
+            self.rebuild(wrapper, ())
+        return obstacle is None
+
+    def put_back(self, wrapper: Wrapper, tables: Collection[Tensor]) -> None:
+        _leave_whole(tables, "it was dense in all of its first steps")
+        self.rebuild(wrapper, wrapper.reducer.tables.keys() - tables)
+
+
+def _leave_whole(tables: Collection[Tensor], cause: str) -> None:
+    for table in map(table_of, tables):
+        table.replica = Replica(is_dense=True)
+        table.log.note_whole_average(f"{_WHOLE}, as {cause}")
+
+
+@contextlib.contextmanager
+def _unfrozen(parameters: Collection[Tensor]) -> Iterator[None]:
+    """A framework may have frozen some for a while."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad = True
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad = False
