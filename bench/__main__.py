@@ -4,6 +4,7 @@ suites:
   pytorch      stock PyTorch models with and without sgt.accelerate
   frameworks   jobs in RecBole, PyKEEN, DeepCTR, TorchRec and PyG under the launcher
                (all but frameworks/sizes need --data)
+  ddp          BPR under DistributedDataParallel: a step's time, and its bytes
   gpu          Adam on a CUDA device, with and without sgt.accelerate
                (without one, --quick runs it under Triton's interpreter)
   deferred     BPR in NumPy with deferred, lazy and swept updates
@@ -69,7 +70,7 @@ QUICK_SELECTION = (
         "training",
         "small/sgd",
     ),
-    *("deepctr-deepfm", "pyg-transe", "sizes/30000"),
+    *("deepctr-deepfm", "pyg-transe", "sizes/30000", "ddp/step", "ddp/100000/2"),
     *("steps/sgd", "steps/bag-zipf", "bag-ragged", "bag-int32/adagrad", "bag-width10/adagrad"),
     *("keyed", "sweeps/dtype", "sweeps/threads", "ops", "allreduce/zipf"),
     *("traffic/zipf/2", "checkpoints", "memory", "ranking", "quality/mf", "reading"),

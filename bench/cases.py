@@ -7,6 +7,7 @@ from typing import Any
 
 from bench.workloads import CRITEO_ROWS, OPTIMIZERS, ZIPF, Workload
 from bench.workloads.checkpoints import Checkpoint
+from bench.workloads.ddp import DdpBpr, DdpBytes
 from bench.workloads.frameworks import ReluScript, Script, SizedScript
 from bench.workloads.gpu import GpuBpr, GpuClicks
 from bench.workloads.keyed import Keyed, KeyStream
@@ -56,6 +57,7 @@ _BPR = {
     "momentum": Bpr((1_000_000, 200_000), 1000, "SGD", {"lr": 1, "momentum": 0.9, "weight_decay": 1e-4}),
 }
 _COUPLED = replace(_BPR["adam"], settings={"weight_decay": 1e-6})
+_MOST_STOCK_BYTES = 8 << 30  # In all ranks together. Beyond it only ours are counted.
 JOB_SIZES = (30_000, 200_000, 1_000_000, 3_000_000, 10_000_000)
 _SCRIPTS = {
     "five": (
@@ -112,6 +114,16 @@ def _frameworks() -> Iterator[Case]:
             yield Case(f"frameworks/{group}/{script.framework}-{script.model.lower()}", script, engines)
     for rows in JOB_SIZES:
         yield Case(f"frameworks/sizes/{rows}", SizedScript("torchrec", "DLRM", rows=rows), engines[1:])
+
+
+def _ddp() -> Iterator[Case]:
+    engines = ("ddp-fused", "ddp-accelerate", "ddp-alone", "ddp-sparse", "ddp-drop-in")
+    yield Case("ddp/step", DdpBpr((1_000_000, 200_000), 1000), engines, threads=1)
+    for users in (100_000, 1_000_000):
+        for ranks in (2, 4, 8):
+            work = DdpBytes((users, users // 5), 10, ranks=ranks)
+            stock = ("ddp-fused",) if work.held_bytes() < _MOST_STOCK_BYTES else ()
+            yield Case(f"ddp/{users}/{ranks}", work, (*stock, "ddp-accelerate"), threads=1)
 
 
 def _gpu() -> Iterator[Case]:
@@ -237,7 +249,7 @@ def matches(name: str, term: str) -> bool:
 
 def select(terms: Sequence[str], cores: int) -> list[Case]:
     """The cases that match any of `terms`, or all of them if there are no terms."""
-    cases = [*_loops(), *_frameworks(), *_training(), *_steps(), *_sweeps(cores)]
+    cases = [*_loops(), *_frameworks(), *_ddp(), *_training(), *_steps(), *_sweeps(cores)]
     cases += [*_operations(), *_recommenders(), *_gpu()]
     for term in terms:
         if not any(matches(case.name, term) for case in cases):

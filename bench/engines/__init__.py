@@ -55,6 +55,10 @@ def _in_frameworks(role: Any, **options: bool) -> Engine:
     return _in_pytorch("frameworks", role, *needs, options=options, venv="frameworks")
 
 
+def _on_ranks(role: Any, variant: str) -> Engine:
+    return _in_pytorch("ddp", role, options={"variant": variant}, launcher="processes")
+
+
 def _in_own_venv(name: str, package: str | None = None) -> Engine:
     return Engine(name, "peer", (package or name,), tuned_malloc=True, venv=name)
 
@@ -76,6 +80,11 @@ ENGINES = {
     "gpu-fused": _in_pytorch("gpu", "peer", options={"fused": True}),
     "gpu-default": _in_pytorch("gpu", "peer"),
     "gpu-lazy": _in_pytorch("gpu", "limit", options={"lazy": True}),
+    "ddp-accelerate": _on_ranks("ours", "accelerate"),
+    "ddp-drop-in": _on_ranks("ours", "drop-in"),
+    "ddp-fused": _on_ranks("peer", "fused"),
+    "ddp-sparse": _on_ranks("peer", "sparse"),
+    "ddp-alone": _in_pytorch("ddp", "limit", options={"variant": "alone"}),
     "pytorch": _in_pytorch("pytorch", "peer"),
     "fbgemm": _in_pytorch("fbgemm", "peer", "fbgemm_gpu"),
     "gloo": _in_pytorch("gloo", "peer", launcher="processes"),

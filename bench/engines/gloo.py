@@ -15,14 +15,16 @@ from bench.workloads.ops import Allreduce, sparse_result
 VERSION = pytorch.VERSION
 
 
+def join_group(ranks: int) -> None:
+    """Make this process a rank of the default group. Ranks are numbered as they arrive."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    store = dist.FileStore(os.path.join(tempfile.gettempdir(), "gloo"), ranks)
+    dist.init_process_group("gloo", store=store, rank=store.add("arrivals", 1) - 1, world_size=ranks)
+
+
 def allreduce(work: Allreduce, batches: list[Any]) -> Trial:
     """gloo's own sparse allreduce, which coalesces, then the division in place."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    store = dist.FileStore(os.path.join(tempfile.gettempdir(), "gloo"), work.ranks)
-    case, rank = divmod(store.add("arrivals", 1) - 1, work.ranks)
-    dist.init_process_group(
-        "gloo", store=dist.PrefixStore(str(case), store), rank=rank, world_size=work.ranks
-    )
+    join_group(work.ranks)
     inputs = pytorch.tensors(batches)
 
     def run(number: int) -> tuple[torch.Tensor, torch.Tensor]:

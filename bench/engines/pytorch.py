@@ -225,4 +225,5 @@ def loop(work: Loop, batches: list[Any]) -> Trial:
     model = torch_loops.model_of(work, work.is_sparse)
     settings = work.settings | ({} if work.is_sparse else {"fused": True})
     optimizer = getattr(torch.optim, work.optimizer)(model.parameters(), **settings)
-    return replace(torch_loops.train(work, batches, model, optimizer), state=partial(_state, optimizer))
+    trial = torch_loops.train(work, batches, model, optimizer, is_lazy=work.optimizer == "SparseAdam")
+    return replace(trial, state=partial(_state, optimizer))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bench.harness.trial import Trial
-from bench.workloads import loops
+from bench.workloads import ddp, loops
 from bench.workloads.data import fill_table
 
 
@@ -71,6 +71,8 @@ class _ManyTables(_Tables):
 
 _MODELS = {
     loops.Bpr: _Bpr,
+    ddp.DdpBpr: _Bpr,
+    ddp.DdpBytes: _Bpr,
     loops.OneTable: _OneTable,
     loops.NextItem: _NextItem,
     loops.ManyTables: _ManyTables,
@@ -84,12 +86,15 @@ def model_of(work: loops.Loop, sparse: bool = False) -> Any:
 
 
 def train(work: loops.Loop, batches: list[Any], model: Any, optimizer: Any, is_lazy: bool = False) -> Trial:
-    """The usual loop."""
+    """The usual loop. A process that is a rank wraps its model."""
+    forward = model
+    if torch.distributed.is_initialized():  # The view spares stock a copy of the whole gradient.
+        forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     inputs = [list(map(torch.from_numpy, batch)) for batch in batches]
 
     def run(number: int) -> float:
         optimizer.zero_grad()
-        loss = model(*inputs[number])
+        loss = forward(*inputs[number])
         loss.backward()
         optimizer.step()
         return loss.item()

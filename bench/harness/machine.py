@@ -31,6 +31,13 @@ def _find(path: str, pattern: str) -> str:
     return found[1] if found else ""
 
 
+def written_bytes() -> int:
+    """What this process's threads have written to files and sockets, by the kernel's count."""
+    if count := _find("/proc/self/io", r"^wchar: (\d+)"):
+        return int(count)
+    raise Missing("only Linux's /proc/self/io counts a process's bytes")
+
+
 def describe() -> dict[str, Any]:
     """The processor, the memory settings and the software that all engines share."""
     model, family, number = (

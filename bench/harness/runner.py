@@ -156,7 +156,8 @@ class _Heat:
 
     def _release(self, name: str, broken: bool = False) -> None:
         worker = self.workers.pop(name)
-        if broken or engine_named(name).launcher == "mpi":  # A launcher can start MPI only once.
+        # A launcher can start MPI only once, and many idle ranks would hold much memory.
+        if broken or engine_named(name).launcher:
             self.runner.discard(worker)
         else:
             worker.end_case()

@@ -149,6 +149,11 @@ def _received(algorithm: str) -> Column:
     return column
 
 
+def _sent_over_listed(case: CaseResult) -> str:
+    sent, listed = (case["ddp-accelerate"].value(f"{name} bytes") for name in ("sent", "listed"))
+    return text.times(sent / listed) if sent and listed else ""
+
+
 @dataclass(frozen=True)
 class Table:
     """A row for each case that `term` selects. `headings` are for the parts of its name."""
@@ -235,6 +240,27 @@ TABLES: dict[str, Callable[[Results], Rows]] = {
     "jobs": Table("frameworks/five", ("job",), _JOBS),
     "further-jobs": Table("frameworks/further", ("job",), _JOBS),
     "job-sizes": Table("frameworks/sizes", ("rows of the largest tables",), _LAUNCHER),
+    "ddp": Table(
+        "ddp/step",
+        (),
+        {
+            "`fused=True`": _time("ddp-fused"),
+            "`SparseAdam`": _time("ddp-sparse"),
+            "`accelerate`": _time("ddp-accelerate"),
+            "`sgt.optim`, deferred": _time("ddp-drop-in"),
+            "`accelerate` in one process": _time("ddp-alone"),
+        },
+    ),
+    "ddp-bytes": Table(
+        "ddp/[248]",
+        ("users", "ranks"),
+        {
+            "listed": _figure("ddp-accelerate", "listed bytes"),
+            "sent with `accelerate`": _figure("ddp-accelerate", "sent bytes"),
+            "over listed": _sent_over_listed,
+            "sent by stock": _figure("ddp-fused", "sent bytes"),
+        },
+    ),
     "gpu": Table(
         "gpu",
         ("case",),
