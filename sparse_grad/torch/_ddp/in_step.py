@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._backend import Rows, runs_ahead
+from .._internals import unguarded
 from .._table.owner import table_of
 from .._table.replica import Extent
 from .ranks import Ranks
@@ -25,14 +26,15 @@ class Reading(NamedTuple):
 class InStep:
     """One table's part in one exchange. The ranks gather `reading`, and then call both methods."""
 
-    def __init__(self, weight: Tensor, listed: Rows | None) -> None:
+    def __init__(self, weight: Tensor, listed: Rows) -> None:
         self._weight, self._table = weight, (table := table_of(weight))
         assert table.replica
         self._replica = replica = table.replica
         # On the CPU a lookup writes the rows that it reads, and the others learn of most from the gradient.
         self._lookups_write = not runs_ahead(weight.device)
-        self._rows = replica.reads.rows(weight, listed.indices if listed and self._lookups_write else None)
-        self._late_rows = replica.late_reads.rows(weight)
+        rows = replica.reads.rows(weight)
+        self._rows = _distinct(_other_than(listed, rows) if self._lookups_write else rows)
+        self._late_rows = _distinct(replica.late_reads.rows(weight))
         self.reading = Reading(
             Extent.SWEEP if replica.wants_sweep or table.would_sweep(weight) else replica.reads.extent,
             len(self._rows),
@@ -53,7 +55,11 @@ class InStep:
         else:
             rows = None
         self._table.catch_up(rows)
-        tensors = [self._weight.detach(), *(memory.tensor() for memory in self._table.state_memory.values())]
+        with unguarded():
+            tensors = [
+                self._weight.detach(),
+                *(state.tensor() for state in self._table.state_memory.values()),
+            ]
         for tensor in tensors[: min(reading.n_tensors for reading in readings)]:
             ranks.overwrite(values := tensor if rows is None else tensor[rows])
             if rows is not None:
@@ -72,6 +78,18 @@ class InStep:
             if isinstance(mean, Rows) and self._lookups_write:  # The step would, but it may be skipped.
                 self._table.catch_up(mean.indices)
         self._replica.agree(extent, Extent(self.reading.extent))
+
+
+def _other_than(listed: Rows, rows: Tensor) -> Tensor:
+    is_other = torch.empty(
+        listed.length, dtype=torch.bool, device=rows.device
+    )  # read only where it is written
+    is_other.index_fill_(0, rows, True).index_fill_(0, listed.indices, False)
+    return rows[is_other.index_select(0, rows)]
+
+
+def _distinct(rows: Tensor) -> Tensor:
+    return rows.unique() if len(rows) else rows
 
 
 def _gathered(ranks: Ranks, rows: Tensor, counts: Sequence[int]) -> Tensor | None:

@@ -50,8 +50,10 @@ class Ranks:
         own = torch.tensor([numbers], dtype=torch.float64, device=self.device)
         return self.gather([own], [[1] * self.size])[0].tolist()
 
-    def sum_in_place(self, tensor: Tensor) -> None:
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
         distributed.all_reduce(tensor, group=self.group)
+        return tensor
 
     def overwrite(self, tensor: Tensor) -> None:
         """Give it the values that it has on the group's first rank."""

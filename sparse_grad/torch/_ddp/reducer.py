@@ -13,9 +13,10 @@ from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from .._internals import after_backward, uncompiled, unguarded, without_torch_function
-from .exchange import Exchange, Form
+from .exchange import Exchange
 from .ranks import Ranks
-from .user_hook import Hook
+from .share import Form
+from .user_hook import Hook, Probe
 
 # What has been dense in this many exchanges, and never sparse, is no table. The reducer is better at those.
 _PATIENCE = 64
@@ -132,20 +133,24 @@ class TableReducer(_Reducer):
         self._outputs = None
         with torch.no_grad(), without_torch_function():
             exchange = Exchange([*self.tables])
-        probe = exchange.largest_number() if self._wrapper()._comm_hooks else 0
-        self._stand_in.grad = torch.full_like(self._stand_in, probe)
-        self._autograd_hook(0)
+        wrapper = self._wrapper()
+        probe = exchange.largest_number() if wrapper._comm_hooks else 0
+        # Otherwise the reducer has nothing to say, and nobody expects its message.
+        if self._others or wrapper._comm_hooks or wrapper.static_graph or wrapper._join_config.enable:
+            self._stand_in.grad = torch.full_like(self._stand_in, probe)
+            self._autograd_hook(0)
         return partial(self._exchange, exchange, probe)
 
     @uncompiled
-    def _exchange(self, exchange: Exchange, probe: float) -> None:
+    def _exchange(self, exchange: Exchange, given: float) -> None:
         wrapper, result = self._wrapper(), self._stand_in.grad
-        hook = Hook(*wrapper._comm_hooks[0]) if wrapper._comm_hooks else None
-        probes = probe, float(result) if hook and result is not None else 0
+        hooks = [Hook(function, state, 1 + len(self._others)) for function, state in wrapper._comm_hooks]
+        hook = hooks[0] if hooks else None
+        probe = Probe(given, float(result)) if hook and result is not None else Probe()
         ranks = Ranks(wrapper.process_group, wrapper.device)
         counts_joined = getattr(wrapper, "_divide_by_initial_world_size", True)
         with torch.no_grad(), without_torch_function():
-            forms = exchange.run(ranks, counts_joined, hook, probes, 1 + len(self._others))
+            forms = exchange.run(ranks, counts_joined, hook, probe)
         self._has_run, counts = True, self._dense_exchanges
         for table, form in zip(self.tables, forms, strict=True):
             if form is Form.DENSE and table in counts:

@@ -1,4 +1,4 @@
-"""Summing the ranks' listed rows. Each row is summed in rank order, so all ranks get the same bits."""
+"""Bringing the ranks' listed rows together. They stay in rank order, so all ranks get the same sums."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,16 @@ from torch import Tensor
 from rowtensor.lowlevel import exchange_cost
 
 from .._backend import Rows
-from .._gradient.rows import all_merged, all_summed
+from .._gradient.rows import all_summed
 from .ranks import Counts, Ranks
 
 _SCATTERER = 2654435761  # Without it, ids that are all even would leave half of the owners idle.
 
 
-def over_ranks(
-    ranks: Ranks, parts: Sequence[Rows], counts: Counts, dtypes: Sequence[torch.dtype]
-) -> list[Rows]:
-    """For each table, the sum of the ranks' summed `parts`, which have `counts` rows.
+def gathered_terms(ranks: Ranks, parts: Sequence[Rows], counts: Counts) -> list[Rows]:
+    """For each table, Rows that add up to the sum of all ranks' summed `parts`, which have `counts` rows.
 
-    Every rank gathers all the parts. Where they overlap much, it pays to have each row summed by one *owner*
-    first, and to gather those sums.
+    Where the parts overlap much, it pays to have each row summed by one *owner* before they are gathered.
     """
     parts, counts = [*parts], [*counts]
     if shared := [i for i, part in enumerate(parts) if _gains_from_owners(part, counts[i])]:
@@ -29,7 +26,7 @@ def over_ranks(
         for number, i in enumerate(shared):
             parts[i], counts[i] = owned[number], [int(of_rank[number]) for of_rank in lengths]
     gathered = ranks.gather([part.indices for part in parts] + [part.values for part in parts], counts * 2)
-    return all_merged(_like(parts, gathered), dtypes)
+    return _like(parts, gathered)
 
 
 def _gains_from_owners(part: Rows, counts: Sequence[int]) -> bool:

@@ -13,18 +13,25 @@ from torch import Tensor
 _HALF_ROUNDING, _LEAST_HALF = 0.02, 1e-6
 
 
-def gives_mean(mean: float, results: Sequence[float]) -> bool:
-    return all(math.isclose(result, mean, rel_tol=_HALF_ROUNDING, abs_tol=_LEAST_HALF) for result in results)
+class Probe(NamedTuple):
+    given: float = 0
+    result: float = 0
+
+
+def gives_mean(probes: Sequence[Probe], divisor: int) -> bool:
+    mean = sum(probe.given for probe in probes) / divisor
+    return all(math.isclose(p.result, mean, rel_tol=_HALF_ROUNDING, abs_tol=_LEAST_HALF) for p in probes)
 
 
 class Hook(NamedTuple):
     function: Any
     state: Any
+    free_index: int  # from which on the reducer has no buckets
 
-    def reduced(self, gradient: Tensor, table: Tensor, index: int) -> Tensor:
-        """Its result for a bucket of one gradient, whose `index` no bucket of the reducer has."""
+    def reduced(self, gradient: Tensor, table: Tensor, number: int) -> Tensor:
+        """Its result for a bucket with just the gradient of the table that has this `number`."""
         buffer = gradient if gradient.is_sparse else gradient.view(-1)
-        result = self.function(self.state, _Bucket(buffer, table, index)).wait()
+        result = self.function(self.state, _Bucket(buffer, table, self.free_index + number)).wait()
         result = result if isinstance(result, Tensor) else result[0]
         return result if result.is_sparse else gradient.copy_(result.view_as(gradient))
 

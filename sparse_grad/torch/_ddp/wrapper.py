@@ -65,7 +65,7 @@ class _Plan:
             _leave_whole(tables & self.names.keys(), obstacle)
             return set()
         votes = torch.tensor([p in tables for p in self.names], dtype=torch.int32, device=wrapper.device)
-        Ranks(wrapper.process_group, wrapper.device).sum_in_place(votes)
+        Ranks(wrapper.process_group, wrapper.device).sum(votes)
         return {parameter for parameter, count in zip(self.names, votes.tolist(), strict=True) if count}
 
     @torch.inference_mode(False)

@@ -162,8 +162,8 @@ def merge_together(gradients: Sequence[Any]) -> None:
         content.value = rows
 
 
-def no_rows(like: Tensor) -> Rows:
-    values = torch.empty((0, *like.shape[1:]), dtype=like.dtype, device=like.device)
+def no_rows(like: Tensor, dtype: torch.dtype | None = None) -> Rows:
+    values = torch.empty((0, *like.shape[1:]), dtype=dtype or like.dtype, device=like.device)
     return Rows(like.shape[0], values.new_empty(0, dtype=torch.int64), values, is_summed=True)
 
 

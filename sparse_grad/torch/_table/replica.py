@@ -40,14 +40,11 @@ class Reads:
         if extent > self.extent:
             self.extent, self._batches = extent, []
 
-    def rows(self, table: Tensor, besides: Tensor | None = None) -> Tensor:
-        """Those that were read, once each, apart from some increasing ones."""
+    def rows(self, table: Tensor) -> Tensor:
+        """Those that were read, with repeats."""
         if not self._batches:
             return torch.empty(0, dtype=torch.int64, device=table.device)
-        rows = torch.cat(self._batches).to(table.device).remainder_(len(table))
-        if besides is not None and len(besides):
-            rows = rows[besides[torch.searchsorted(besides, rows).clamp_max_(len(besides) - 1)] != rows]
-        return rows.unique()
+        return torch.cat(self._batches).to(table.device).remainder_(len(table))
 
 
 class Replica:
@@ -66,7 +63,7 @@ class Replica:
     def agree(self, step: Extent, own_wish: Extent) -> None:
         """End an exchange, after which all replicas are alike."""
         self.reads, self.late_reads, self.wants_sweep = Reads(), Reads(), False
-        self._agreed, self.follows_sweep = step, step > own_wish
+        self._agreed, self.follows_sweep = step, own_wish < Extent.SWEEP <= step
         self.is_dense = step is Extent.DENSE_STEP
 
     def note_step(self, step: Extent) -> None:
