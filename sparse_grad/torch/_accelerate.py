@@ -28,7 +28,7 @@ def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     inner = _unwrapped(optimizer)
     _accelerated.update(model.modules())
-    _ddp.review_wrappers(model)
+    _ddp.review(_ddp.wrappers_of(model))
     adopt_tables(inner, places_in(model), warns=True)
     if step := take_over(inner):
         step.is_permanent = True

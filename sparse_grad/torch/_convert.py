@@ -49,6 +49,12 @@ def convert(model: nn.Module) -> ConversionReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    for wrapper in (wrappers := _ddp.wrappers_of(model)):
+        if obstacle := _ddp.obstacle(wrapper):
+            raise ValueError(
+                f"model is in a DistributedDataParallel that has to stay as it is, since {obstacle}; "
+                "convert it before wrapping it"
+            )
 
     modules = dict(model.named_modules())
     layers = {name: m for name, m in modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
@@ -73,7 +79,7 @@ def convert(model: nn.Module) -> ConversionReport:
             report.converted.append(name)
             if layer.weight.requires_grad and not has_gradient_hooks(layer.weight):
                 layer.weight.register_post_accumulate_grad_hook(_DenseWatch(layer, name))
-    _ddp.review_wrappers(model)
+    _ddp.review(wrappers)
     return report
 
 

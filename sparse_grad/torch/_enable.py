@@ -122,7 +122,7 @@ def enable() -> contextlib.AbstractContextManager[Any]:
         seen_tables.clear()
         _watcher = _Watcher()
         block.callback(disable)
-        _ddp.review_wrappers()
+        _ddp.review(_ddp.wrappers_of(None))
     return block
 
 

@@ -222,21 +222,25 @@ def give_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
         for name in kept.keys() & _HOOKS:
             setattr(tensor, name, OrderedDict())
         tensor.grad = None
-        swap(tensor, other)
+        is_swapped = swap(tensor, other)
         with unguarded():
             for name, value in kept.items():
                 setattr(tensor, name, value)
         other.data = other.new_empty(0)
-        if accumulator is not None:
+        if is_swapped and accumulator is not None:
             accumulator.register_prehook(functools.partial(_pass_on, tensor))
-    return True
+    return is_swapped
 
 
-def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
+def swap(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Exchange all that two Python objects stand for, and their classes, but not their attributes."""
     with uninterrupted:
+        try:
+            torch._C._swap_tensor_impl(tensor, other)
+        except RuntimeError:  # C++ has a weak reference to one, as a profile with shapes does.
+            return False
         tensor.__class__, other.__class__ = type(other), type(tensor)
-        torch._C._swap_tensor_impl(tensor, other)
+    return True
 
 
 def reporting_alias(kind: Any, tensor: torch.Tensor) -> Any:

@@ -89,7 +89,8 @@ def _layer_reason(layer: nn.Embedding | nn.EmbeddingBag, weight: Tensor | None) 
         return log.reason(weight)
     if not layer.sparse:
         return log.refusal or "no accelerated optimizer trains it"
-    return "it is also used whole" if weight.grad is not None and not weight.grad.is_sparse else None
+    is_dense = weight.grad is not None and not weight.grad.is_sparse
+    return log.whole_average or ("it is also used whole" if is_dense else None)
 
 
 def _log_of(parameter: Tensor) -> StepLog:

@@ -29,19 +29,35 @@ def chooses_tables(chooser: Chooser) -> Chooser:
     return chooser
 
 
-def review_wrappers(model: nn.Module | None = None) -> None:
-    """Have all that exist, or those with a Parameter of `model`, choose their tables again, on every rank."""
+def wrappers_of(model: nn.Module | None) -> list[DistributedDataParallel]:
+    """Those that have a Parameter of `model`, or without one, all. Each rank finds them in the same order."""
     if not (distributed.is_available() and distributed.is_initialized()):
-        return
+        return []
     gc.collect()  # Otherwise a wrapper that has been dropped could be found on some ranks only.
-    wrappers = [wrapper for wrapper in instances(DistributedDataParallel) if _is_in_use(wrapper)]
-    parameters = None if model is None else set(model.parameters())
-    for wrapper in sorted(wrappers, key=_signature):
-        is_concerned = parameters is None or not parameters.isdisjoint(wrapper.parameters())
-        if is_concerned and (tables := _tables_of(wrapper)) is not None:
-            from .wrapper import take_out
+    wrappers = sorted(filter(_is_in_use, instances(DistributedDataParallel)), key=_signature)
+    if model is None:
+        return wrappers
+    parameters = set(model.parameters())
+    return [wrapper for wrapper in wrappers if not parameters.isdisjoint(wrapper.parameters())]
 
-            take_out(wrapper, tables)
+
+def review(wrappers: Iterable[DistributedDataParallel]) -> None:
+    """Have them choose their tables again. Call it on every rank."""
+    for wrapper in wrappers:
+        if (tables := _tables_of(wrapper)) is not None:
+            _wrapping().take_out(wrapper, tables)
+
+
+def obstacle(wrapper: DistributedDataParallel) -> str | None:
+    """Why a review would leave it as it is."""
+    return _wrapping().obstacle_to_rebuilding(wrapper)
+
+
+def _wrapping() -> Any:
+    """Some builds of PyTorch have no `distributed`, and so can't import this."""
+    from . import wrapper
+
+    return wrapper
 
 
 def is_running_with(parameter: Tensor) -> bool:
@@ -55,7 +71,6 @@ def _is_in_use(wrapper: DistributedDataParallel) -> bool:
 
 
 def _signature(wrapper: DistributedDataParallel) -> tuple[Any, ...]:
-    """An order that is the same on all ranks, as that of the heap is not."""
     return wrapper.process_group.group_name, [(name, *p.shape) for name, p in wrapper.named_parameters()]
 
 
@@ -72,12 +87,9 @@ def _notice_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> N
 def _build_first_reducer(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
     """The constructor has by now given rank 0's values to all ranks, those of the tables too."""
     del vars(wrapper)["_ddp_init_helper"]
-    if (tables := _tables_of(wrapper)) is not None:
-        from .wrapper import take_out_at_start
-
-        if take_out_at_start(wrapper, tables):
-            return
-    wrapper._ddp_init_helper(*args, **kwargs)
+    tables = _tables_of(wrapper)
+    if tables is None or not _wrapping().take_out_at_start(wrapper, tables):
+        wrapper._ddp_init_helper(*args, **kwargs)
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_notice_wrapping)

@@ -78,7 +78,7 @@ class Exchange:
         for i, (share, form) in enumerate(zip(shares, forms, strict=True)):
             if form is not Form.NONE:
                 if share not in means:
-                    whole = share.whole(form, None if is_mean else _HOOKED)
+                    whole = share.dense(None if is_mean else _HOOKED)
                     means[share] = (
                         hook.reduced(whole, share.table, i) if hook else ranks.sum(whole.div_(divisor))
                     )

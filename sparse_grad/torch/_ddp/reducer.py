@@ -26,6 +26,8 @@ _Reducer: Any = distributed.Reducer  # Its stub lacks the private methods.
 class Plan(Protocol):
     """What has built a reducer, and can replace it."""
 
+    sparse: set[Tensor]  # the weights of layers with `sparse=True`
+
     def check(self, wrapper: DistributedDataParallel) -> bool:
         """Say whether the tables can stay out, now that the wrapper has been set up. If not, put all back."""
 
@@ -153,7 +155,8 @@ class TableReducer(_Reducer):
             forms = exchange.run(ranks, counts_joined, hook, probe)
         self._has_run, counts = True, self._dense_exchanges
         for table, form in zip(self.tables, forms, strict=True):
-            if form is Form.DENSE and table in counts:
+            # From a sparse layer, PyTorch's reducer would refuse a dense gradient.
+            if form is Form.DENSE and table in counts and table not in self.plan.sparse:
                 counts[table] += 1
             elif form is not Form.NONE:
                 counts.pop(table, None)

@@ -64,17 +64,17 @@ class Share:
         takes_rows = has_kernels if self._has_joined else type(self.table) is GuardedParameter
         return Offer(self._form, len(self.rows.indices), takes_rows)
 
-    def whole(self, form: Form, reason: str | None) -> Tensor:
-        """The gradient as one tensor, to which the caller may write. A `reason` for that goes to the log."""
+    def dense(self, reason: str | None) -> Tensor:
+        """The whole gradient, to which the caller may write. A `reason` for needing it goes to the log."""
         table, gradient = self.table, self._gradient
         table_of(table).log.note_whole_average(reason or self._why_dense())
-        if form is Form.COO:
-            return as_coo(self.rows).to(self.dtype, copy=True)
+        if self._form is Form.COO:
+            gradient = as_coo(self.rows)
         if gradient is None:
             return torch.zeros(table.shape, dtype=self.dtype, device=table.device)
         if isinstance(gradient, RowGradient):
             gradient = gradient.content.dense("DistributedDataParallel")
-        return gradient.detach().to_dense().contiguous()
+        return gradient.detach().to_dense().to(self.dtype).contiguous()
 
     def _why_dense(self) -> str | None:
         """None if it was used whole here, as the log knows."""
@@ -91,7 +91,9 @@ class Share:
         if isinstance(mean, Rows):
             table_of(table).log.note_whole_average(None)
             table.grad = as_coo(mean) if form is Form.COO else RowGradient.of(mean)
-        elif type(gradient) is Tensor and not (gradient.is_sparse or mean.is_sparse):
+        elif form is Form.COO:  # It has been through a hook, and its optimizer may need it sparse.
+            table.grad = mean.to_sparse(1)
+        elif type(gradient) is Tensor and not gradient.is_sparse:
             gradient.copy_(mean)  # As a rule that is the same memory, and nothing is copied.
         else:
             table.grad = mean

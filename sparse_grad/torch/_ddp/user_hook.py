@@ -30,10 +30,8 @@ class Hook(NamedTuple):
 
     def reduced(self, gradient: Tensor, table: Tensor, number: int) -> Tensor:
         """Its result for a bucket with just the gradient of the table that has this `number`."""
-        buffer = gradient if gradient.is_sparse else gradient.view(-1)
-        result = self.function(self.state, _Bucket(buffer, table, self.free_index + number)).wait()
-        result = result if isinstance(result, Tensor) else result[0]
-        return result if result.is_sparse else gradient.copy_(result.view_as(gradient))
+        result = self.function(self.state, _Bucket(gradient.view(-1), table, self.free_index + number)).wait()
+        return gradient.copy_((result if isinstance(result, Tensor) else result[0]).view_as(gradient))
 
 
 class _Bucket:
@@ -49,7 +47,7 @@ class _Bucket:
         self._buffer = buffer
 
     def gradients(self) -> list[Tensor]:
-        return [self._buffer if self._buffer.is_sparse else self._buffer.view(self._table.shape)]
+        return [self._buffer.view(self._table.shape)]
 
     def parameters(self) -> list[Tensor]:
         return [self._table]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from itertools import compress
 from typing import Any
 from unittest.mock import patch
 
@@ -28,15 +29,22 @@ def take_out_at_start(wrapper: Wrapper, tables: set[Tensor]) -> bool:
 
 def take_out(wrapper: Wrapper, tables: set[Tensor]) -> None:
     """Replace the reducer by one that leaves out these too."""
-    plan, present, obstacle = _Plan(wrapper), set[Tensor](), _obstacle(wrapper)
-    if isinstance(wrapper.reducer, TableReducer):
-        plan, present = wrapper.reducer.plan, {*wrapper.reducer.tables}  # type: ignore[assignment]
-    elif len(plan.names) != wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
-        obstacle = "parameters have been frozen or unfrozen since it was built"
-    if chosen := plan.agree_on(wrapper, tables - present, obstacle):
+    plan, present = _Plan(wrapper), {*getattr(wrapper.reducer, "tables", ())}
+    if present:  # It keeps the parameters that it started with, but more layers may be sparse now.
+        wrapper.reducer.plan.sparse |= plan.sparse
+        plan = wrapper.reducer.plan
+    if chosen := plan.agree_on(wrapper, tables - present, obstacle_to_rebuilding(wrapper)):
         plan.rebuild(wrapper, chosen | present)
         if wrapper._lazy_init_ran and wrapper.require_forward_param_sync and not wrapper.static_graph:
             wrapper.reducer.prepare_in_case()
+
+
+def obstacle_to_rebuilding(wrapper: Wrapper) -> str | None:
+    if not isinstance(wrapper.reducer, TableReducer):
+        count = wrapper._get_ddp_logging_data()["num_parameter_tensors"]
+        if len(wrapper._build_params_for_reducer()[0]) != count:
+            return "parameters have been frozen or unfrozen since it was built"
+    return _obstacle(wrapper)
 
 
 def _obstacle(wrapper: Wrapper) -> str | None:
@@ -57,7 +65,7 @@ class _Plan:
         parameters, are_sparse = wrapper._build_params_for_reducer()
         names = {parameter: name for name, parameter in wrapper.module.named_parameters()}
         self.names = {parameter: names[parameter] for parameter in parameters}
-        self._is_sparse = dict(zip(parameters, are_sparse, strict=True))
+        self.sparse = {*compress(parameters, are_sparse)}
 
     def agree_on(self, wrapper: Wrapper, tables: set[Tensor], obstacle: str | None) -> set[Tensor]:
         """Those that any rank asks for. Ranks may differ on what is large, if their devices do."""
@@ -76,7 +84,7 @@ class _Plan:
             like = next(iter(tables))
             stand_in = torch.zeros(1, dtype=like.dtype, device=like.device, requires_grad=True)
             names = {stand_in: ", ".join(tables.values())} | names
-        are_sparse = [self._is_sparse.get(parameter, False) for parameter in names]
+        are_sparse = [parameter in self.sparse for parameter in names]
         with (
             _unfrozen(names),
             patch.object(distributed, "Reducer", TableReducer if tables else distributed.Reducer),

@@ -144,8 +144,8 @@ class GuardedAlias(Guarded):
             if tensor_users(self) == 1 and not weakref.getweakrefs(self):
                 plain = Tensor._make_subclass(kind, self._inner, self.requires_grad)
                 plain.grad = self.grad
-                swap(self, plain)
-                self.__dict__ = {key: value for key, value in vars(self).items() if key != "_inner"}
+                if swap(self, plain):
+                    self.__dict__ = {key: value for key, value in vars(self).items() if key != "_inner"}
 
     def _plain(self) -> Tensor:
         self._settle()
