@@ -29,6 +29,7 @@ nav:
       - distributed.md
       - pytorch.md
       - gpu.md
+      - ddp.md
       - recommenders.md
       - names.md
       - performance.md

@@ -16,6 +16,7 @@ from sparse_grad.__main__ import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 def examples_of(page):
@@ -27,7 +28,9 @@ def run(examples, folder):
     script.write_text(
         "\n".join([f"import sys; sys.path.insert(0, {str(ROOT)!r})", *examples]), encoding="utf-8"
     )
-    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=200)
+    launcher = TORCHRUN if "init_process_group" in script.read_text(encoding="utf-8") else []
+    command = [sys.executable, *launcher, script]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
 
 

@@ -115,6 +115,7 @@ def enable() -> contextlib.AbstractContextManager[Any]:
 
     It is `accelerate` for programs that build, wrap or rebuild their optimizers out of your reach. In a
     `with`, it ends with the block, unless it was on before. `report()` says what became of each table.
+    Under DistributedDataParallel, call it on every rank.
     """
     global _watcher
     block = contextlib.ExitStack()
