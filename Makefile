@@ -32,7 +32,7 @@ test-all: $(VENV)/with-frameworks $(VENV)/with-recbole $(VENV)/with-triton  ## T
 
 test-triton: $(VENV)/extra-test $(VENV)/with-triton  ## The Triton back end, under its interpreter and on a fake device
 	$(PYTEST_TRITON) --tables-on fake -m "not thorough"
-	$(PYTEST_TRITON) --tables-on interpreter -m "cpu_tensors and not thorough"
+	$(PYTEST_TRITON) --tables-on interpreter -m "(cpu_tensors and not thorough) or core"
 
 test-gpu:  ## The same tests on CUDA, with the PyTorch and Triton that PYTHON already has
 	PATH="$(OUTER_PATH)" PYTHON="$(PYTHON)" VENV="$(VENV)" .ci/gpu $(or $(ARGS),tests/torch)

@@ -10,6 +10,7 @@ NEEDS = {
     "triton_backend": ["interpreter", "fake", "cuda"],
     "second_device": ["fake", "cuda"],
     "fake_device": ["fake"],
+    "ranks": ["cpu", "interpreter", "cuda"],
 }
 
 
@@ -29,6 +30,9 @@ def pytest_configure(config):
     for marker, places in NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: runs only with --tables-on {' or '.join(places)}")
     config.addinivalue_line("markers", "thorough: left out of CI's runs under Triton's interpreter, for time")
+    config.addinivalue_line(
+        "markers", "core: one of the few tests on ranks that CI runs under the interpreter"
+    )
     if config.getoption("--require-torch"):
         try:
             importlib.import_module("torch")

@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +13,6 @@ from torch.utils.data import DataLoader
 
 import sparse_grad.torch as sgt
 from tests.torch.models import DLRM, assert_same_weights, batch, train
-from tests.torch.ranks import run_two_ranks
 
 BATCHES = [batch(seed) for seed in range(100)]
 pytestmark = [pytest.mark.cpu_backend, pytest.mark.filterwarnings("ignore:Sparse invariant checks")]
@@ -90,21 +87,3 @@ def test_forked_loader_workers_can_run_the_kernels():
         range(6), collate_fn=collate, num_workers=2, multiprocessing_context="fork", timeout=60
     )
     assert_same_weights(trained(sgt, sgt.optim, "SGD", loader), trained(nn, torch.optim, "SGD", BATCHES[:6]))
-
-
-@pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this PyTorch has no gloo")
-def test_distributed_data_parallel(tmp_path):
-    command = [sys.executable, str(Path(__file__).with_name("ddp_rank.py")), str(tmp_path)]
-    run_two_ranks(command)
-
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    for name, family, tolerance in ("float32", torch.optim, 1e-5), ("bfloat16", sgt.optim, 1e-2):
-        expected = DLRM(sparse=False, table_dtype=getattr(torch, name))
-        # A smaller eps would magnify the rounding in PyTorch's bfloat16 sums that nearly cancel.
-        optimizer = family.AdamW(expected.parameters(), lr=0.01, eps=1e-5)
-        for step in range(5):
-            optimizer.zero_grad()
-            (sum(expected(*arguments) for arguments in BATCHES[4 * step : 4 * step + 4]) / 2).backward()
-            optimizer.step()
-        torch.testing.assert_close(first[name], expected.state_dict(), rtol=tolerance, atol=tolerance)

@@ -150,6 +150,19 @@ def test_disable_leaves_plain_pytorch():
     assert assert_unchanged(run) == BOTH_SPARSE
 
 
+@pytest.mark.cpu_tensors
+def test_disabling_while_a_profile_refers_to_the_tables():
+    def run(model, optimizer):
+        seen = train(model, optimizer)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            seen += train(model, optimizer, range(2))
+        sgt.disable()
+        assert profile.events()
+        return seen + train(model, optimizer)
+
+    assert_unchanged(run)
+
+
 def test_blocks_nest_and_end_at_an_error():
     model, optimizer = build(accelerated=False)
 

@@ -1,7 +1,8 @@
 """The training loops of other libraries, with their own clipping and accumulation."""
 
 import contextlib
-import sys
+import shutil
+import socket
 
 import pytest
 
@@ -11,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import sparse_grad.torch as sgt
-from tests.torch.ranks import run_two_ranks
+from tests.torch.ranks import PROGRAMS, launch
 from tests.torch.twins import Factors, adamw, assert_sparse, assert_unchanged, batch, build
 
 pytestmark = [pytest.mark.cpu_backend, pytest.mark.filterwarnings("ignore")]
@@ -112,7 +113,22 @@ def test_trainer(tmp_path):
     assert_sparse(assert_unchanged(run, Model))
 
 
-@pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this PyTorch has no gloo")
-def test_distributed_data_parallel(tmp_path):
-    command = [sys.executable, "-m", "tests.torch.accelerate.ddp_rank", str(tmp_path / "store")]
-    run_two_ranks(command)
+def test_lightnings_own_ranks(tmp_path):
+    pytest.importorskip("lightning")
+    output = launch(PROGRAMS / "on_lightning.py", folder=tmp_path)
+    assert output.count("as stock on 2 ranks") == 8, output
+
+
+def test_accelerates_own_launcher(tmp_path):
+    """On the CPU, it starts its ranks with `mpirun`."""
+    pytest.importorskip("accelerate")
+    if not shutil.which("mpirun"):
+        pytest.skip("mpirun is not installed")
+    (tmp_path / "hosts").write_text("127.0.0.1:2\n")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        _, free_port = server.getsockname()
+    options = ["--cpu", "--num_processes=2", "--mpirun_hostfile=hosts", f"--main_process_port={free_port}"]
+    output = launch(
+        "-m", "accelerate.commands.launch", *options, PROGRAMS / "on_accelerate.py", folder=tmp_path
+    )
+    assert output.count("as stock on 2 ranks") == 6, output

@@ -1,6 +1,7 @@
 """`python -m sparse_grad.torch` runs a program as Python would, and then reports."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 pytest.importorskip("torch")
 
 import sparse_grad
+from tests.torch.ranks import PROGRAMS, TORCHRUN, launch
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -95,17 +97,19 @@ def test_spawned_workers_and_a_module_that_is_named_like_one_of_pythons(tmp_path
 
 
 def test_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(PROGRAM.replace("sys.exit(3)", "").replace("import neighbour", ""))
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    )
-    result = run(*launch, "-m", "sparse_grad.torch", "train.py", folder=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert "sparse_grad.torch on rank 0:\n0.weight  sparse\n" in result.stderr
+    output = launch(*TORCHRUN, "-m", "sparse_grad.torch", PROGRAMS / "on_torchrun.py", folder=tmp_path)
+    for rank in 0, 1:
+        assert (
+            f"sparse_grad.torch on rank {rank}:\nmodule.users.weight  sparse\nmodule.items.weight  sparse\n"
+            in output
+        )
+
+
+def test_the_example_for_torchrun_learns(tmp_path):
+    output = launch(*TORCHRUN, Path(__file__).parents[3] / "examples/torch_ddp.py", folder=tmp_path)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < 0.5 * losses[0]
+    assert output.count("weight  sparse") == 2
 
 
 @pytest.mark.parametrize(

@@ -79,15 +79,6 @@ def test_a_gpu_is_tried_outside_the_callers_modes_and_again_if_it_was_full(card,
 
 
 @pytest.mark.cpu_backend
-def test_convert_leaves_a_table_dense_for_nccl(monkeypatch):
-    monkeypatch.setattr(sgt._ddp, "has_ranks", lambda: True)
-    monkeypatch.setattr(nn.Parameter, "is_cuda", True)
-    for name, skipped in ("cpu:gloo,cuda:nccl", {"": "NCCL can't reduce a sparse gradient"}), ("gloo", {}):
-        monkeypatch.setattr(torch.distributed, "get_backend", lambda name=name: name)
-        assert sgt.convert(nn.Embedding(3, 2)).skipped == skipped
-
-
-@pytest.mark.cpu_backend
 def test_the_least_size_follows_the_card_and_the_batch(card, monkeypatch):
     def gradient(n_ids):
         return Rows(10**7, torch.empty(n_ids, device="meta"), torch.empty(n_ids, 64, device="meta"))
