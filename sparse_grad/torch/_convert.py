@@ -79,7 +79,7 @@ def convert(model: nn.Module) -> ConversionReport:
             report.converted.append(name)
             if layer.weight.requires_grad and not has_gradient_hooks(layer.weight):
                 layer.weight.register_post_accumulate_grad_hook(_DenseWatch(layer, name))
-    _ddp.review(wrappers)
+    _ddp.review(wrappers, is_needed=True)
     return report
 
 

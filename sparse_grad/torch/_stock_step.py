@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from . import _ddp
 from ._backend import FULL_DTYPES, backends
 from ._callers import calling_module, is_within
 from ._gradient.dense_face import RowGradient, sparse_content
@@ -93,7 +94,8 @@ class StockStep:
             with without_torch_function():
                 sharing = _sharing_memory(optimizer)
                 self._update_tables(optimizer, sharing)
-                self._fuse_the_rest(optimizer, sharing)
+                if not _ddp.has_stock_ranks():
+                    self._fuse_the_rest(optimizer, sharing)
         return loss
 
     @uncompiled

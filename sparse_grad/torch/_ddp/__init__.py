@@ -5,6 +5,7 @@ exchange the rows that they have listed.
 """
 
 import gc
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -14,38 +15,41 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._heap import instances
+from . import vote
 
 Chooser = Callable[[nn.Module], Iterable[Tensor] | None]
 _choosers: list[Chooser] = []
+_WITHOUT_STORE = ("mpi", "fake")
 
 
 def chooses_tables(chooser: Chooser) -> Chooser:
-    """Register a face's way to find the tables of a model that is wrapped.
-
-    It gives None if the face has nothing to do with the model. That must be so on all ranks or on none, since
-    it decides whether they ask each other. Which tables it gives may differ.
-    """
+    """Register a face's way to find the tables of a wrapped model. For another's, it gives None."""
     _choosers.append(chooser)
     return chooser
 
 
 def wrappers_of(model: nn.Module | None) -> list[DistributedDataParallel]:
-    """Those that have a Parameter of `model`, or without one, all. Each rank finds them in the same order."""
+    """Those that have a Parameter of `model`, or without one, all."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return []
     gc.collect()  # Otherwise a wrapper that has been dropped could be found on some ranks only.
-    wrappers = sorted(filter(_is_in_use, instances(DistributedDataParallel)), key=_signature)
+    wrappers = [*filter(_is_in_use, instances(DistributedDataParallel))]
     if model is None:
         return wrappers
     parameters = set(model.parameters())
     return [wrapper for wrapper in wrappers if not parameters.isdisjoint(wrapper.parameters())]
 
 
-def review(wrappers: Iterable[DistributedDataParallel]) -> None:
-    """Have them choose their tables again. Call it on every rank."""
-    for wrapper in wrappers:
-        if (tables := _tables_of(wrapper)) is not None:
-            _wrapping().take_out(wrapper, tables)
+def review(wrappers: Iterable[DistributedDataParallel], is_needed: bool = False) -> None:
+    """Have them choose their tables again. If that `is_needed`, wait for the ranks as PyTorch would."""
+    for wrapper, cast in [(wrapper, _vote(wrapper, wrapper.module)) for wrapper in wrappers]:
+        if cast is not None:
+            _wrapping().take_out(wrapper, cast, None if is_needed else vote.PATIENCE)
+
+
+def has_stock_ranks() -> bool:
+    """Whether other ranks are known to do without us. Replicas then stay equal only under stock steps."""
+    return bool(vote.with_stock_ranks) and any(map(_is_alive, vote.with_stock_ranks))
 
 
 def obstacle(wrapper: DistributedDataParallel) -> str | None:
@@ -67,28 +71,33 @@ def is_running_with(parameter: Tensor) -> bool:
 
 
 def _is_in_use(wrapper: DistributedDataParallel) -> bool:
-    return "reducer" in vars(wrapper) and wrapper.process_group in distributed.distributed_c10d._world.pg_map
+    return "reducer" in vars(wrapper) and _is_alive(wrapper.process_group)
 
 
-def _signature(wrapper: DistributedDataParallel) -> tuple[Any, ...]:
-    return wrapper.process_group.group_name, [(name, *p.shape) for name, p in wrapper.named_parameters()]
+def _is_alive(group: distributed.ProcessGroup) -> bool:
+    return group in distributed.distributed_c10d._world.pg_map
 
 
-def _tables_of(wrapper: DistributedDataParallel) -> set[Tensor] | None:
-    choices = [tables for choose in _choosers if (tables := choose(wrapper.module)) is not None]
-    return set().union(*choices) if choices else None
+def _vote(wrapper: DistributedDataParallel, model: nn.Module) -> vote.Vote | None:
+    choices = [tables for choose in _choosers if (tables := choose(model)) is not None]
+    if not choices or wrapper.process_group.name() in _WITHOUT_STORE:
+        return None
+    return vote.Vote(wrapper.process_group, model, set().union(*choices))
 
 
 def _notice_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and name == "module" and "reducer" not in vars(parent):
-        vars(parent)["_ddp_init_helper"] = partial(_build_first_reducer, parent)
+    is_new = (
+        isinstance(parent, DistributedDataParallel) and name == "module" and "reducer" not in vars(parent)
+    )
+    if is_new and (cast := _vote(parent, model)) is not None:  # type: ignore[arg-type]
+        vars(parent)["_ddp_init_helper"] = partial(_build_first_reducer, parent, cast)
 
 
-def _build_first_reducer(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-    """The constructor has by now given rank 0's values to all ranks, those of the tables too."""
+def _build_first_reducer(wrapper: Any, cast: vote.Vote, *args: Any, **kwargs: Any) -> None:
+    """The constructor has by now given rank 0's values to all ranks. So any that votes has done so."""
     del vars(wrapper)["_ddp_init_helper"]
-    tables = _tables_of(wrapper)
-    if tables is None or not _wrapping().take_out_at_start(wrapper, tables):
+    patience = 0 if sys._getframe(1).f_locals.get("init_sync", True) else vote.PATIENCE
+    if not _wrapping().take_out_at_start(wrapper, cast, patience):
         wrapper._ddp_init_helper(*args, **kwargs)
 
 

@@ -11,32 +11,43 @@ from torch import Tensor, distributed
 
 from .._table.owner import table_of
 from .._table.replica import Replica
-from .ranks import Ranks
 from .reducer import TableReducer
+from .vote import Vote
 
 Wrapper = Any  # a DistributedDataParallel, of which little is public
 _WHOLE = "DistributedDataParallel averages its whole gradient"
 _HOOKS_THAT_STEP = ("ddp_zero_hook", "optimizer_overlap_hooks")
 
 
-def take_out_at_start(wrapper: Wrapper, tables: set[Tensor]) -> bool:
+def take_out_at_start(wrapper: Wrapper, vote: Vote, patience: float | None) -> bool:
     """Build the first reducer, unless it is to be PyTorch's own."""
     plan = _Plan(wrapper)
-    if chosen := plan.agree_on(wrapper, tables, _obstacle(wrapper)):
+    if chosen := _agreed(vote, patience, plan.names.keys(), _obstacle(wrapper)):
         plan.build(wrapper, chosen)
     return bool(chosen)
 
 
-def take_out(wrapper: Wrapper, tables: set[Tensor]) -> None:
-    """Replace the reducer by one that leaves out these too."""
+def take_out(wrapper: Wrapper, vote: Vote, patience: float | None) -> None:
+    """Replace the reducer by one that leaves out more tables."""
     plan, present = _Plan(wrapper), {*getattr(wrapper.reducer, "tables", ())}
     if present:  # It keeps the parameters that it started with, but more layers may be sparse now.
         wrapper.reducer.plan.sparse |= plan.sparse
         plan = wrapper.reducer.plan
-    if chosen := plan.agree_on(wrapper, tables - present, obstacle_to_rebuilding(wrapper)):
+    if chosen := _agreed(vote, patience, plan.names.keys() - present, obstacle_to_rebuilding(wrapper)):
         plan.rebuild(wrapper, chosen | present)
         if wrapper._lazy_init_ran and wrapper.require_forward_param_sync and not wrapper.static_graph:
             wrapper.reducer.prepare_in_case()
+
+
+def _agreed(
+    vote: Vote, patience: float | None, reduced: Collection[Tensor], obstacle: str | None
+) -> set[Tensor]:
+    """Which of the parameters that are `reduced` are to be taken out."""
+    if obstacle is None and (tables := vote.outcome(patience)) is not None:
+        return tables.intersection(reduced)
+    cause = obstacle or "some rank has not called accelerate or enable, or did so too late"
+    _leave_whole([table for table in vote.tables if table in reduced], cause)
+    return set()
 
 
 def obstacle_to_rebuilding(wrapper: Wrapper) -> str | None:
@@ -66,15 +77,6 @@ class _Plan:
         names = {parameter: name for name, parameter in wrapper.module.named_parameters()}
         self.names = {parameter: names[parameter] for parameter in parameters}
         self.sparse = {*compress(parameters, are_sparse)}
-
-    def agree_on(self, wrapper: Wrapper, tables: set[Tensor], obstacle: str | None) -> set[Tensor]:
-        """Those that any rank asks for. Ranks may differ on what is large, if their devices do."""
-        if obstacle is not None:
-            _leave_whole(tables & self.names.keys(), obstacle)
-            return set()
-        votes = torch.tensor([p in tables for p in self.names], dtype=torch.int32, device=wrapper.device)
-        Ranks(wrapper.process_group, wrapper.device).sum(votes)
-        return {parameter for parameter, count in zip(self.names, votes.tolist(), strict=True) if count}
 
     @torch.inference_mode(False)
     def build(self, wrapper: Wrapper, chosen: Collection[Tensor]) -> None:

@@ -115,7 +115,7 @@ class StepLog:
 
     def note_dense_step(self, weight: Tensor) -> None:
         """Note what became of the gradient, which the user is about to drop."""
-        if self._is_late and type(weight.grad) is Tensor and not self._is_used_whole:
+        if self._is_late and not (self._is_used_whole or sparse_content(weight.grad)):
             self._reason, self._is_late = "it has taken only the step at which it was found", False
             return
         reason = self.reason(weight)
