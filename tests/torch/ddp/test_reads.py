@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -88,6 +89,16 @@ def test_a_read_on_one_rank_between_backward_and_step(read, reader, way):
     assert_sparse(assert_as_stock(way, training(before_step=only_on(reader, read))))
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("moment", ["before_step", "after_step"])
+def test_a_read_of_more_ids_than_a_rank_keeps_track_of(moment):
+    def read(replica, step):
+        with mock.patch("sparse_grad.torch._table.replica._MOST_IDS", 10):
+            return validate(replica, step)
+
+    assert_sparse(assert_as_stock("wrap, accelerate", training(**{moment: only_on(1, read)})))
+
+
 @pytest.mark.core
 @pytest.mark.ranks(2)
 def test_each_rank_reads_something_else_at_another_time():
@@ -99,7 +110,7 @@ def test_each_rank_reads_something_else_at_another_time():
 
 
 @each_way
-def test_rank_0_validates_after_the_last_step(way):
+def test_rank_0_validates_after_every_step(way):
     run = training(after_step=lambda replica, step: validate(replica, step) if rank() == 0 else None)
     assert_sparse(assert_as_stock(way, run))
 

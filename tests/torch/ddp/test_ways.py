@@ -1,6 +1,7 @@
 """Each way in, before and after wrapping, with each optimizer and each kind of table."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -32,6 +33,7 @@ from tests.torch.ddp.replicas import (
     optimizer_of,
     outcome,
     rank,
+    stock,
     train,
     training,
 )
@@ -56,6 +58,15 @@ def test_float32(way):
 @pytest.mark.parametrize("name", ["Adam", "Adagrad", "RMSprop", "SGD"])
 def test_each_optimizer(name, way):
     assert_sparse(assert_as_stock(way, make_optimizer=optimizer_of(name)))
+
+
+@on(("enable, wrap", 2), ("wrap, enable", 3), ("accelerate, wrap", 3), ("wrap, accelerate", 2))
+def test_a_call_on_rank_0_alone_leaves_all_ranks_dense(way):
+    """So it is when Lightning starts the other ranks, which it does without our launcher."""
+    with mock.patch("sparse_grad.torch._ddp.vote.PATIENCE", 0.1):
+        report = assert_as_stock(way if rank() == 0 else stock(way))
+    if rank() == 0:
+        assert "some rank has not called" in report["users.weight"], report
 
 
 def test_the_line_twice():
