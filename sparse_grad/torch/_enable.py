@@ -140,7 +140,8 @@ def disable() -> None:
 def _let_gradient_turn_sparse(table: Tensor) -> None:
     """`zero_grad(set_to_none=False)` would keep the first, dense one for good, and add the rows to it."""
     if type(gradient := table.grad) is Tensor and not (gradient.is_sparse or gradient.requires_grad):
-        table.grad = RowGradient.holding(Content(gradient), gradient)
+        is_shared = owner_of(table).replica is not None  # A collective may be slow to let go of it.
+        table.grad = RowGradient.holding(Content(gradient.clone() if is_shared else gradient), gradient)
 
 
 @_ddp.chooses_tables

@@ -168,12 +168,7 @@ def open_store(weight: Tensor, state: dict[str, Tensor], is_borrowed: bool) -> S
 
 def catch_up(stores: Sequence[Any], rows: Sequence[Tensor | None]) -> None:
     for store, listed in zip(stores, rows, strict=True):
-        store.table.settle(None if listed is None else _distinct(listed))
-
-
-def _distinct(rows: Tensor) -> np.ndarray:
-    indices = np.ascontiguousarray(rows.numpy(), np.int64)
-    return indices if (indices[1:] > indices[:-1]).all() else rows.unique().long().numpy()
+        store.table.settle(None if listed is None else np.ascontiguousarray(listed.numpy(), np.int64))
 
 
 def look_up(lookups: Sequence[Lookup]) -> list[tuple[Tensor, LookupPullback]]:

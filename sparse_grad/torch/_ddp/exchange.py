@@ -5,7 +5,7 @@ many rows will arrive, and which have to catch up.
 """
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -14,9 +14,9 @@ from torch import Tensor
 from .._backend import Rows
 from .._gradient.rows import all_merged, all_summed
 from .in_step import InStep, Reading
-from .ranks import Ranks
+from .opening import Opening
+from .owners import gains_from_owners, rows_from, summed_by_owners, tensors_of
 from .share import Form, Offer, Share, common_form
-from .sums import gathered_terms
 from .user_hook import Hook, Probe, gives_mean
 
 _HOOKED = "the communication hook of its DistributedDataParallel does not give the mean"
@@ -28,11 +28,10 @@ class _Note(NamedTuple):
     offers: list[Offer]  # for each table, as are the readings
     readings: list[Reading]
 
-    def gathered(self, ranks: Ranks) -> list["_Note"]:
-        parts = (self.has_joined,), self.probe, *self.offers, *self.readings
-        return [*map(self._filled_with, ranks.gather_numbers([number for part in parts for number in part]))]
+    def as_numbers(self) -> list[float]:
+        return [self.has_joined, *self.probe, *chain(*self.offers, *self.readings)]
 
-    def _filled_with(self, numbers: Sequence[float]) -> "_Note":
+    def filled_with(self, numbers: Sequence[float]) -> "_Note":
         has_joined, given, result, *rest = numbers
         integers = map(int, rest)
         offers = [Offer(*islice(integers, len(offer))) for offer in self.offers]
@@ -57,45 +56,68 @@ class Exchange:
         values = [share.rows.values for share in self._shares if share.rows.values.numel()]
         return max((float(torch.linalg.vector_norm(part, torch.inf)) for part in values), default=0)
 
-    def run(self, ranks: Ranks, counts_joined: bool, hook: Hook | None, probe: Probe) -> list[Form]:
+    def run(self, opening: Opening, counts_joined: bool, hook: Hook | None, probe: Probe) -> list[Form]:
         """Give each table its gradient, and say what form that has.
 
         Unless it `counts_joined`, the mean is over the ranks that are still training.
         """
-        shares = self._shares
+        ranks, shares = opening.ranks, self._shares
         replicas = [InStep(share.table, share.rows) for share in shares]
         readings = [Reading() if self._has_joined else replica.reading for replica in replicas]
-        notes = _Note(self._has_joined, probe, [share.offer() for share in shares], readings).gathered(ranks)
+        own = _Note(self._has_joined, probe, [share.offer() for share in shares], readings)
+        numbers, enclosed = opening.send(own.as_numbers(), tensors_of([share.rows for share in shares]))
+        notes = [*map(own.filled_with, numbers)]
+
         probes = [note.probe for note in notes if not note.has_joined]
         divisor = ranks.size if counts_joined else len(probes)
-        offers = [*zip(*(note.offers for note in notes), strict=True)]
-        forms = [*map(common_form, offers)]
+        is_mean = hook is None or gives_mean(probes, divisor)
+        offers = {share: [note.offers[i] for note in notes] for i, share in enumerate(shares)}
+        forms = {share: common_form(offers[share]) for share in shares}
+        counts = {share: [offer.n_rows for offer in offers[share]] for share in shares}
+        sparse = [share for share in shares if is_mean and forms[share].lists_rows]
+        means = _means(_gathered(opening, counts, sparse, enclosed), forms, divisor)
 
-        means: dict[Share, Rows | Tensor] = {}
-        if is_mean := hook is None or gives_mean(probes, divisor):
-            sparse = {shares[i]: offers[i] for i, form in enumerate(forms) if form in (Form.ROWS, Form.COO)}
-            means.update(zip(sparse, _means_of_rows(ranks, sparse, divisor), strict=True))
-        for i, (share, form) in enumerate(zip(shares, forms, strict=True)):
-            if form is not Form.NONE:
-                if share not in means:
-                    whole = share.dense(None if is_mean else _HOOKED)
-                    means[share] = (
-                        hook.reduced(whole, share.table, i) if hook else ranks.sum(whole.div_(divisor))
-                    )
-                share.take(means[share], form)
+        for i, (share, form) in enumerate(forms.items()):
+            mean: Rows | Tensor | None = means.get(share)
+            if isinstance(mean, Rows):
+                share.take_rows(mean, form)
+            elif form is not Form.NONE:
+                dense = share.dense(None if is_mean else _HOOKED)
+                mean = hook.reduced(dense, share.table, i) if hook else ranks.sum(dense.div_(divisor))
+                share.take_dense(mean, form)
             readings = [note.readings[i] for note in notes]
             if len(probes) == ranks.size:  # A rank that has joined has fallen behind, and will get a copy.
                 replicas[i].repair(ranks, readings)
-            replicas[i].catch_up(ranks, readings, means.get(share))
-        return forms
+            replicas[i].catch_up(ranks, readings, mean)
+        return [*forms.values()]
 
 
-def _means_of_rows(ranks: Ranks, offers: dict[Share, tuple[Offer, ...]], divisor: int) -> list[Rows]:
-    if not offers:
-        return []
-    parts = [share.rows for share in offers]
-    counts = [[offer.n_rows for offer in of_table] for of_table in offers.values()]
-    terms = gathered_terms(ranks, parts, counts)
-    for rows in terms:
+def _gathered(
+    opening: Opening, counts: dict[Share, list[int]], sparse: list[Share], enclosed: list[Tensor] | None
+) -> dict[Share, Rows]:
+    """For the `sparse` tables, the rows of all ranks in rank order. They may have come with the notes."""
+    ranks, parts = opening.ranks, {share: share.rows for share in counts}
+    crowded = [share for share in sparse if gains_from_owners(share.rows, counts[share])]
+    if crowded or not sparse:
+        opening.leave_no_room()
+    if not sparse:
+        return {}
+    if enclosed is not None:
+        tensors = ranks.unpacked(enclosed, tensors_of([*parts.values()]), [*counts.values()] * 2)
+    else:
+        if crowded:
+            owned, lengths = summed_by_owners(ranks, [share.rows for share in crowded])
+            parts.update(zip(crowded, owned, strict=True))
+            counts = counts | dict(zip(crowded, lengths, strict=True))
+        parts = {share: parts[share] for share in sparse}
+        tensors = ranks.gather(tensors_of([*parts.values()]), [counts[share] for share in parts] * 2)
+    terms = dict(zip(parts, rows_from(tensors, [*parts.values()]), strict=True))
+    return {share: terms[share] for share in sparse}
+
+
+def _means(terms: dict[Share, Rows], forms: dict[Share, Form], divisor: int) -> dict[Share, Rows]:
+    for rows in terms.values():
         rows.weights = rows.indices.new_full(rows.indices.shape, 1 / divisor, dtype=torch.float64)
-    return all_merged(terms, [share.dtype for share in offers])
+    summed = [share for share in terms if not share.can_take_unsummed(forms[share])]
+    sums = all_merged([terms[share] for share in summed], [share.dtype for share in summed])
+    return terms | dict(zip(summed, sums, strict=True))

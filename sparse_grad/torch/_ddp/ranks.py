@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, distributed
 
+from .._backend import backends
+
 #: For each tensor of a message, how many of its rows come from each rank.
 Counts = Sequence[Sequence[int]]
 
@@ -19,36 +21,38 @@ class Ranks:
 
         It takes one message for each other rank, however many tensors there are.
         """
-        others = [rank for rank in range(self.size) if rank != self.rank]
         own = [pieces[self.rank] for pieces in outgoing]
-        row_bytes = [piece.shape[1:].numel() * piece.element_size() for piece in own]
-        sent, received, lengths = [0] * self.size, [0] * self.size, []
-        for rank in others:
-            of_rank = [count[rank] * size for count, size in zip(counts, row_bytes, strict=True)]
-            sent[rank], received[rank] = sum(pieces[rank].nbytes for pieces in outgoing), sum(of_rank)
-            lengths += of_rank
-        inbox = torch.empty(sum(received), dtype=torch.uint8, device=self.device)
-        if others:
-            outbox = torch.cat([self._bytes(pieces[rank]) for rank in others for pieces in outgoing])
-            distributed.all_to_all_single(inbox, outbox, received, sent, group=self.group)
-
-        arrived, joined = inbox.split(lengths), []
-        for number, (piece, count) in enumerate(zip(own, counts, strict=True)):
-            parts = [*arrived[number :: len(own)]]
-            parts.insert(self.rank, self._bytes(piece))
-            whole = piece.new_empty((sum(count), *piece.shape[1:]), device=self.device)
-            torch.cat(parts, out=self._bytes(whole))
-            joined.append(whole.to(piece.device))
-        return joined
+        sizes = [sum(_sizes(own, counts, rank)) for rank in range(self.size)]
+        return self.unpacked(self.deliver([*zip(*outgoing, strict=True)], sizes), own, counts)
 
     def gather(self, tensors: Sequence[Tensor], counts: Counts) -> list[Tensor]:
         """Join each tensor with its like on all other ranks."""
         return self.trade([[tensor] * self.size for tensor in tensors], counts)
 
-    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Each rank's, of which all have as many. On a GPU, this waits for the device."""
-        own = torch.tensor([numbers], dtype=torch.float64, device=self.device)
-        return self.gather([own], [[1] * self.size])[0].tolist()
+    def deliver(self, messages: Sequence[Sequence[Tensor]], sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Send each other rank the bytes of its message, and return theirs, which have `sizes`."""
+        received = [0 if rank == self.rank else size for rank, size in enumerate(sizes)]
+        messages = [() if rank == self.rank else message for rank, message in enumerate(messages)]
+        inbox = self._empty(sum(received))
+        if self.size > 1:
+            sent = [sum(tensor.nbytes for tensor in message) for message in messages]
+            outbox = self._joined([self._bytes(tensor) for message in messages for tensor in message])
+            distributed.all_to_all_single(inbox, outbox, received, sent, group=self.group)
+        return inbox.split_with_sizes(received)
+
+    def unpacked(self, messages: Sequence[Tensor], own: Sequence[Tensor], counts: Counts) -> list[Tensor]:
+        """Join each of this rank's `own` tensors with its like at the start of the others' messages."""
+        by_rank: list[Sequence[Tensor]] = []
+        for rank, message in enumerate(messages):
+            if rank == self.rank:
+                by_rank.append([*map(self._bytes, own)])
+            else:
+                sizes = _sizes(own, counts, rank)
+                by_rank.append(message.split_with_sizes([*sizes, len(message) - sum(sizes)])[:-1])
+        return [
+            self._joined(pieces).view(like.dtype).view(sum(count), *like.shape[1:]).to(like.device)
+            for like, count, *pieces in zip(own, counts, *by_rank, strict=True)
+        ]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
@@ -62,3 +66,18 @@ class Ranks:
     def _bytes(self, tensor: Tensor) -> Tensor:
         flat = tensor.to(self.device).contiguous().as_strided((tensor.numel(),), (1,))
         return flat.view(torch.uint8)
+
+    def _joined(self, pieces: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*pieces], out=self._empty(sum(map(Tensor.numel, pieces))))
+
+    def _empty(self, size: int) -> Tensor:
+        """A back end has memory whose pages have been touched, which matters from a certain size."""
+        if size < 2**17 or size % 4 or (backend := backends[self.device]) is None:
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        return backend.empty((size // 4,), torch.float32, self.device).view(torch.uint8)
+
+
+def _sizes(own: Sequence[Tensor], counts: Counts, rank: int) -> list[int]:
+    """In bytes, of the tensors that come from `rank`."""
+    pairs = zip(own, counts, strict=True)
+    return [count[rank] * like.shape[1:].numel() * like.element_size() for like, count in pairs]

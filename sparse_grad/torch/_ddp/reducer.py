@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._internals import after_backward, uncompiled, unguarded, without_torch_function
 from .exchange import Exchange
+from .opening import Opening
 from .ranks import Ranks
 from .share import Form
 from .user_hook import Hook, Probe
@@ -54,6 +55,7 @@ class TableReducer(_Reducer):
         self._accumulators: dict[Tensor, Any] = {}
         self._outputs: list[Any] | None = None  # their nodes, while the next backward pass is to be reduced
         self._ready: set[int] = set()  # the ids of the parameters that it has reached
+        self._opening: Opening | None = None
         self._last_task: int | None = None
         self._has_run = self._is_guessing = False
 
@@ -149,10 +151,11 @@ class TableReducer(_Reducer):
         hooks = [Hook(function, state, 1 + len(self._others)) for function, state in wrapper._comm_hooks]
         hook = hooks[0] if hooks else None
         probe = Probe(given, float(result)) if hook and result is not None else Probe()
-        ranks = Ranks(wrapper.process_group, wrapper.device)
+        if self._opening is None or self._opening.ranks.group is not wrapper.process_group:
+            self._opening = Opening(Ranks(wrapper.process_group, wrapper.device))
         counts_joined = getattr(wrapper, "_divide_by_initial_world_size", True)
         with torch.no_grad(), without_torch_function():
-            forms = exchange.run(ranks, counts_joined, hook, probe)
+            forms = exchange.run(self._opening, counts_joined, hook, probe)
         self._has_run, counts = True, self._dense_exchanges
         for table, form in zip(self.tables, forms, strict=True):
             # From a sparse layer, PyTorch's reducer would refuse a dense gradient.

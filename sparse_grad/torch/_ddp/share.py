@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import Rows, backends
+from .._backend import Rows, backends, runs_ahead
 from .._gradient.coo import as_coo, lists_rows, rows_of
 from .._gradient.dense_face import RowGradient, listed_rows, no_rows, sparse_content
 from .._table.owner import table_of
@@ -22,6 +22,10 @@ class Form(IntEnum):
     ROWS = 1  # a RowGradient
     COO = 2
     DENSE = 3
+
+    @property
+    def lists_rows(self) -> bool:
+        return self in (Form.ROWS, Form.COO)
 
 
 class Offer(NamedTuple):
@@ -84,14 +88,20 @@ class Share:
             return _PENALIZED if sparse_content(gradient) else gradient.content.cause
         return None
 
-    def take(self, mean: Rows | Tensor, form: Form) -> None:
+    def can_take_unsummed(self, form: Form) -> bool:
+        """The CPU's update sums them on its way, to the same bits as a rank gets that asks for the sums."""
+        return form is Form.ROWS and self.dtype is self.sent_dtype and not runs_ahead(self.table.device)
+
+    def take_rows(self, mean: Rows, form: Form) -> None:
+        if not self._has_joined:
+            table_of(self.table).log.note_whole_average(None)
+            self.table.grad = as_coo(mean) if form is Form.COO else RowGradient.of(mean)
+
+    def take_dense(self, mean: Tensor, form: Form) -> None:
         table, gradient = self.table, self._gradient
         if self._has_joined:
             return
-        if isinstance(mean, Rows):
-            table_of(table).log.note_whole_average(None)
-            table.grad = as_coo(mean) if form is Form.COO else RowGradient.of(mean)
-        elif form is Form.COO:  # It has been through a hook, and its optimizer may need it sparse.
+        if form is Form.COO:  # It has been through a hook, and its optimizer may need it sparse.
             table.grad = mean.to_sparse(1)
         elif type(gradient) is Tensor and not gradient.is_sparse:
             gradient.copy_(mean)  # As a rule that is the same memory, and nothing is copied.

@@ -101,9 +101,7 @@ def test_gradients_that_are_zeroed_in_place(gradient_as_bucket_view, way):
             replica.optimizer.step()
             replica.optimizer.zero_grad(set_to_none=False)
 
-    report = assert_as_stock(way, run, gradient_as_bucket_view=gradient_as_bucket_view)
-    if "enable" not in way:  # Its first gradient is dense, and stays so if gloo is slow to let go of it.
-        assert_sparse(report)
+    assert_sparse(assert_as_stock(way, run, gradient_as_bucket_view=gradient_as_bucket_view))
 
 
 @pytest.mark.ranks(2)

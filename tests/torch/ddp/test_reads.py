@@ -115,6 +115,22 @@ def test_rank_0_validates_after_every_step(way):
     assert_sparse(assert_as_stock(way, run))
 
 
+@on(("wrap, accelerate", 3))
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}], ids=["plain", "momentum"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_rank_0_logs_the_gradients_norm_in_every_step(dtype, options, way):
+    """That sums its duplicates, which the other ranks leave to their update."""
+
+    def log(replica, step):
+        return replica.model.items.weight.grad.norm().item() if rank() == 0 else None
+
+    def sgd(family, model):
+        return family.SGD(model.parameters(), lr=0.02, **options)
+
+    report = assert_as_stock(way, training(before_step=log), 2e-5, make_optimizer=sgd, dtype=dtype)
+    assert_sparse(report)
+
+
 @each_way
 @pytest.mark.parametrize("kept", ["a state_dict", "a view"])
 def test_rank_0_keeps_the_tables_memory_for_a_while(kept, way):

@@ -31,6 +31,7 @@ from tests.torch.ddp.replicas import (
     usual_loss,
     whole_loss,
 )
+from tests.torch.devices import DEVICE
 from tests.torch.twins import ROWS, WIDTH, assert_sparse
 
 pytestmark = pytest.mark.ranks(2, 3)
@@ -58,9 +59,14 @@ def messages(way, run, **options):
     ]
 
 
+def loss_of_distinct_rows(model, step, size):
+    ids = (torch.arange(2 * size, device=DEVICE) + 7 * step + 31 * rank()) % ROWS
+    return model.head(model.users(ids) * model.items(ids)).sin().sum()
+
+
 def bytes_sent(way, rows, batch):
     def make_model():
-        model = Model(partial(usual_loss, size=batch))
+        model = Model(partial(loss_of_distinct_rows, size=batch))
         model.users, model.items = nn.Embedding(rows, WIDTH), nn.Embedding(rows, WIDTH)
         return model
 
@@ -72,6 +78,18 @@ def test_bytes_follow_the_batch_and_not_the_table(way):
     small = bytes_sent(way, ROWS, 4)
     assert bytes_sent(way, 100 * ROWS, 4) == small
     assert 2 * small < bytes_sent(way, ROWS, 16) < 4 * small
+
+
+@each_way
+def test_rows_travel_with_the_notes_while_their_number_holds(way):
+    """Step 2 has more than there is room for, and later steps fit into the room that it leaves."""
+
+    def loss(model, step):
+        return loss_of_distinct_rows(model, step, {2: 12, 4: 1}.get(step, 4))
+
+    sent = messages(way, training(steps=range(6)), make_model=model_with(loss))
+    assert [name for name, _ in sent].count("all_to_all") == 6 + 1
+    assert_sparse(assert_as_stock(way, make_model=model_with(loss)))
 
 
 @pytest.mark.ranks(2)
