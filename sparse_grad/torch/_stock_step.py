@@ -121,9 +121,9 @@ class StockStep:
                     continue
                 kept = optimizer.state.get(table, {})
                 obstacle = _obstacle(table, gradient, kept, group, sharing)
-                if (replica := owner_of(table).replica) and replica.is_dense:
-                    obstacle = "the stock step, which is all that a rank without a guard can take"
                 content = sparse_content(gradient)
+                if not content and (replica := owner_of(table).replica) and replica.is_dense:
+                    obstacle = "other ranks"  # One without a guard has only the stock step, and its bits.
                 if content and obstacle:
                     content.dense(obstacle)
                 if obstacle or not content:

@@ -19,7 +19,6 @@ from . import vote
 
 Chooser = Callable[[nn.Module], Iterable[Tensor] | None]
 _choosers: list[Chooser] = []
-_WITHOUT_STORE = ("mpi", "fake")
 
 
 def chooses_tables(chooser: Chooser) -> Chooser:
@@ -33,7 +32,7 @@ def wrappers_of(model: nn.Module | None) -> list[DistributedDataParallel]:
     if not (distributed.is_available() and distributed.is_initialized()):
         return []
     gc.collect()  # Otherwise a wrapper that has been dropped could be found on some ranks only.
-    wrappers = [*filter(_is_in_use, instances(DistributedDataParallel))]
+    wrappers = [wrapper for wrapper in instances(DistributedDataParallel) if "reducer" in vars(wrapper)]
     if model is None:
         return wrappers
     parameters = set(model.parameters())
@@ -49,11 +48,13 @@ def review(wrappers: Iterable[DistributedDataParallel], is_needed: bool = False)
 
 def has_stock_ranks() -> bool:
     """Whether other ranks are known to do without us. Replicas then stay equal only under stock steps."""
-    return bool(vote.with_stock_ranks) and any(map(_is_alive, vote.with_stock_ranks))
+    return bool(vote.with_stock_ranks) and any(map(vote.store_of, vote.with_stock_ranks))
 
 
 def obstacle(wrapper: DistributedDataParallel) -> str | None:
     """Why a review would leave it as it is."""
+    if vote.store_of(wrapper.process_group) is None:
+        return "its process group has no store"
     return _wrapping().obstacle_to_rebuilding(wrapper)
 
 
@@ -70,17 +71,9 @@ def is_running_with(parameter: Tensor) -> bool:
     return any(other is parameter for other in getattr(wrapper, "_module_parameters", ()))
 
 
-def _is_in_use(wrapper: DistributedDataParallel) -> bool:
-    return "reducer" in vars(wrapper) and _is_alive(wrapper.process_group)
-
-
-def _is_alive(group: distributed.ProcessGroup) -> bool:
-    return group in distributed.distributed_c10d._world.pg_map
-
-
 def _vote(wrapper: DistributedDataParallel, model: nn.Module) -> vote.Vote | None:
     choices = [tables for choose in _choosers if (tables := choose(model)) is not None]
-    if not choices or wrapper.process_group.name() in _WITHOUT_STORE:
+    if not choices or vote.store_of(wrapper.process_group) is None:
         return None
     return vote.Vote(wrapper.process_group, model, set().union(*choices))
 

@@ -43,10 +43,8 @@ class Exchange:
     """Use it without gradients, and `without_torch_function`."""
 
     def __init__(self, tables: Sequence[Tensor], has_joined: bool = False) -> None:
-        self._has_joined, self._shares = (
-            has_joined,
-            (shares := [Share(table, has_joined) for table in tables]),
-        )
+        self._has_joined = has_joined
+        self._shares = shares = [Share(table, has_joined) for table in tables]
         sums = all_summed([share.rows for share in shares], [share.sent_dtype for share in shares])
         for share, rows in zip(shares, sums, strict=True):
             share.rows = rows

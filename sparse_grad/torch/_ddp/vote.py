@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 PATIENCE = 60.0  # seconds
 _INCOMPLETE = "incomplete"
@@ -18,11 +18,17 @@ _INCOMPLETE = "incomplete"
 with_stock_ranks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def store_of(group: Any) -> Any:
+    """None if the group has been destroyed, was not made by `torch.distributed`, or has no real store."""
+    backend, store = distributed.distributed_c10d._world.pg_map.get(group, (None, None))
+    return None if backend in ("mpi", "fake") else store
+
+
 class Vote:
     def __init__(self, group: Any, model: nn.Module, tables: Collection[Tensor]) -> None:
         """Ask for these `tables`. Ranks may differ on what is large, if their devices do."""
         self.tables, self._parameters, self._group = tables, [*model.parameters()], group
-        self._store = group.get_group_store()
+        self._store = store_of(group)
         names = [name for name, _ in model.named_parameters()]
         subject = f"sparse_grad/{hashlib.sha256(repr(names).encode()).hexdigest()}"
         turn = self._store.add(f"{subject}/votes of rank {group.rank()}", 1)
