@@ -1,9 +1,8 @@
 """Sparse-cost training for a model and a stock optimizer that were written for dense gradients."""
 
-import weakref
 from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from . import _ddp
@@ -12,7 +11,6 @@ from ._places import places_in
 from ._stock_step import take_over
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
-_accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
@@ -27,17 +25,12 @@ def accelerate(model: nn.Module, optimizer: AnyOptimizer) -> AnyOptimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     inner = _unwrapped(optimizer)
-    _accelerated.update(model.modules())
-    _ddp.review(_ddp.wrappers_of(model))
+    if wrappers := _ddp.wrappers_of(model):
+        _ddp.review(wrappers, likely_tables(model))
     adopt_tables(inner, places_in(model), warns=True)
     if step := take_over(inner):
         step.is_permanent = True
     return optimizer
-
-
-@_ddp.chooses_tables
-def _tables_in(model: nn.Module) -> list[Tensor] | None:
-    return likely_tables(model) if any(module in _accelerated for module in model.modules()) else None
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:

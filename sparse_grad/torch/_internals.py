@@ -64,12 +64,18 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call back at the end of the running backward pass, or of the outermost if checkpoints nest it."""
+def running_function() -> int | None:
+    """Identifies the autograd function in whose backward pass we are, if it is written in Python."""
+    node = torch._C._current_autograd_node()
+    return id(node) if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def after_backward(callback: Callable[[], None], within: int | None) -> None:
+    """Call back when this backward pass ends. If checkpoints nest it, go out to the function `within`."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
     def at_end() -> None:
-        if (outer := torch._C._current_autograd_node()) is None:
+        if running_function() in (None, within):
             callback()
             return
 
@@ -78,7 +84,8 @@ def after_backward(callback: Callable[[], None]) -> None:
             queue(at_end)
 
         # A hook on the running node would come too late.
-        handle = next(node for node, _ in outer.next_functions if node is not None).register_prehook(requeue)
+        edges = torch._C._current_autograd_node().next_functions
+        handle = next(node for node, _ in edges if node is not None).register_prehook(requeue)
 
     queue(at_end)
 

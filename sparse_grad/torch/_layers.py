@@ -17,7 +17,6 @@ from ._internals import (
     without_torch_function,
 )
 from ._lookup.arguments import Options, bag, check_device, lookup
-from ._table.guard import owner_of
 from ._table.owner import table_of
 from ._table.parameter import GuardedParameter
 from ._table.scripting import settled
@@ -158,15 +157,10 @@ class EmbeddingBag(nn.EmbeddingBag):
 
 @_ddp.chooses_tables
 def _tables_in(model: nn.Module) -> list[Tensor] | None:
-    """Those of our sparse layers, and of PyTorch's if a deferred optimizer has guarded them."""
-    ours, stock = list[Tensor](), list[Tensor]()
-    for layer in model.modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
-            weights = ours if isinstance(layer, Embedding | EmbeddingBag) else stock
-            weights += [weight for name, weight in layer.named_parameters(recurse=False) if name == "weight"]
-    if not (ours or any(map(owner_of, stock))):
-        return None
-    return ours + [weight for weight in stock if type(weight) is GuardedParameter]
+    layers = [
+        layer for layer in model.modules() if isinstance(layer, Embedding | EmbeddingBag) and layer.sparse
+    ]
+    return [weight for layer in layers if (weight := layer._parameters.get("weight")) is not None] or None
 
 
 def _new_table(rows: int, width: int, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:

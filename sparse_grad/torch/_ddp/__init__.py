@@ -6,7 +6,7 @@ exchange the rows that they have listed.
 
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,15 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._heap import instances
+from .._table.parameter import GuardedParameter
 from . import vote
 
-Chooser = Callable[[nn.Module], Iterable[Tensor] | None]
+Chooser = Callable[[nn.Module], Collection[Tensor] | None]
 _choosers: list[Chooser] = []
 
 
 def chooses_tables(chooser: Chooser) -> Chooser:
-    """Register a face's way to find the tables of a wrapped model. For another's, it gives None."""
+    """Register a way to find a wrapped model's unguarded tables. It gives None if it has no concern there."""
     _choosers.append(chooser)
     return chooser
 
@@ -39,16 +40,15 @@ def wrappers_of(model: nn.Module | None) -> list[DistributedDataParallel]:
     return [wrapper for wrapper in wrappers if not parameters.isdisjoint(wrapper.parameters())]
 
 
-def review(wrappers: Iterable[DistributedDataParallel], is_needed: bool = False) -> None:
-    """Have them choose their tables again. If that `is_needed`, wait for the ranks as PyTorch would."""
-    for wrapper, cast in [(wrapper, _vote(wrapper, wrapper.module)) for wrapper in wrappers]:
+def review(
+    wrappers: Iterable[DistributedDataParallel],
+    tables: Collection[Tensor] | None = None,
+    is_needed: bool = False,
+) -> None:
+    """Have them choose their tables again, with these too. If that `is_needed`, wait longer for the ranks."""
+    for wrapper, cast in [(wrapper, _vote(wrapper, wrapper.module, tables)) for wrapper in wrappers]:
         if cast is not None:
-            _wrapping().take_out(wrapper, cast, None if is_needed else vote.PATIENCE)
-
-
-def has_stock_ranks() -> bool:
-    """Whether other ranks are known to do without us. Replicas then stay equal only under stock steps."""
-    return bool(vote.with_stock_ranks) and any(map(vote.store_of, vote.with_stock_ranks))
+            _wrapping().take_out(wrapper, cast, None if is_needed else vote.WAITED_SECONDS)
 
 
 def obstacle(wrapper: DistributedDataParallel) -> str | None:
@@ -58,11 +58,9 @@ def obstacle(wrapper: DistributedDataParallel) -> str | None:
     return _wrapping().obstacle_to_rebuilding(wrapper)
 
 
-def _wrapping() -> Any:
-    """Some builds of PyTorch have no `distributed`, and so can't import this."""
-    from . import wrapper
-
-    return wrapper
+def has_stock_ranks() -> bool:
+    """Whether other ranks are known to do without us. Replicas then stay equal only under stock steps."""
+    return any(not has_all and vote.store_of(group) for group, has_all in vote.has_all_ranks.items())
 
 
 def is_running_with(parameter: Tensor) -> bool:
@@ -71,26 +69,37 @@ def is_running_with(parameter: Tensor) -> bool:
     return any(other is parameter for other in getattr(wrapper, "_module_parameters", ()))
 
 
-def _vote(wrapper: DistributedDataParallel, model: nn.Module) -> vote.Vote | None:
-    choices = [tables for choose in _choosers if (tables := choose(model)) is not None]
-    if not choices or vote.store_of(wrapper.process_group) is None:
+def _wrapping() -> Any:
+    """Some builds of PyTorch have no `distributed`, and so can't import this."""
+    from . import wrapper
+
+    return wrapper
+
+
+def _vote(wrapper: Any, model: nn.Module, more: Collection[Tensor] | None = None) -> vote.Vote | None:
+    if vote.store_of(group := getattr(wrapper, "process_group", None)) is None:
         return None
-    return vote.Vote(wrapper.process_group, model, set().union(*choices))
+    guarded = [parameter for parameter in model.parameters() if type(parameter) is GuardedParameter]
+    choices = [guarded or None, more, *(choose(model) for choose in _choosers)]
+    if all(choice is None for choice in choices):
+        return None
+    tables = set().union(*filter(None, choices)) & set(model.parameters())
+    present = getattr(vars(wrapper).get("reducer"), "tables", None)
+    return None if present and tables <= present.keys() else vote.Vote(group, model, tables)
 
 
 def _notice_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> None:
-    is_new = (
-        isinstance(parent, DistributedDataParallel) and name == "module" and "reducer" not in vars(parent)
-    )
-    if is_new and (cast := _vote(parent, model)) is not None:  # type: ignore[arg-type]
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or "reducer" in vars(parent):
+        return
+    if model is not None and (cast := _vote(parent, model)) is not None:
         vars(parent)["_ddp_init_helper"] = partial(_build_first_reducer, parent, cast)
 
 
 def _build_first_reducer(wrapper: Any, cast: vote.Vote, *args: Any, **kwargs: Any) -> None:
     """The constructor has by now given rank 0's values to all ranks. So any that votes has done so."""
     del vars(wrapper)["_ddp_init_helper"]
-    patience = 0 if sys._getframe(1).f_locals.get("init_sync", True) else vote.PATIENCE
-    if not _wrapping().take_out_at_start(wrapper, cast, patience):
+    seconds = 0 if sys._getframe(1).f_locals.get("init_sync", True) else vote.WAITED_SECONDS
+    if not _wrapping().take_out_at_start(wrapper, cast, seconds):
         wrapper._ddp_init_helper(*args, **kwargs)
 
 

@@ -4,6 +4,7 @@ It opens with a note from each rank, from which all draw the same conclusions: w
 many rows will arrive, and which have to catch up.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .._gradient.rows import all_merged, all_summed
 from .in_step import InStep, Reading
 from .opening import Opening
 from .owners import gains_from_owners, rows_from, summed_by_owners, tensors_of
+from .ranks import Ranks
 from .share import Form, Offer, Share, common_form
 from .user_hook import Hook, Probe, gives_mean
 
@@ -29,65 +31,66 @@ class _Note(NamedTuple):
     readings: list[Reading]
 
     def as_numbers(self) -> list[float]:
-        return [self.has_joined, *self.probe, *chain(*self.offers, *self.readings)]
+        return [self.has_joined, *chain(*self.probe, *self.offers, *self.readings)]
 
     def filled_with(self, numbers: Sequence[float]) -> "_Note":
-        has_joined, given, result, *rest = numbers
-        integers = map(int, rest)
-        offers = [Offer(*islice(integers, len(offer))) for offer in self.offers]
-        readings = [Reading(*islice(integers, len(reading))) for reading in self.readings]
-        return _Note(bool(has_joined), Probe(given, result), offers, readings)
+        has_joined, rest = bool(numbers[0]), iter(numbers[1:])
+        probe = Probe(*([*islice(rest, len(part))] for part in self.probe))
+        offers = [Offer(*map(int, islice(rest, len(offer)))) for offer in self.offers]
+        readings = [Reading(*map(int, islice(rest, len(reading)))) for reading in self.readings]
+        return _Note(has_joined, probe, offers, readings)
 
 
-class Exchange:
-    """Use it without gradients, and `without_torch_function`."""
+def exchange(
+    tables: Sequence[Tensor], opening: Opening, hook: Hook | None, has_joined: bool, counts_joined: bool
+) -> list[Form]:
+    """Give each table its gradient, and say what form that has. Call it `without_torch_function`.
 
-    def __init__(self, tables: Sequence[Tensor], has_joined: bool = False) -> None:
-        self._has_joined = has_joined
-        self._shares = shares = [Share(table, has_joined) for table in tables]
-        sums = all_summed([share.rows for share in shares], [share.sent_dtype for share in shares])
-        for share, rows in zip(shares, sums, strict=True):
-            share.rows = rows
+    Unless it `counts_joined`, the mean is over the ranks that are still training.
+    """
+    ranks, shares = opening.ranks, _shares(tables, has_joined)
+    replicas = [InStep(share.table, share.rows, has_joined) for share in shares]
+    offers, readings = [share.offer() for share in shares], [replica.reading for replica in replicas]
+    own = _Note(has_joined, _probe(hook, ranks, shares), offers, readings)
+    numbers, enclosed = opening.send(own.as_numbers(), tensors_of([share.rows for share in shares]))
+    notes = [*map(own.filled_with, numbers)]
 
-    def largest_number(self) -> float:
-        """The largest magnitude in this rank's sparse gradients."""
-        values = [share.rows.values for share in self._shares if share.rows.values.numel()]
-        return max((float(torch.linalg.vector_norm(part, torch.inf)) for part in values), default=0)
+    training = [note for note in notes if not note.has_joined]
+    divisor = ranks.size if counts_joined or hook else len(training)  # A hook knows nothing of joining.
+    is_mean = gives_mean([note.probe for note in training], divisor)
+    forms = {share: common_form([note.offers[i] for note in notes]) for i, share in enumerate(shares)}
+    counts = {share: [note.offers[i].n_rows for note in notes] for i, share in enumerate(shares)}
+    sparse = [share for share in shares if is_mean and forms[share].lists_rows]
+    means = _means(_gathered(opening, counts, sparse, enclosed), forms, divisor)
 
-    def run(self, opening: Opening, counts_joined: bool, hook: Hook | None, probe: Probe) -> list[Form]:
-        """Give each table its gradient, and say what form that has.
+    for i, (share, form) in enumerate(forms.items()):
+        mean: Rows | Tensor | None = means.get(share)
+        if isinstance(mean, Rows):
+            share.take_rows(mean, form)
+        elif form is not Form.NONE:
+            dense = share.dense(None if is_mean else _HOOKED)
+            mean = hook.reduced(dense, share.table, i) if hook else ranks.sum(dense.div_(divisor))
+            share.take_dense(mean, form)
+        readings = [note.readings[i] for note in notes]
+        if len(training) == ranks.size:  # A rank that has joined has fallen behind, and will get a copy.
+            replicas[i].repair(ranks, readings)
+        replicas[i].catch_up(ranks, readings, mean)
+    return [*forms.values()]
 
-        Unless it `counts_joined`, the mean is over the ranks that are still training.
-        """
-        ranks, shares = opening.ranks, self._shares
-        replicas = [InStep(share.table, share.rows) for share in shares]
-        readings = [Reading() if self._has_joined else replica.reading for replica in replicas]
-        own = _Note(self._has_joined, probe, [share.offer() for share in shares], readings)
-        numbers, enclosed = opening.send(own.as_numbers(), tensors_of([share.rows for share in shares]))
-        notes = [*map(own.filled_with, numbers)]
 
-        probes = [note.probe for note in notes if not note.has_joined]
-        divisor = ranks.size if counts_joined else len(probes)
-        is_mean = hook is None or gives_mean(probes, divisor)
-        offers = {share: [note.offers[i] for note in notes] for i, share in enumerate(shares)}
-        forms = {share: common_form(offers[share]) for share in shares}
-        counts = {share: [offer.n_rows for offer in offers[share]] for share in shares}
-        sparse = [share for share in shares if is_mean and forms[share].lists_rows]
-        means = _means(_gathered(opening, counts, sparse, enclosed), forms, divisor)
+def _shares(tables: Sequence[Tensor], has_joined: bool) -> list[Share]:
+    shares = [Share(table, has_joined) for table in tables]
+    sums = all_summed([share.rows for share in shares], [share.sent_dtype for share in shares])
+    for share, rows in zip(shares, sums, strict=True):
+        share.rows = rows
+    return shares
 
-        for i, (share, form) in enumerate(forms.items()):
-            mean: Rows | Tensor | None = means.get(share)
-            if isinstance(mean, Rows):
-                share.take_rows(mean, form)
-            elif form is not Form.NONE:
-                dense = share.dense(None if is_mean else _HOOKED)
-                mean = hook.reduced(dense, share.table, i) if hook else ranks.sum(dense.div_(divisor))
-                share.take_dense(mean, form)
-            readings = [note.readings[i] for note in notes]
-            if len(probes) == ranks.size:  # A rank that has joined has fallen behind, and will get a copy.
-                replicas[i].repair(ranks, readings)
-            replicas[i].catch_up(ranks, readings, mean)
-        return [*forms.values()]
+
+def _probe(hook: Hook | None, ranks: Ranks, shares: Sequence[Share]) -> Probe:
+    if hook is None or not hook.is_custom:
+        return Probe()
+    norm = math.hypot(*(torch.linalg.vector_norm(share.rows.values).item() for share in shares))
+    return hook.probe(ranks, shares[0].table, norm)
 
 
 def _gathered(
@@ -100,16 +103,16 @@ def _gathered(
         opening.leave_no_room()
     if not sparse:
         return {}
-    if enclosed is not None:
-        tensors = ranks.unpacked(enclosed, tensors_of([*parts.values()]), [*counts.values()] * 2)
-    else:
+    if enclosed is None:
+        parts = {share: parts[share] for share in sparse}
         if crowded:
             owned, lengths = summed_by_owners(ranks, [share.rows for share in crowded])
             parts.update(zip(crowded, owned, strict=True))
             counts = counts | dict(zip(crowded, lengths, strict=True))
-        parts = {share: parts[share] for share in sparse}
-        tensors = ranks.gather(tensors_of([*parts.values()]), [counts[share] for share in parts] * 2)
-    terms = dict(zip(parts, rows_from(tensors, [*parts.values()]), strict=True))
+    own, lengths = [*parts.values()], [counts[share] for share in parts]
+    message = tensors_of(own), lengths + lengths  # of the indices, and then of the values
+    tensors = ranks.gather(*message) if enclosed is None else ranks.unpacked(enclosed, *message)
+    terms = dict(zip(parts, rows_from(tensors, own), strict=True))
     return {share: terms[share] for share in sparse}
 
 

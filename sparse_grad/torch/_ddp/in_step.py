@@ -12,6 +12,8 @@ from .._table.owner import table_of
 from .._table.replica import Extent
 from .ranks import Ranks
 
+_BLOCK = 2**22  # numbers in one message of a repair
+
 
 class Reading(NamedTuple):
     """What a rank tells the others of its replica. The late reads came between an exchange and its step."""
@@ -26,12 +28,16 @@ class Reading(NamedTuple):
 class InStep:
     """One table's part in one exchange. The ranks gather `reading`, and then call both methods."""
 
-    def __init__(self, weight: Tensor, listed: Rows) -> None:
-        self._weight, self._table = weight, (table := table_of(weight))
-        assert table.replica
-        self._replica = replica = table.replica
+    def __init__(self, weight: Tensor, listed: Rows, has_joined: bool) -> None:
+        self._weight, self._table = weight, table_of(weight)
+        assert self._table.replica
+        table, replica = self._table, self._table.replica
+        self._replica, self.reading = replica, Reading()
         # On the CPU a lookup writes the rows that it reads, and the others learn of most from the gradient.
         self._lookups_write = not runs_ahead(weight.device)
+        if has_joined:  # Nobody need follow it.
+            self._rows = self._late_rows = listed.indices[:0]
+            return
         rows = replica.reads.rows(weight)
         self._rows = _distinct(_other_than(listed, rows) if self._lookups_write else rows)
         self._late_rows = _distinct(replica.late_reads.rows(weight))
@@ -60,10 +66,10 @@ class InStep:
                 self._weight.detach(),
                 *(state.tensor() for state in self._table.state_memory.values()),
             ]
-        for tensor in tensors[: min(reading.n_tensors for reading in readings)]:
-            ranks.overwrite(values := tensor if rows is None else tensor[rows])
-            if rows is not None:
-                tensor[rows] = values
+        if rows is None:
+            rows = torch.arange(len(self._weight), device=self._weight.device)
+        for block in rows.split(1 + _BLOCK // self._weight.shape[1:].numel()):
+            _take_if_alike(ranks, tensors[: min(reading.n_tensors for reading in readings)], block)
 
     def catch_up(self, ranks: Ranks, readings: Sequence[Reading], mean: Rows | Tensor | None) -> None:
         """Bring the same rows up to date on all ranks, and have all defer the coming step or none."""
@@ -78,6 +84,15 @@ class InStep:
             if isinstance(mean, Rows) and self._lookups_write:  # The step would, but it may be skipped.
                 self._table.catch_up(mean.indices)
         self._replica.agree(extent, Extent(self.reading.extent))
+
+
+def _take_if_alike(ranks: Ranks, tensors: Sequence[Tensor], rows: Tensor) -> None:
+    """Rows whose weights differ by more than rounding do so in stock PyTorch too, as under `max_norm`."""
+    own, first = tensors[0][rows], [ranks.first(tensor[rows]) for tensor in tensors]
+    rounding = max(4 * torch.finfo(own.dtype).eps, 2e-6) * own.nan_to_num(0, 0, 0).abs().max()
+    is_alike = ((own - first[0]).abs() <= rounding).view(len(rows), -1).all(1)
+    for tensor, values in zip(tensors, first, strict=True):
+        tensor[rows[is_alike]] = values[is_alike]
 
 
 def _other_than(listed: Rows, rows: Tensor) -> Tensor:

@@ -59,9 +59,10 @@ class Ranks:
         distributed.all_reduce(tensor, group=self.group)
         return tensor
 
-    def overwrite(self, tensor: Tensor) -> None:
-        """Give it the values that it has on the group's first rank."""
+    def first(self, tensor: Tensor) -> Tensor:
+        """Give it the values that it has on the group's first rank, in place."""
         distributed.broadcast(tensor, distributed.get_global_rank(self.group, 0), group=self.group)
+        return tensor
 
     def _bytes(self, tensor: Tensor) -> Tensor:
         flat = tensor.to(self.device).contiguous().as_strided((tensor.numel(),), (1,))

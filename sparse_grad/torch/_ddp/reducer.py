@@ -4,7 +4,8 @@ Frameworks drive the reducer directly, so its methods are the one place that see
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,33 +13,29 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from .._internals import after_backward, uncompiled, unguarded, without_torch_function
-from .exchange import Exchange
+from .._internals import after_backward, running_function, uncompiled, unguarded, without_torch_function
+from .exchange import exchange
 from .opening import Opening
 from .ranks import Ranks
 from .share import Form
-from .user_hook import Hook, Probe
+from .user_hook import Hook, has_custom_hook
 
 # What has been dense in this many exchanges, and never sparse, is no table. The reducer is better at those.
-_PATIENCE = 64
+_DENSE_EXCHANGES = 64
 _Reducer: Any = distributed.Reducer  # Its stub lacks the private methods.
 
 
 class Plan(Protocol):
-    """What has built a reducer, and can replace it."""
+    """What has built a reducer."""
 
-    sparse: set[Tensor]  # the weights of layers with `sparse=True`
-
-    def check(self, wrapper: DistributedDataParallel) -> bool:
-        """Say whether the tables can stay out, now that the wrapper has been set up. If not, put all back."""
-
-    def put_back(self, wrapper: DistributedDataParallel, tables: Collection[Tensor]) -> None: ...
+    def revise(self, wrapper: DistributedDataParallel, dense: Collection[Tensor]) -> bool:
+        """Replace the reducer if it no longer suits the wrapper, or to put `dense` tables back. Say if so."""
 
 
 class TableReducer(_Reducer):
-    """Its first parameter is a *stand-in* for the tables, with one number, which it gets once they are ready.
+    """It may have a *stand-in* for the tables: a parameter of one number, in its last bucket.
 
-    So it always has a parameter, it runs on a rank that has used nothing else, and it can carry a probe.
+    With that it runs on a rank that has used nothing but tables, and it can be made to wait for them.
     """
 
     def serve(
@@ -46,48 +43,61 @@ class TableReducer(_Reducer):
         wrapper: DistributedDataParallel,
         plan: Plan,
         tables: dict[Tensor, str],
-        parameters: Sequence[Tensor],
+        others: Sequence[Tensor],
+        stand_in: Tensor | None,
     ) -> None:
-        """`tables` have their names, and `parameters` are those that it was built with."""
-        self.plan, self.tables, (self._stand_in, *self._others) = plan, tables, parameters
+        """`tables` have their names. It was built with `stand_in`, and then the `others`."""
+        self.plan, self.tables, self.stand_in, self._others = plan, tables, stand_in, others
         self._wrapper: Any = weakref.ref(wrapper)
+        self._opening: Opening | None = None
         self._dense_exchanges = dict.fromkeys(tables, 0)  # of the tables that have never been sparse
         self._accumulators: dict[Tensor, Any] = {}
-        self._outputs: list[Any] | None = None  # their nodes, while the next backward pass is to be reduced
-        self._ready: set[int] = set()  # the ids of the parameters that it has reached
-        self._opening: Opening | None = None
-        self._last_task: int | None = None
-        self._has_run = self._is_guessing = False
+        self._pass: _Pass | None = None
+        self._has_run = False
 
+    @uncompiled
+    def prepare_for_forward(self) -> None:
+        if self._is_replaced():
+            self._wrapper().reducer.prepare_for_forward()
+        else:
+            super().prepare_for_forward()
+
+    @uncompiled
+    def _rebuild_buckets(self) -> bool:
+        """Each forward pass with gradients comes here, and so does a rank that has joined."""
+        if (last := self._pass) is not None:
+            last.outputs = []
+            if last.is_guess:
+                self._reset_state()
+                self._pass = None
+            elif last.reached and not self._wrapper().static_graph and (missing := self._missing(last)):
+                raise RuntimeError(
+                    f"{', '.join(missing.values())} got no gradient in the last backward pass, which "
+                    "DistributedDataParallel therefore did not reduce; pass it find_unused_parameters=True"
+                )
+        return not self._is_replaced() and super()._rebuild_buckets()
+
+    def _is_replaced(self) -> bool:
+        dense = [table for table, count in self._dense_exchanges.items() if count >= _DENSE_EXCHANGES]
+        return self.plan.revise(self._wrapper(), dense)
+
+    @uncompiled
     def prepare_for_backward(self, outputs: Sequence[Tensor]) -> None:
         wrapper = self._wrapper()
         may_be_unused = wrapper.find_unused_parameters or wrapper.static_graph
         with torch.enable_grad(), unguarded():
-            self._listen_to([*self.tables, *self._others] if may_be_unused else self.tables)
-            super().prepare_for_backward([*outputs, self._stand_in.view(1)] if may_be_unused else [])
-        self._outputs, self._ready, self._is_guessing = [output.grad_fn for output in outputs], set(), False
-        self._last_task = None
+            self._listen_to([*self.tables, *(self._others if may_be_unused else self._others[:1])])
+            super().prepare_for_backward(
+                outputs if self.stand_in is None else [*outputs, self.stand_in.view(1)]
+            )
+        self._pass = _Pass([output.grad_fn for output in outputs], running_function())
 
     def prepare_in_case(self) -> None:
         """Take over from a reducer that may have been waiting for a backward pass, until a forward pass."""
         with torch.enable_grad(), unguarded():
             self.prepare_for_backward([p.view_as(p) for p in self._others])
-        self._is_guessing = True
-
-    def _rebuild_buckets(self) -> bool:
-        """Each forward pass with gradients starts here."""
-        if not self.plan.check(wrapper := self._wrapper()):
-            return False
-        if self._is_guessing and self._outputs is not None:
-            self._reset_state()
-            self._outputs, self._is_guessing = None, False
-        is_under_way = self._outputs is not None and self._ready and not wrapper.static_graph
-        if is_under_way and (missing := self._missing()):
-            raise RuntimeError(
-                f"{', '.join(missing.values())} got no gradient in the last backward pass, which "
-                "DistributedDataParallel therefore did not reduce; pass it find_unused_parameters=True"
-            )
-        return super()._rebuild_buckets()
+        assert self._pass
+        self._pass.is_guess = True
 
     def _listen_to(self, parameters: Iterable[Tensor]) -> None:
         """A table gets a new accumulator whenever it is guarded or released."""
@@ -98,74 +108,85 @@ class TableReducer(_Reducer):
                 node.register_hook(partial(_note_ready, weakref.ref(self), id(parameter)))
 
     def note_ready(self, parameter: int) -> None:
-        if self._outputs is not None:
-            self._ready.add(parameter)
-            if self._last_task != (task := torch._C._current_graph_task_id()):
-                self._last_task = task
-                after_backward(self._end_backward)
+        if (current := self._pass) is not None:
+            current.reached.add(parameter)
+            if current.task != (task := torch._C._current_graph_task_id()):
+                current.task = task
+                after_backward(self._end_backward, current.within)
 
     @uncompiled
     def _end_backward(self) -> None:
-        wrapper = self._wrapper()
-        if self._outputs is None or not (self._has_run if wrapper.static_graph else self._has_all_tables()):
+        if self._pass is None or not self._is_complete(self._pass):
             return
-        finish = self._start_exchange()
-        torch.autograd.Variable._execution_engine.queue_callback(finish)  # after the reducer's own end
+        self._pass = None
+        if has_custom_hook(self._wrapper()):  # It may turn to the next step once it has had the last bucket.
+            self._exchange()
+            self._send_stand_in()
+        else:
+            self._send_stand_in()
+            after_backward(self._exchange, running_function())  # and so after the reducer's own end
 
-    def _has_all_tables(self) -> bool:
+    def _is_complete(self, current: "_Pass") -> bool:
         """As in PyTorch, several backward passes may share the parameters between them."""
-        if not (missing := self._missing()):
-            return True
-        return self._wrapper().find_unused_parameters and not _reach_any(self._outputs or (), missing)
+        if (wrapper := self._wrapper()).static_graph:
+            return self._has_run
+        missing = self._missing(current)
+        return not missing or (wrapper.find_unused_parameters and not _reach_any(current.outputs, missing))
 
-    def _missing(self) -> dict[int, str]:
-        return {id(table): name for table, name in self.tables.items() if id(table) not in self._ready}
+    def _missing(self, current: "_Pass") -> dict[int, str]:
+        return {id(table): name for table, name in self.tables.items() if id(table) not in current.reached}
 
+    @uncompiled
     def _delay_all_reduce(self) -> None:
         """This ends the first backward pass of a static graph."""
-        finish = self._start_exchange()
+        self._pass = None
+        self._send_stand_in()
         super()._delay_all_reduce()
-        finish()
+        self._exchange()
 
     def _push_all_rebuilt_params(self) -> None:
         """A rank that has joined calls this when it has matched the collectives of the others' reducers."""
         super()._push_all_rebuilt_params()
-        with torch.no_grad(), without_torch_function():
-            self._exchange(Exchange([*self.tables], has_joined=True), 0)
+        self._exchange(has_joined=True)
 
-    def _start_exchange(self) -> Callable[[], None]:
-        self._outputs = None
-        with torch.no_grad(), without_torch_function():
-            exchange = Exchange([*self.tables])
+    def _send_stand_in(self) -> None:
         wrapper = self._wrapper()
-        probe = exchange.largest_number() if wrapper._comm_hooks else 0
         # Otherwise the reducer has nothing to say, and nobody expects its message.
-        if self._others or wrapper._comm_hooks or wrapper.static_graph or wrapper._join_config.enable:
-            self._stand_in.grad = torch.full_like(self._stand_in, probe)
+        is_expected = (
+            self._others or wrapper._comm_hooks or wrapper.static_graph or wrapper._join_config.enable
+        )
+        if self.stand_in is not None and is_expected:
+            self.stand_in.grad = torch.zeros_like(self.stand_in)
             self._autograd_hook(0)
-        return partial(self._exchange, exchange, probe)
 
     @uncompiled
-    def _exchange(self, exchange: Exchange, given: float) -> None:
-        wrapper, result = self._wrapper(), self._stand_in.grad
-        hooks = [Hook(function, state, 1 + len(self._others)) for function, state in wrapper._comm_hooks]
-        hook = hooks[0] if hooks else None
-        probe = Probe(given, float(result)) if hook and result is not None else Probe()
+    def _exchange(self, has_joined: bool = False) -> None:
+        wrapper = self._wrapper()
         if self._opening is None or self._opening.ranks.group is not wrapper.process_group:
             self._opening = Opening(Ranks(wrapper.process_group, wrapper.device))
+        hook = None
+        for function, state in wrapper._comm_hooks:
+            hook = Hook(function, state, has_custom_hook(wrapper), 1 + len(self._others))
         counts_joined = getattr(wrapper, "_divide_by_initial_world_size", True)
         with torch.no_grad(), without_torch_function():
-            forms = exchange.run(self._opening, counts_joined, hook, probe)
-        self._has_run, counts = True, self._dense_exchanges
+            forms = exchange([*self.tables], self._opening, hook, has_joined, counts_joined)
+        self._has_run = True
         for table, form in zip(self.tables, forms, strict=True):
-            # From a sparse layer, PyTorch's reducer would refuse a dense gradient.
-            if form is Form.DENSE and table in counts and table not in self.plan.sparse:
-                counts[table] += 1
-            elif form is not Form.NONE:
-                counts.pop(table, None)
-        # A hook may keep state for each bucket, so its buckets have to stay.
-        if hook is None and (dense := [table for table, count in counts.items() if count >= _PATIENCE]):
-            self.plan.put_back(wrapper, dense)
+            if form.lists_rows:
+                self._dense_exchanges.pop(table, None)
+            elif form is Form.DENSE and table in self._dense_exchanges:
+                self._dense_exchanges[table] += 1
+
+
+@dataclass
+class _Pass:
+    """A backward pass that is to be reduced, from the end of its forward pass on."""
+
+    outputs: list[Any]  # their nodes, if the wrapper looks for unused parameters
+    within: int | None  # the `running_function` in which the forward pass ran
+    reached: set[int] = field(default_factory=set)  # the ids of the parameters that have had their gradients
+    task: int | None = None  # the last call of `backward` that reached one
+    is_guess: bool = False
 
 
 @uncompiled

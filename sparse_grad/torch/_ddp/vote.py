@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, distributed, nn
 
-PATIENCE = 60.0  # seconds
+WAITED_SECONDS = 60.0
 _INCOMPLETE = "incomplete"
-#: The groups in which some rank has not voted, and so trains as stock PyTorch does.
-with_stock_ranks: weakref.WeakSet[Any] = weakref.WeakSet()
+#: For each group that has voted, whether all of its ranks ever have.
+has_all_ranks: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def store_of(group: Any) -> Any:
@@ -27,26 +27,33 @@ def store_of(group: Any) -> Any:
 class Vote:
     def __init__(self, group: Any, model: nn.Module, tables: Collection[Tensor]) -> None:
         """Ask for these `tables`. Ranks may differ on what is large, if their devices do."""
-        self.tables, self._parameters, self._group = tables, [*model.parameters()], group
-        self._store = store_of(group)
-        names = [name for name, _ in model.named_parameters()]
-        subject = f"sparse_grad/{hashlib.sha256(repr(names).encode()).hexdigest()}"
-        turn = self._store.add(f"{subject}/votes of rank {group.rank()}", 1)
-        self._key = f"{subject}/{turn}"
+        self.tables, self._parameters = tables, [*model.parameters()]
+        self._group, self._store, self._key = group, store_of(group), _occasion(group, model)
         numbers = [str(number) for number, parameter in enumerate(self._parameters) if parameter in tables]
-        self._store.append(f"{self._key}/tables", " ".join([" ", *numbers]))
-        self._store.add(f"{self._key}/voters", 1)
+        self._store.set(f"{self._key}/{group.rank()}", " ".join([" ", *numbers]))
 
-    def outcome(self, patience: float | None) -> set[Tensor] | None:
-        """The tables that any rank asks for, or None if one is late. `patience` defaults to the store's."""
-        store, key = self._store, self._key
-        deadline = time.monotonic() + (store.timeout.total_seconds() if patience is None else patience)
-        while not (is_complete := store.add(f"{key}/voters", 0) >= self._group.size()):
-            if time.monotonic() >= deadline or store.check([f"{key}/outcome"]):
-                break
+    def outcome(self, seconds: float | None) -> set[Tensor] | None:
+        """The tables that any rank asks for, or None if one is late. `seconds` default to the store's."""
+        store, group, key = self._store, self._group, f"{self._key}/outcome"
+        votes = [f"{self._key}/{rank}" for rank in range(group.size())]
+        deadline = time.monotonic() + (store.timeout.total_seconds() if seconds is None else seconds)
+        while not (store.check([key]) or store.check(votes) or time.monotonic() >= deadline):
             time.sleep(0.01)
-        count = store.get(f"{key}/tables").decode() if is_complete else _INCOMPLETE
-        if (outcome := store.compare_set(f"{key}/outcome", "", count).decode()) == _INCOMPLETE:
-            with_stock_ranks.add(self._group)
-            return None
-        return {self._parameters[int(number)] for number in outcome.split()}
+        if not store.check([key]):
+            store.compare_set(
+                key, "", b" ".join(store.multi_get(votes)) if store.check(votes) else _INCOMPLETE
+            )
+        outcome = store.get(key).decode()
+        has_all_ranks[group] = has_all_ranks.get(group, False) or outcome != _INCOMPLETE
+        return None if outcome == _INCOMPLETE else {self._parameters[int(n)] for n in outcome.split()}
+
+
+def _occasion(group: Any, model: nn.Module) -> str:
+    """A name for this model at this point of the job. Counting votes would fail once a rank votes alone."""
+    try:
+        collectives = group._get_sequence_number_for_group()
+    except RuntimeError:  # Its back end doesn't count them.
+        collectives = 0
+    names = [name for name, _ in model.named_parameters()]
+    sparse = [name for name, module in model.named_modules() if vars(module).get("sparse") is True]
+    return f"sparse_grad/{collectives}/{hashlib.sha256(repr((names, sparse)).encode()).hexdigest()}"

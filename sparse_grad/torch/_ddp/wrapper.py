@@ -12,6 +12,7 @@ from torch import Tensor, distributed
 from .._table.owner import table_of
 from .._table.replica import Replica
 from .reducer import TableReducer
+from .user_hook import has_custom_hook, hiding
 from .vote import Vote
 
 Wrapper = Any  # a DistributedDataParallel, of which little is public
@@ -19,31 +20,31 @@ _WHOLE = "DistributedDataParallel averages its whole gradient"
 _HOOKS_THAT_STEP = ("ddp_zero_hook", "optimizer_overlap_hooks")
 
 
-def take_out_at_start(wrapper: Wrapper, vote: Vote, patience: float | None) -> bool:
+def take_out_at_start(wrapper: Wrapper, vote: Vote, seconds: float | None) -> bool:
     """Build the first reducer, unless it is to be PyTorch's own."""
     plan = _Plan(wrapper)
-    if chosen := _agreed(vote, patience, plan.names.keys(), _obstacle(wrapper)):
+    if chosen := _agreed(vote, seconds, plan.names.keys(), _obstacle(wrapper)):
         plan.build(wrapper, chosen)
     return bool(chosen)
 
 
-def take_out(wrapper: Wrapper, vote: Vote, patience: float | None) -> None:
+def take_out(wrapper: Wrapper, vote: Vote, seconds: float | None) -> None:
     """Replace the reducer by one that leaves out more tables."""
     plan, present = _Plan(wrapper), {*getattr(wrapper.reducer, "tables", ())}
     if present:  # It keeps the parameters that it started with, but more layers may be sparse now.
         wrapper.reducer.plan.sparse |= plan.sparse
         plan = wrapper.reducer.plan
-    if chosen := _agreed(vote, patience, plan.names.keys() - present, obstacle_to_rebuilding(wrapper)):
+    if chosen := _agreed(vote, seconds, plan.names.keys() - present, obstacle_to_rebuilding(wrapper)):
         plan.rebuild(wrapper, chosen | present)
         if wrapper._lazy_init_ran and wrapper.require_forward_param_sync and not wrapper.static_graph:
             wrapper.reducer.prepare_in_case()
 
 
 def _agreed(
-    vote: Vote, patience: float | None, reduced: Collection[Tensor], obstacle: str | None
+    vote: Vote, seconds: float | None, reduced: Collection[Tensor], obstacle: str | None
 ) -> set[Tensor]:
     """Which of the parameters that are `reduced` are to be taken out."""
-    if obstacle is None and (tables := vote.outcome(patience)) is not None:
+    if obstacle is None and (tables := vote.outcome(seconds)) is not None:
         return tables.intersection(reduced)
     cause = obstacle or "some rank has not called accelerate or enable, or did so too late"
     _leave_whole([table for table in vote.tables if table in reduced], cause)
@@ -66,6 +67,10 @@ def _obstacle(wrapper: Wrapper) -> str | None:
     for hook, _ in getattr(wrapper, "_comm_hooks", ()):
         if hook.__module__.endswith(_HOOKS_THAT_STEP):
             return "it steps an optimizer within the backward pass"
+    # There the ranks reach the last bucket by different ways, so the exchange can't come just before it.
+    is_uneven = wrapper.find_unused_parameters or wrapper.static_graph or wrapper._join_config.enable
+    if is_uneven and has_custom_hook(wrapper):
+        return "it has a communication hook of your own, with find_unused_parameters, static_graph or join"
     return None
 
 
@@ -82,37 +87,35 @@ class _Plan:
     def build(self, wrapper: Wrapper, chosen: Collection[Tensor]) -> None:
         tables = {parameter: name for parameter, name in self.names.items() if parameter in chosen}
         names = {parameter: name for parameter, name in self.names.items() if parameter not in chosen}
-        if tables:  # As the first parameter it is in the last bucket, and so holds up no other.
+        others, stand_in, self._needs = [*names], None, _needs_of_stand_in(wrapper)
+        if tables and (not others or any(self._needs)):
             like = next(iter(tables))
             stand_in = torch.zeros(1, dtype=like.dtype, device=like.device, requires_grad=True)
-            names = {stand_in: ", ".join(tables.values())} | names
-        are_sparse = [parameter in self.sparse for parameter in names]
+            names = {stand_in: ", ".join(tables.values())} | names  # so that it is in the last bucket
+        are_sparse, numbered = (
+            [parameter in self.sparse for parameter in names],
+            dict(enumerate(names.values())),
+        )
+        # The wrapper builds its reducer by this name.
         with (
             _unfrozen(names),
             patch.object(distributed, "Reducer", TableReducer if tables else distributed.Reducer),
         ):
-            wrapper._ddp_init_helper(
-                [*names], are_sparse, dict(enumerate(names.values())), wrapper.static_graph
-            )
+            wrapper._ddp_init_helper([*names], are_sparse, numbered, wrapper.static_graph)
         if tables:
-            wrapper.reducer.serve(wrapper, self, tables, [*names])
+            wrapper.reducer.serve(wrapper, self, tables, others, stand_in)
         for table in map(table_of, tables):
             table.replica = table.replica or Replica()
 
     def rebuild(self, wrapper: Wrapper, chosen: Collection[Tensor]) -> None:
         """The new reducer is given what the wrapper has told the old one."""
         hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
+        if not hook_name:
+            wrapper._comm_hooks = []  # A copy of a wrapper lists the original's, though it has none.
         wrapper.reducer._remove_autograd_hooks()
         wrapper.reducer = wrapper.logger = None  # which frees the buckets, and lets go of the tables
         self.build(wrapper, chosen)
-        hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
-        if hook_name.startswith("BuiltinCommHookType."):
-            wrapper._register_builtin_comm_hook(
-                getattr(distributed.BuiltinCommHookType, hook_name.split(".")[1])
-            )
-        elif hook_name:  # A copy of a wrapper lists hooks that it doesn't have.
-            for hook, state in hooks:
-                wrapper.register_comm_hook(state, hook)
+        _register_again(wrapper, hook_name)
         if wrapper.static_graph:
             wrapper._static_graph_delay_allreduce_enqueued = False
             wrapper.reducer._set_static_graph()
@@ -122,15 +125,35 @@ class _Plan:
         if getattr(wrapper, "_require_manual_backward_finalization", False):
             wrapper.require_manual_backward_finalization = True
 
-    def check(self, wrapper: Wrapper) -> bool:
-        if (obstacle := _obstacle(wrapper)) is not None:
-            _leave_whole(wrapper.reducer.tables, obstacle)
-            self.rebuild(wrapper, ())
-        return obstacle is None
+    def revise(self, wrapper: Wrapper, dense: Collection[Tensor]) -> bool:
+        reducer = wrapper.reducer
+        if (cause := _obstacle(wrapper)) is not None:
+            leaving = {*reducer.tables}
+        else:
+            # A hook may keep state for each bucket, and PyTorch takes no dense gradient from a sparse layer.
+            leaving = set() if wrapper._comm_hooks else {*dense} - self.sparse
+            if not leaving and self._needs == _needs_of_stand_in(wrapper):
+                return False
+        _leave_whole(leaving, cause or "it was dense in all of its first steps")
+        self.rebuild(wrapper, reducer.tables.keys() - leaving)
+        return True
 
-    def put_back(self, wrapper: Wrapper, tables: Collection[Tensor]) -> None:
-        _leave_whole(tables, "it was dense in all of its first steps")
-        self.rebuild(wrapper, wrapper.reducer.tables.keys() - tables)
+
+def _register_again(wrapper: Wrapper, hook_name: str) -> None:
+    reducer = wrapper.reducer
+    if hook_name.startswith("BuiltinCommHookType."):
+        wrapper._register_builtin_comm_hook(getattr(distributed.BuiltinCommHookType, hook_name.split(".")[1]))
+    elif hook_name:
+        function, state = wrapper._comm_hooks[-1]
+        if (stand_in := getattr(reducer, "stand_in", None)) is not None:
+            function = hiding(stand_in, next(iter(reducer.tables)), function)
+        wrapper.logger._set_comm_hook_name(hook_name)
+        distributed._register_comm_hook(reducer, state, function)
+
+
+def _needs_of_stand_in(wrapper: Wrapper) -> tuple[bool, bool]:
+    """These can be set after wrapping."""
+    return wrapper.find_unused_parameters or wrapper.static_graph, has_custom_hook(wrapper)
 
 
 def _leave_whole(tables: Collection[Tensor], cause: str) -> None:

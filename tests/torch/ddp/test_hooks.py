@@ -7,13 +7,20 @@ pytest.importorskip("torch")
 from torch import distributed
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 
+import sparse_grad.torch as sgt
 from tests.torch.ddp.replicas import (
     MOMENTUM,
     STEPS,
     assert_as_stock,
     assert_same_bits,
+    backward,
+    lookup_loss,
+    model_with,
     on,
     outcome,
+    rank,
+    replica_for,
+    train,
 )
 from tests.torch.twins import ROWS, WIDTH, assert_sparse
 
@@ -34,7 +41,20 @@ def test_a_hook_that_averages_gets_the_dense_parameters_and_no_table(way):
         return default_hooks.allreduce_hook(group, bucket)
 
     assert_sparse(assert_as_stock(way, hook=lambda: (None, hook)))
-    assert all(WIDTH + 1 <= size < ROWS for size in sizes[2 - STEPS :]), sizes
+    assert WIDTH + 1 <= max(sizes[-STEPS:]) < ROWS, sizes
+
+
+@each_order
+def test_a_hook_finds_only_the_models_parameters_in_its_buckets(way):
+    def hook(names, bucket):
+        assert all(parameter in names for parameter in bucket.parameters())
+        return default_hooks.allreduce_hook(None, bucket)
+
+    def run(replica):
+        replica.wrapper.register_comm_hook(set(replica.model.parameters()), hook)
+        return train(replica)
+
+    assert_sparse(assert_as_stock(way.replace(", hook", ""), run))
 
 
 @each_order
@@ -58,7 +78,17 @@ def clamping(group, bucket):
     return default_hooks.allreduce_hook(group, bucket)
 
 
-@pytest.mark.parametrize("hook", [summing, clamping])
+def clamping_from_below(group, bucket):
+    bucket.buffer().clamp_(min=-0.01)
+    return default_hooks.allreduce_hook(group, bucket)
+
+
+def weighing(group, bucket):
+    bucket.buffer().mul_(1.01 if rank() else 0.99)
+    return default_hooks.allreduce_hook(group, bucket)
+
+
+@pytest.mark.parametrize("hook", [summing, clamping, clamping_from_below, weighing])
 @each_order
 def test_a_hook_that_gives_no_mean_gets_the_whole_tables(hook, way):
     report = assert_as_stock(way, hook=lambda: (None, hook), make_optimizer=MOMENTUM)
@@ -74,6 +104,50 @@ def test_local_sgd(way):
         return post_localSGD_hook.PostLocalSGDState(None, alone, 4), post_localSGD_hook.post_localSGD_hook
 
     assert_as_stock(way, hook=hook, alike=[])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("start", [1, 2])
+def test_local_sgd_on_ranks_whose_gradients_are_about_as_large(start):
+    alone, _ = distributed.new_subgroups(1)
+
+    def hook():
+        state = post_localSGD_hook.PostLocalSGDState(None, alone, start, post_local_gradient_allreduce=False)
+        return state, post_localSGD_hook.post_localSGD_hook
+
+    def loss(model, step):
+        return (
+            lookup_loss(model.users, step)
+            + lookup_loss(model.items, 50 + step)
+            + model.head.weight.sum()
+            + model.head.bias.sum()
+        )
+
+    assert_as_stock("wrap, hook, accelerate", hook=hook, make_model=model_with(loss), alike=[])
+
+
+@on(("wrap, hook, accelerate", 2), ("enable, wrap, hook", 3))
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph", "join"])
+def test_a_custom_hook_in_a_wrapper_whose_ranks_may_differ_keeps_the_tables(option, way):
+    def run(replica):
+        with replica.wrapper.join(enable=option == "join"):
+            train(replica, range(STEPS - rank() if option == "join" else STEPS))
+
+    options = {} if option == "join" else {option: True}
+    report = assert_as_stock(way, run, alike=["weights"], hook=lambda: (None, summing), **options)
+    assert "a communication hook of your own" in report["users.weight"], report
+
+
+@pytest.mark.ranks(2)
+def test_a_built_in_hook_outlasts_the_line():
+    with replica_for("wrap") as replica:
+        replica.wrapper._register_builtin_comm_hook(distributed.BuiltinCommHookType.FP16_COMPRESS)
+        sgt.accelerate(replica.wrapper, replica.optimizer)
+        backward(replica, 0)
+    assert_sparse(sgt.report(replica.model))
+    gradient = replica.model.head.weight.grad
+    assert gradient.any()
+    assert gradient.equal(gradient.half().double())
 
 
 @each_order

@@ -63,7 +63,7 @@ def test_each_optimizer(name, way):
 @on(("enable, wrap", 2), ("wrap, enable", 3), ("accelerate, wrap", 3), ("wrap, accelerate", 2))
 def test_a_call_on_rank_0_alone_leaves_all_ranks_dense(way):
     """So it is when Lightning starts the other ranks, which it does without our launcher."""
-    with mock.patch("sparse_grad.torch._ddp.vote.PATIENCE", 0.1):
+    with mock.patch("sparse_grad.torch._ddp.vote.WAITED_SECONDS", 0.1):
         report = assert_as_stock(way if rank() == 0 else stock(way))
     if rank() == 0:
         assert "some rank has not called" in report["users.weight"], report
