@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._backend import Rows, runs_ahead
 from .._internals import unguarded
+from .._table.memory import Memory
 from .._table.owner import table_of
 from .._table.replica import Extent
 from .ranks import Ranks
@@ -62,10 +63,7 @@ class InStep:
             rows = None
         self._table.catch_up(rows)
         with unguarded():
-            tensors = [
-                self._weight.detach(),
-                *(state.tensor() for state in self._table.state_memory.values()),
-            ]
+            tensors = [self._weight.detach(), *map(Memory.tensor, self._table.state_memory.values())]
         if rows is None:
             rows = torch.arange(len(self._weight), device=self._weight.device)
         for block in rows.split(1 + _BLOCK // self._weight.shape[1:].numel()):
@@ -96,9 +94,8 @@ def _take_if_alike(ranks: Ranks, tensors: Sequence[Tensor], rows: Tensor) -> Non
 
 
 def _other_than(listed: Rows, rows: Tensor) -> Tensor:
-    is_other = torch.empty(
-        listed.length, dtype=torch.bool, device=rows.device
-    )  # read only where it is written
+    """The mask is read only where it has been written, so the table's length costs nothing."""
+    is_other = torch.empty(listed.length, dtype=torch.bool, device=rows.device)
     is_other.index_fill_(0, rows, True).index_fill_(0, listed.indices, False)
     return rows[is_other.index_select(0, rows)]
 

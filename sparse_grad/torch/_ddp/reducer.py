@@ -86,10 +86,10 @@ class TableReducer(_Reducer):
         wrapper = self._wrapper()
         may_be_unused = wrapper.find_unused_parameters or wrapper.static_graph
         with torch.enable_grad(), unguarded():
+            # If all must be used, one of the others tells of a backward pass that has missed the tables.
             self._listen_to([*self.tables, *(self._others if may_be_unused else self._others[:1])])
-            super().prepare_for_backward(
-                outputs if self.stand_in is None else [*outputs, self.stand_in.view(1)]
-            )
+            stand_ins = [] if self.stand_in is None else [self.stand_in.view(1)]
+            super().prepare_for_backward([*outputs, *stand_ins])
         self._pass = _Pass([output.grad_fn for output in outputs], running_function())
 
     def prepare_in_case(self) -> None:
@@ -151,11 +151,9 @@ class TableReducer(_Reducer):
 
     def _send_stand_in(self) -> None:
         wrapper = self._wrapper()
-        # Otherwise the reducer has nothing to say, and nobody expects its message.
-        is_expected = (
-            self._others or wrapper._comm_hooks or wrapper.static_graph or wrapper._join_config.enable
-        )
-        if self.stand_in is not None and is_expected:
+        # A reducer with nothing else can keep silent, unless one of these expects its message.
+        is_expected = wrapper._comm_hooks or wrapper.static_graph or wrapper._join_config.enable
+        if self.stand_in is not None and (self._others or is_expected):
             self.stand_in.grad = torch.zeros_like(self.stand_in)
             self._autograd_hook(0)
 
@@ -186,7 +184,7 @@ class _Pass:
     within: int | None  # the `running_function` in which the forward pass ran
     reached: set[int] = field(default_factory=set)  # the ids of the parameters that have had their gradients
     task: int | None = None  # the last call of `backward` that reached one
-    is_guess: bool = False
+    is_guess: bool = False  # its forward pass ran under another reducer, and it may be over
 
 
 @uncompiled

@@ -92,15 +92,10 @@ class _Plan:
             like = next(iter(tables))
             stand_in = torch.zeros(1, dtype=like.dtype, device=like.device, requires_grad=True)
             names = {stand_in: ", ".join(tables.values())} | names  # so that it is in the last bucket
-        are_sparse, numbered = (
-            [parameter in self.sparse for parameter in names],
-            dict(enumerate(names.values())),
-        )
-        # The wrapper builds its reducer by this name.
-        with (
-            _unfrozen(names),
-            patch.object(distributed, "Reducer", TableReducer if tables else distributed.Reducer),
-        ):
+        are_sparse = [parameter in self.sparse for parameter in names]
+        numbered = dict(enumerate(names.values()))
+        kind = TableReducer if tables else distributed.Reducer
+        with _unfrozen(names), patch.object(distributed, "Reducer", kind):  # The wrapper looks it up there.
             wrapper._ddp_init_helper([*names], are_sparse, numbered, wrapper.static_graph)
         if tables:
             wrapper.reducer.serve(wrapper, self, tables, others, stand_in)

@@ -27,9 +27,7 @@ class StepLog:
         self.is_resting = False  # it is unguarded for a while, as its steps were dense anyway
         self.released_at: int | None = None  # its version when `enable` let go of it
         self.whole_steps = 0  # how many in a row were dense, with a use of the whole table
-        self.whole_average: str | None = (
-            None  # why the ranks averaged all of its gradient, if not for its use
-        )
+        self.whole_average: str | None = None  # why ranks averaged all of its gradient, if not for a use
         self._reason: str | None = _NO_STEP  # at the last step
         self._whole_use: str | None = None  # the last function that was differentiated over all of it
         self._is_used_whole = False  # since the last step

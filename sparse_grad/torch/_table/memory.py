@@ -21,9 +21,8 @@ class Memory:
         """A new alias, which counts as a holder."""
         address, shape, strides, dtype = self._place
         offset = (address - self.storage.data_ptr()) // dtype.itemsize
-        return torch.empty(0, dtype=dtype, device=self.storage.device).set_(
-            self.storage, offset, shape, strides
-        )
+        empty = torch.empty(0, dtype=dtype, device=self.storage.device)
+        return empty.set_(self.storage, offset, shape, strides)
 
     def has_other_holders(self, own_aliases: int = 0) -> bool:
         users, references = _holders_of_lone_memory()

@@ -149,6 +149,19 @@ def test_a_table_is_sparse_again_without_its_wrapper():
         assert_sparse(sgt.report(replica.model))
 
 
+@pytest.mark.parametrize("way", ["wrap, accelerate", "enable, wrap"])
+@pytest.mark.parametrize("layer", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_a_table_behind_an_output_that_the_loss_leaves_out_takes_no_step(layer, way):
+    def outputs(model, step):
+        return lookup_loss(model.users, step), lookup_loss(model.items, step)
+
+    def backward(replica, step):
+        sum(replica.wrapper(step)[: 1 + (step < 4)]).backward()
+
+    options = {"make_model": partial(Model, outputs, layer), "find_unused_parameters": True}
+    assert_sparse(assert_as_stock(way, training(backward=backward), **options))
+
+
 def test_replicate():
     results = []
     for is_ours in False, True:

@@ -58,13 +58,15 @@ def test_a_hook_finds_only_the_models_parameters_in_its_buckets(way):
 
 
 @each_order
-def test_a_hook_that_compresses(way):
+@pytest.mark.parametrize("find_unused_parameters", [False, True])
+def test_a_hook_that_compresses(find_unused_parameters, way):
     """Stock rounds the tables' gradients to float16 too. Adam would magnify that where they are near zero."""
 
     def hook():
         return None, default_hooks.fp16_compress_hook
 
-    assert_sparse(assert_as_stock(way, hook=hook, make_optimizer=MOMENTUM, tolerance=1e-3))
+    options = {"make_optimizer": MOMENTUM, "find_unused_parameters": find_unused_parameters}
+    assert_sparse(assert_as_stock(way, hook=hook, tolerance=1e-3, **options))
 
 
 def summing(group, bucket):

@@ -39,6 +39,7 @@ pytestmark = pytest.mark.ranks(2, 3)
 def save(replica, step):
     file = io.BytesIO()
     torch.save([replica.wrapper.state_dict(), replica.optimizer.state_dict()["state"]], file)
+    gc.collect()  # PyTorch 2.8 leaves the saved tensors in a cycle.
     return torch.load(io.BytesIO(file.getvalue()))
 
 
