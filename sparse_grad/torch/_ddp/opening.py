@@ -18,7 +18,7 @@ _REMEMBERED, _MARGIN = 8, 1.02
 class Opening:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._recent = deque([[0] * ranks.size], _REMEMBERED)  # the bytes of each rank's tensors
+        self.leave_no_room()
 
     def send(
         self, note: Sequence[float], tensors: Sequence[Tensor]
@@ -43,4 +43,4 @@ class Opening:
 
     def leave_no_room(self) -> None:
         """For when the next exchange is unlikely to gather the rows as they are."""
-        self._recent = deque([[0] * self.ranks.size], _REMEMBERED)
+        self._recent = deque([[0] * self.ranks.size], _REMEMBERED)  # the bytes of each rank's tensors

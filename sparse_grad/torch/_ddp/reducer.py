@@ -25,6 +25,11 @@ _DENSE_EXCHANGES = 64
 _Reducer: Any = distributed.Reducer  # Its stub lacks the private methods.
 
 
+def may_leave_unused(wrapper: DistributedDataParallel) -> bool:
+    """Whether a backward pass may give some parameters no gradient."""
+    return wrapper.find_unused_parameters or wrapper.static_graph
+
+
 class Plan(Protocol):
     """What has built a reducer."""
 
@@ -83,11 +88,10 @@ class TableReducer(_Reducer):
 
     @uncompiled
     def prepare_for_backward(self, outputs: Sequence[Tensor]) -> None:
-        wrapper = self._wrapper()
-        may_be_unused = wrapper.find_unused_parameters or wrapper.static_graph
+        # If all must be used, one of the others tells of a backward pass that has missed the tables.
+        others = self._others if may_leave_unused(self._wrapper()) else self._others[:1]
         with torch.enable_grad(), unguarded():
-            # If all must be used, one of the others tells of a backward pass that has missed the tables.
-            self._listen_to([*self.tables, *(self._others if may_be_unused else self._others[:1])])
+            self._listen_to([*self.tables, *others])
             stand_ins = [] if self.stand_in is None else [self.stand_in.view(1)]
             super().prepare_for_backward([*outputs, *stand_ins])
         self._pass = _Pass([output.grad_fn for output in outputs], running_function())

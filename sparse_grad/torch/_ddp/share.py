@@ -52,15 +52,13 @@ class Share:
         # A rank's sums aren't final, so half precision travels widened.
         self.sent_dtype = torch.promote_types(self.dtype, torch.float32)
         self._gradient = gradient = None if has_joined else table.grad
-        self.rows: Rows = no_rows(table, self.sent_dtype)
-        if gradient is None:
-            self._form = Form.NONE
-        elif lists_rows(gradient):
+        if gradient is not None and lists_rows(gradient):
             self._form, self.rows = Form.COO, rows_of(gradient.detach(), "the gradient of a table")
         elif rows := listed_rows(gradient):
             self._form, self.rows = Form.ROWS, rows
         else:
-            self._form = Form.DENSE
+            self._form = Form.NONE if gradient is None else Form.DENSE
+            self.rows = no_rows(table, self.sent_dtype)
 
     def offer(self) -> Offer:
         """Once `rows` have been summed."""

@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from .._table.owner import table_of
 from .._table.replica import Replica
-from .reducer import TableReducer
+from .reducer import TableReducer, may_leave_unused
 from .user_hook import has_custom_hook, hiding
 from .vote import Vote
 
@@ -68,8 +68,7 @@ def _obstacle(wrapper: Wrapper) -> str | None:
         if hook.__module__.endswith(_HOOKS_THAT_STEP):
             return "it steps an optimizer within the backward pass"
     # There the ranks reach the last bucket by different ways, so the exchange can't come just before it.
-    is_uneven = wrapper.find_unused_parameters or wrapper.static_graph or wrapper._join_config.enable
-    if is_uneven and has_custom_hook(wrapper):
+    if (may_leave_unused(wrapper) or wrapper._join_config.enable) and has_custom_hook(wrapper):
         return "it has a communication hook of your own, with find_unused_parameters, static_graph or join"
     return None
 
@@ -148,7 +147,7 @@ def _register_again(wrapper: Wrapper, hook_name: str) -> None:
 
 def _needs_of_stand_in(wrapper: Wrapper) -> tuple[bool, bool]:
     """These can be set after wrapping."""
-    return wrapper.find_unused_parameters or wrapper.static_graph, has_custom_hook(wrapper)
+    return may_leave_unused(wrapper), has_custom_hook(wrapper)
 
 
 def _leave_whole(tables: Collection[Tensor], cause: str) -> None:

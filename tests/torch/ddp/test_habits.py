@@ -22,7 +22,6 @@ from tests.torch.ddp.replicas import (
     ids_of,
     lookup_loss,
     model_with,
-    outcome,
     rank,
     replica_for,
     train,
@@ -119,22 +118,6 @@ def test_rank_0_alone_repeats_the_line():
             sgt.accelerate(replica.wrapper, replica.optimizer)
 
     assert_sparse(assert_as_stock("wrap, accelerate", training(after_step=repeat)))
-
-
-def test_the_line_between_a_forward_pass_and_its_backward_pass():
-    def run(replica, is_ours):
-        loss = replica.wrapper(0)
-        if is_ours:
-            sgt.accelerate(replica.wrapper, replica.optimizer)
-        loss.backward()
-        replica.optimizer.step()
-        train(replica)
-
-    _, expected = outcome("wrap", partial(run, is_ours=False))
-    report, actual = outcome("wrap", partial(run, is_ours=True))
-    assert_close(actual, expected, rtol=1e-5, atol=1e-6)
-    assert_same_bits(actual)
-    assert_sparse(report)
 
 
 def test_a_table_is_sparse_again_without_its_wrapper():

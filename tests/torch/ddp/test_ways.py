@@ -73,15 +73,24 @@ def test_the_line_twice():
     assert_sparse(assert_as_stock("enable, accelerate, wrap, accelerate"))
 
 
-def test_the_line_in_the_middle_of_training():
-    def run(replica, is_ours):
-        train(replica, range(3))
-        if is_ours:
-            sgt.accelerate(replica.wrapper, replica.optimizer)
-        train(replica, range(3, STEPS))
+def between_steps(replica, line):
+    train(replica, range(3))
+    line(replica.wrapper, replica.optimizer)
+    train(replica, range(3, STEPS))
 
-    _, expected = outcome("wrap", partial(run, is_ours=False))
-    report, actual = outcome("wrap", partial(run, is_ours=True))
+
+def between_a_forward_pass_and_its_backward_pass(replica, line):
+    loss = replica.wrapper(0)
+    line(replica.wrapper, replica.optimizer)
+    loss.backward()
+    replica.optimizer.step()
+    train(replica)
+
+
+@pytest.mark.parametrize("run", [between_steps, between_a_forward_pass_and_its_backward_pass])
+def test_the_line_in_the_middle_of_training(run):
+    _, expected = outcome("wrap", partial(run, line=lambda model, optimizer: None))
+    report, actual = outcome("wrap", partial(run, line=sgt.accelerate))
     assert_close(actual, expected, rtol=1e-5, atol=1e-6)
     assert_same_bits(actual)
     assert_sparse(report)
