@@ -116,7 +116,13 @@ class Column:
     Everything is parsed and checked once per distinct value, however many rows there are.
     """
 
-    def __init__(self, series: pd.Series) -> None:
+    def __init__(
+        self,
+        series: pd.Series,
+        source: str | None = None,
+        rejected: list[tuple[np.ndarray, str]] | None = None,
+    ) -> None:
+        self._source, self._rejected = source, rejected
         self.name, self._index, self._attrs = str(series.name), series.index, series.attrs
         try:
             codes, values = _factorized(series)

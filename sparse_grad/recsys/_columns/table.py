@@ -1,0 +1,147 @@
+"""Any table that a user gives, as named columns."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from .._notices import listed, notify, option, shown
+from .cells import Column, as_frame
+from .names import simplified
+
+ColumnName = str | int
+"""A column's name in any letter case, or its position counted from 1."""
+
+T = TypeVar("T")
+
+_SAMPLE_ROWS = 5000
+
+
+class SkippingFrame(pd.DataFrame):
+    """What `read_table` gives with `skip_bad_rows`: as a `Table`, it skips the rows with a bad value too."""
+
+    @property
+    def _constructor(self) -> type[SkippingFrame]:
+        return SkippingFrame
+
+
+class Table:
+    """A table with a `name` for messages, which the models take wherever they take a data frame.
+
+    `data` is a pandas, Polars or Arrow table, a dict of columns or a 2-D array; `frame` holds it for pandas.
+    With `skip_bad_rows`, training and scoring drop the rows with a bad value, and give a DataWarning.
+    """
+
+    def __init__(self, data: Any, *, name: str | None = None, skip_bad_rows: bool = False) -> None:
+        self.name, self.skip_bad_rows = name, skip_bad_rows or isinstance(data, SkippingFrame)
+        self.frame = _as_pandas(data, name or "data")
+        self.names = [str(label) for label in self.frame.columns]
+        if len(set(self.names)) < len(self.names):
+            raise self.error(f"several columns are called {Counter(self.names).most_common(1)[0][0]!r}")
+        self.frame.columns = self.names
+        self._rejected: list[tuple[np.ndarray, str]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __getitem__(self, name: str) -> Column:
+        return self.column_of(self.frame[name])
+
+    def column_of(self, cells: pd.Series) -> Column:
+        """`cells`, which stand beside this table's rows, as one of its columns."""
+        return Column(cells, self.name, self._rejected)
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Whether the columns have only numbers for names, as when a file has no header."""
+        return are_unnamed(self.names)
+
+    @cached_property
+    def sample(self) -> Table:
+        """Enough rows, from all over the table, to show what its columns hold."""
+        step, wanted = max(len(self) // _SAMPLE_ROWS, 1), np.zeros(len(self), bool)
+        wanted[::step] = True  # for a slice, Arrow would first copy each column into one piece
+        columns = {name: cells.array[wanted] for name, cells in self.frame.items()}
+        return Table(pd.DataFrame(columns, self.frame.index[::step]), name=self.name)
+
+    def error(self, problem: str) -> ValueError:
+        """An error about the whole table."""
+        return ValueError(f"{self.name}: {problem}" if self.name else problem)
+
+    def find(self, name: ColumnName, *, by_position: bool = True) -> str | None:
+        """The exact name of the column that a user means by `name`."""
+        found = self.find_all([name := str(name)])[name]
+        if found is None and by_position and name.isdecimal() and 1 <= int(name) <= len(self.names):
+            return self.names[int(name) - 1]
+        return found
+
+    def find_all(self, names: Collection[str]) -> dict[str, str | None]:
+        """For each of `names` the column of that name, perhaps in another letter case or punctuation."""
+        found: dict[str, str | None] = {name: name if name in self.frame.columns else None for name in names}
+        if not (others := [name for name in names if found[name] is None]):
+            return found
+        spellings = defaultdict(list)
+        for name in self.names:
+            spellings[simplified(name)].append(name)
+        for name in others:
+            if len(alike := spellings[simplified(name)]) > 1:
+                raise self.error(f"{shown(name)} could be any of the columns {listed(alike)}; rename one")
+            found[name] = alike[0] if alike else None
+        return found
+
+    def require(self, name: ColumnName, setting: str) -> str:
+        """As `find`, for a column that the option `setting` names."""
+        if (found := self.find(name)) is None:
+            raise self.error(f"no column {shown(name)} for {option(setting)}; there are {listed(self.names)}")
+        return found
+
+    def read_usable(self, read: Callable[[Table], T]) -> tuple[T, np.ndarray | None]:
+        """`read` of this table, and a mask of the rows to keep if `skip_bad_rows` drops some."""
+        if not self.skip_bad_rows:
+            return read(self), None
+        lenient = copy.copy(self)
+        lenient._rejected = rejected = []
+        result = read(lenient)
+        if not rejected:
+            return result, None
+        usable = np.ones(len(self), bool)
+        usable[np.concatenate([rows for rows, _ in rejected])] = False
+        if not usable.any():
+            raise self.error(f"every row has a bad cell. {rejected[0][1]}")
+        bad = self.frame.index[~usable]
+        places = f"{'line' if bad.name == 'line' else 'row'} {', '.join(map(str, bad[:5]))}"
+        notify(
+            f"skipped {len(bad):,} row(s) with a bad cell, at {places}{', ...' * (len(bad) > 5)}. "
+            f"{rejected[0][1]}"
+        )
+        return result, usable
+
+
+def as_table(data: Any, name: str | None = None) -> Table:
+    """`data` if it is a Table, or else one that is called `name`."""
+    return data if isinstance(data, Table) else Table(data, name=name)
+
+
+def are_unnamed(names: Collection[str]) -> bool:
+    """Whether these names of columns are only their positions."""
+    return all(name.isdigit() for name in names)
+
+
+def _as_pandas(data: Any, argument: str) -> pd.DataFrame:
+    if isinstance(data, pd.DataFrame):
+        return pd.DataFrame(data, copy=False).copy(deep=False)
+    if isinstance(data, Mapping):
+        return pd.DataFrame(dict(data))
+    if isinstance(data, np.ndarray) and data.ndim == 2:
+        return pd.DataFrame(data, columns=range(1, data.shape[1] + 1))
+    if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):  # Polars, Arrow, ...
+        return as_frame(pa.table(data))
+    kind = type(data).__name__
+    raise TypeError(f"{argument} must be a data frame or a 2-D array, got {kind}; read_table reads a file")
