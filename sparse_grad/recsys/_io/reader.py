@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .._columns.cells import as_frame, decimal_mark
+from .._columns.table import SkippingFrame, Table
 from .._columns.typed import with_types
 from .._notices import BadRows, listed, notify, option, shown
 from . import libsvm, lists, matrix_market, netflix, parquet, records
@@ -85,7 +86,35 @@ def read_table(
     frame.index = places
     frame.attrs.update(attrs, source=name, decimal=decimal)
     pa.default_memory_pool().release_unused()
-    return with_types(frame) if typed else frame
+    frame = with_types(frame) if typed else frame
+    return SkippingFrame(frame).__finalize__(frame) if skip_bad_rows else frame
+
+
+class TableReader:
+    """A file as a `schema` and batches of rows. The options are those of `read_table`.
+
+    `columns` names the columns that a model was trained on, for the formats whose lines name their features.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        skip_bad_rows: bool = False,
+        columns: Sequence[str] | None = None,
+        **dialect: Any,
+    ) -> None:
+        frame = read_table(path, skip_bad_rows=skip_bad_rows, **dialect)
+        self.skipped_rows: int = frame.attrs.get("skipped_rows", 0)
+        self.schema = pa.Schema.from_pandas(frame[:0], preserve_index=False).remove_metadata()
+        self._table = Table(frame, name=os.fspath(path), skip_bad_rows=skip_bad_rows)
+
+    def __iter__(self) -> Iterator[Table]:
+        yield self._table
+
+    def read(self) -> Table:
+        """All the rows."""
+        return self._table
 
 
 def _read_file(
