@@ -1,6 +1,7 @@
 """Ranks on one host divide its cores."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -41,5 +42,13 @@ def _limit_blas(threads: int) -> None:
         from threadpoolctl import ThreadpoolController
     except ModuleNotFoundError:  # mpi4py was installed without the extra; only speed is at stake
         return
-    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
-        library.set_num_threads(min(threads, library.num_threads))
+
+    def lower() -> None:
+        for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+            if library.num_threads > threads:
+                library.set_num_threads(threads)
+
+    # A thread that sets the process's count keeps all others from setting it, for as long as it lives.
+    with ThreadPoolExecutor(1) as passing:
+        passing.submit(lower).result()
+    lower()  # some builds have a count for each thread

@@ -21,15 +21,20 @@ _lock, _limits = threading.Lock(), list[Any]()
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """Keep BLAS to one thread. Its idle threads spin against ours, and their number changes its rounding."""
+    """Keep BLAS to one thread. Its idle threads spin against ours, and their number changes its rounding.
+
+    Some builds have one thread count for the process: the first caller lowers it, and the last restores it.
+    Others have one for each thread, so each caller also limits its own.
+    """
     with _lock:
-        _limits.append(None if _limits else _controller().limit(limits=1, user_api="blas"))
+        _limits.append(None if _limits else _in_passing(_limit))
     try:
-        yield
+        with _limit():
+            yield
     finally:
-        with _lock:  # the limit is the whole process's, so the last to leave lifts it
+        with _lock:
             if limit := _limits.pop():
-                limit.restore_original_limits()
+                _in_passing(limit.restore_original_limits)
 
 
 def in_blocks(function: Callable[[slice], T], n_rows: int, height: int) -> list[T]:
@@ -38,5 +43,15 @@ def in_blocks(function: Callable[[slice], T], n_rows: int, height: int) -> list[
     with serial_blas():
         if (threads := min(rt.get_num_threads(), len(blocks))) < 2:
             return [function(block) for block in blocks]
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads, initializer=_limit) as pool:
             return list(pool.map(function, blocks))
+
+
+def _limit() -> Any:
+    return _controller().limit(limits=1, user_api="blas")
+
+
+def _in_passing(function: Callable[[], T]) -> T:
+    """Call it in a thread that ends: threadpoolctl ignores all others while one that set the count lives."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()

@@ -95,6 +95,11 @@ cores = dist.allgather([sorted(os.sched_getaffinity(0))[0]])
 share = max(1, alone // 2) if cores[0] == cores[1] else alone
 blas = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
 assert rowtensor.get_num_threads() == share and max(blas, default=1) <= share, (alone, blas)
+
+from concurrent.futures import ThreadPoolExecutor
+ThreadPoolExecutor().submit(threadpoolctl.threadpool_limits, 3, "blas").result()
+pools = [pool for pool in threadpoolctl.threadpool_info() if pool.get("threading_layer") == "pthreads"]
+assert all(pool["num_threads"] == 3 for pool in pools), "another thread can still set the count"
 """
     job = run(2, program, OMP_NUM_THREADS=None, OPENBLAS_NUM_THREADS=None)
     assert job.returncode == 0, job.stderr

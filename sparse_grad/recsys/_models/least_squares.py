@@ -90,10 +90,9 @@ def gram(vectors: np.ndarray) -> np.ndarray:
 
 def fold_in(met: np.ndarray, confidences: np.ndarray, all_items: np.ndarray, l2: float) -> np.ndarray:
     """The best vector for a user who has `met` the items with these vectors. `all_items` is their `gram`."""
-    with serial_blas():
-        matrix = all_items + met.T * (confidences - 1) @ met
-        matrix[np.diag_indices(len(matrix))] += max(l2, _least_ridge(np.trace(all_items)))
-        return np.linalg.solve(matrix, confidences @ met).astype(np.float32)
+    matrix = all_items + met.T * (confidences - 1) @ met
+    matrix[np.diag_indices(len(matrix))] += max(l2, _least_ridge(np.trace(all_items)))
+    return np.linalg.solve(matrix, confidences @ met).astype(np.float32)
 
 
 def _least_ridge(trace: float) -> float:
@@ -147,8 +146,9 @@ class Alternation:
 
     def epoch(self) -> float:
         """Solve for both tables, and return the loss as a share of that of all zeros."""
-        self._solve(self._users, self._items)
-        return float(1 + self._solve(self._items, self._users) / self._loss_of_zeros)
+        with serial_blas():
+            self._solve(self._users, self._items)
+            return float(1 + self._solve(self._items, self._users) / self._loss_of_zeros)
 
     def tables(self) -> tuple[np.ndarray, np.ndarray]:
         """All the users' vectors, and all the items'."""
@@ -160,8 +160,7 @@ class Alternation:
         products = self._summed(gram(other.vectors))
         if not np.isfinite(products).all():
             return math.nan
-        with serial_blas():
-            spectrum, basis = map(self._agreed, np.linalg.eigh(products))
+        spectrum, basis = map(self._agreed, np.linalg.eigh(products))
         for each in (side, other):
             each.rotate(basis.astype(np.float32))
         objectives = factors.solve_rows(
