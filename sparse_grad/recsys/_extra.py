@@ -2,7 +2,7 @@
 
 from rowtensor.lowlevel import require
 
-for _module in ("pandas", "pyarrow", "tqdm", "charset_normalizer", "clevercsv", "xopen", "threadpoolctl"):
+for _module in ("pandas", "pyarrow", "tqdm", "charset_normalizer", "xopen", "threadpoolctl"):
     require(_module, "recsys")
 
 __all__ = ["require"]

@@ -23,6 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from sparse_grad import recsys
+from sparse_grad.recsys._io.reader import TableReader
 
 IDS = ["007", "7", "ann", "Zoë", "a b", "x,y", "x;y", 'say "hi"', "two\nlines", "#tag", "NA", str(2**64 - 1)]
 NUMBERS = ["0", "1", "4.5", "-2", "1e-3", "10"]
@@ -44,8 +45,19 @@ HOSTILE = [
         b"%",
         b"\n7:\n",
         b" 1:1",
+        b" |a:2 b=c",
+        b"^",
+        b"=",
+        b")",
     ),
 ]
+
+
+NAMED_FEATURES = {
+    "libsvm": ("{} 1:{} 4:{}", ["feature_1", "feature_4"]),
+    "libffm": ("{} 0:1:{} 7:{}:1", ["feature_0^1", "field_7_id"]),
+    "vw": ("{} |n a:{} | b={}", ["feature_n^a", "field_b_id"]),
+}
 
 
 def random_table(rng):
@@ -67,7 +79,7 @@ def as_text(rng, names, rows):
         lines.append(text.getvalue().count("\n") + 1)
         writer.writerow(row)
     content = text.getvalue().replace("\n", rng.choice(["\n", "\n", "\r\n", "\r"]))
-    return content.encode(rng.choice(["utf-8"] * 4 + ["utf-8-sig", "utf-16", "utf-16-le", "latin-1"])), lines
+    return content.encode(rng.choice(["utf-8"] * 4 + ["utf-8-sig", "utf-16", "utf-32", "latin-1"])), lines
 
 
 def as_parquet(names, rows):
@@ -79,15 +91,15 @@ def as_parquet(names, rows):
 def in_another_format(rng):
     """The bytes of a file in one of the field's formats, and its names and rows."""
     rows = [[str(user), str(rng.randint(20, 29)), "12345"[user % 5]] for user in range(1, rng.randint(5, 12))]
-    names, kind = (
-        ["user", "item", "rating"],
-        rng.choice(["json", "jsonl", "dicts", "mtx", "netflix", "lists", "libsvm"]),
-    )
+    names = ["user", "item", "rating"]
+    kind = rng.choice(["json", "jsonl", "dicts", "tuples", "mtx", "netflix", "lists", *NAMED_FEATURES])
     records = [dict(zip(names, row, strict=True)) for row in rows]
     if kind == "json":
         lines = [json.dumps(records, indent=rng.choice([None, 1]))]
     elif kind in ("jsonl", "dicts"):
         lines = map(json.dumps if kind == "jsonl" else repr, records)
+    elif kind == "tuples":
+        lines, names = [repr(tuple(row)) for row in rows], ["1", "2", "3"]
     elif kind == "mtx":
         lines = ["%%MatrixMarket matrix coordinate real general", f"12 30 {len(rows)}", *map(" ".join, rows)]
         rows = [[float(cell) for cell in row] for row in rows]
@@ -98,11 +110,9 @@ def in_another_format(rng):
         lines = [" ".join([user, *items]) for user, items in met.items()]
         names, rows = ["user", "item"], [[user, item] for user, items in met.items() for item in items]
     else:
-        lines = [f"{int(user) % 2} 1:{item} 4:{rating}" for user, item, rating in rows]
-        names, rows = (
-            ["label", "feature_1", "feature_4"],
-            [[str(int(user) % 2), *rest] for user, *rest in rows],
-        )
+        rows = [[str(int(user) % 2), *rest] for user, *rest in rows]
+        pattern, features = NAMED_FEATURES[kind]
+        lines, names = [pattern.format(*row) for row in rows], ["label", *features]
     return "\n".join(lines).encode(), names, rows
 
 
@@ -134,7 +144,11 @@ def one_call(rng, path):
     path.write_bytes(data)
     skip = rng.random() < 0.2
     try:
-        frame = recsys.read_table(path, skip_bad_rows=skip, typed=not is_whole and rng.random() < 0.2)
+        reader = TableReader(path, skip_bad_rows=skip)
+        table = rng.choice([reader.read, lambda: max(reader, key=len)])()  # so small a file is one batch
+        frame = table.frame
+        if not is_whole and rng.random() < 0.2:
+            recsys.read_table(path, skip_bad_rows=skip, typed=True)
     except ValueError as error:
         if is_whole or str(path) not in str(error):
             raise
@@ -142,7 +156,7 @@ def one_call(rng, path):
     if is_whole:
         assert (list(frame), frame.to_numpy().tolist()) == (names, rows)
         assert lines in (None, list(frame.index))
-    if lines and not frame.attrs.get("skipped_rows"):
+    if lines and not reader.skipped_rows:
         check_no_line_is_lost(frame, data)
     model = rng.choice([recsys.MatrixFactorization, recsys.BPR, recsys.FactorizationMachine])()
     try:

@@ -1,147 +1,192 @@
-"""Delimited text to a table of strings, with the line that each row came from."""
+"""Delimited text, split by Arrow's parser, with checks that no row is lost and none is made up."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 from functools import reduce
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from .._notices import option, shown
-from .layout import STAND_IN, Layout, squeezed
-from .quoting import BAD_QUOTE, whole_rows
-from .rows import Rows, joined
-from .swallowed import SwallowedRows
-from .text import Block, Text
+from .._notices import BadRows, notify, option, shown
+from .rows import LINE_LENGTH, Rows
+from .text import Text
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+QUOTINGS = f"give 'unquoted' as {option('format')} if quotes are ordinary characters, or 'escaped' for \\\""
+_STRAY = f"a quote opens a field, but none closes it at its end. Mend it, or {QUOTINGS}"
+_SWALLOWED = f"a quote opens a field whose lines look like rows. If they are, mend it, or {QUOTINGS}"
+_ROUNDS = 32  # of taking out stray quotes, each of which can hide others
+_BEYOND_CHANCE = 5  # lines
 
 
-def read_delimited(text: Text, layout: Layout, quoted: bool, trusts_quotes: bool) -> Rows:
+class Dialect(NamedTuple):
+    """`quoting` is "csv", "unquoted" or "escaped". If `aligned`, any number of spaces is one separator."""
+
+    separator: str
+    quoting: str
+    aligned: bool = False
+
+    @property
+    def mark(self) -> str:
+        """The one byte that stands for the separator, since Arrow takes no more."""
+        return self.separator if len(self.separator.encode()) == 1 else "\x1f"
+
+    def marked(self, data: bytes) -> bytes:
+        """`data` with one `mark` between its fields."""
+        if self.aligned and (self.quoting == "unquoted" or b'"' not in data):
+            return pc.replace_substring_regex(pa.scalar(data), "(?m)^ +| +$|( ) +", r"\1").as_py()
+        return data if self.mark == self.separator else data.replace(self.separator.encode(), b"\x1f")
+
+
+class Layout(NamedTuple):
+    """`names` has one entry per field, empty if it has no name; the rows start after `skipped` lines."""
+
+    dialect: Dialect
+    names: list[str]
+    skipped: int
+
+
+class Split:
+    """The rows in marked lines, which `fit` the `width` or are `misfits`.
+
+    `lines` and `offsets` say where each starts, from 0, and last where the `rest` does, whose quote is open.
+    """
+
+    def __init__(self, data: bytes, dialect: Dialect, width: int) -> None:
+        # Arrow drops a byte-order mark at the start. It also closes an open quote at the end, so a last row
+        # is added: either it comes back as a row, or it ends the row that was open.
+        self._bytes = np.frombuffer(b"\n%s%sx\n" % (data, dialect.mark.encode() * (width - 1)), np.uint8)
+        names, misfits = [str(place) for place in range(width)], list[pyarrow.csv.InvalidRow]()
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(self._bytes),
+            # Only on one thread does Arrow know the number of a row.
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(self._bytes) + 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.mark,
+                quote_char=dialect.quoting != "unquoted" and '"',
+                escape_char=dialect.quoting == "escaped" and "\\",
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+        fit, spans = np.ones(len(table) + len(misfits), bool), np.ones(len(table) + len(misfits), np.int32)
+        fit[[row.number - 1 for row in misfits]] = False
+        breaks = np.flatnonzero(self._bytes == ord("\n"))
+        lines = np.flatnonzero(breaks[1:] - breaks[:-1] > 1)  # Arrow passes over empty ones
+        if len(lines) > len(fit):
+            spans[~fit] = [len(re.findall(".+", row.text)) for row in misfits]
+            spans[fit] += sum(pc.count_substring_regex(cells, "\n+").to_numpy() for cells in table.columns)
+            lines = lines.take(np.cumsum(spans) - spans, mode="clip")
+        self.lines, self.offsets, self.fit, self.spans = lines, breaks[lines], fit[:-1], spans[:-1]
+        self._table, self.misfits = (table[:-1], misfits) if fit[-1] else (table, misfits[:-1])
+        self._dialect, self._data, self.rest = dialect, data, data[self.offsets[-1] :]
+
+    def trimmed(self) -> pa.Table:
+        """The rows that fit."""
+        columns, mark, separator = self._table.columns, self._dialect.mark, self._dialect.separator
+        if mark != separator and b'"' in self._data:
+            columns = [pc.replace_substring(cells, mark, separator) for cells in columns]
+        if not self._data.isascii() or any(each in self._data for each in b' \t"' if each != ord(mark)):
+            columns = [pc.utf8_trim_whitespace(cells) for cells in columns]
+        return pa.table(columns, self._table.column_names)
+
+    def strays(self, is_last: bool) -> np.ndarray:
+        """The rows in which a quote opens a field that doesn't end at a quote. Arrow lets those pass."""
+        at, is_stray = self.offsets[:-1][self.fit] + 1, (self.spans > 1) & ~self.fit
+        # Each field must be as long as its cell, with the quotes that the cell needs.
+        for cells in self._table.columns if self._dialect.quoting == "csv" and b'"' in self._data else ():
+            is_quoted = self._bytes.take(at, mode="clip") == ord('"')
+            at += pc.binary_length(cells).to_numpy() + 1
+            if is_quoted.any():
+                at += is_quoted * (2 + pc.count_substring(cells, '"').to_numpy())
+                last, after = self._bytes.take([at - 2, at - 1], mode="clip")
+                ends = np.isin(last, list(b'" ')) & np.isin(after, [ord("\n"), ord(self._dialect.mark)])
+                is_stray[self.fit] |= is_quoted & ~ends
+        return np.flatnonzero(np.append(is_stray, is_last and bool(self.rest)))
+
+
+def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
     """The rows below the heading, trimmed, and without those that are blank."""
-    quoted = quoted and not _quotes_are_text(text, layout)
-    blocks = _blocks(text, layout, quoted)
-    if quoted:
-        blocks = whole_rows(blocks, layout.mark, len(layout.names))
-    swallowed = SwallowedRows(text.name, layout.mark, len(layout.names), trusts_quotes)
-    rows = joined(
-        [_parse(each, text, layout, quoted, swallowed) for each in blocks if each.data.strip(b"\n")]
-    )
-    if not len(rows.table):
-        return rows
-
-    # A row of totals would pass for a user and an item.
-    table, lines = rows
-    last = table[0][-1].as_py()
-    if _TOTAL.fullmatch(last) and pc.index(table[0], last).as_py() == len(table) - 1:
-        text.bad_rows.add(lines[-1], f"{shown(last)} begins a row of totals; delete that line")
-        table, lines = table[:-1], lines[:-1]
-    table = table.rename_columns([name or str(place) for place, name in enumerate(layout.names, 1)])
-    if not layout.names[-1] and not pc.max(pc.binary_length(table.columns[-1])).as_py():
-        table = table.remove_column(table.num_columns - 1)  # every line ends in a separator
-    return Rows(table, lines)
-
-
-def _blocks(text: Text, layout: Layout, quoted: bool, quiet: bool = False) -> Iterator[Block]:
-    """The lines below the heading, with one byte between fields."""
+    rest, line, has_notified = b"", 0, False
     # Each block costs some calls for each column, so it should hold many rows.
-    for data, line in text.blocks(max(1 << 20, len(layout.names) << 13), quiet=quiet):
-        if line <= layout.skipped:
-            *heading, data = data.split(b"\n", layout.skipped - line + 1)
-            line += len(heading)
-        if layout.mark == STAND_IN:
-            if (position := data.find(STAND_IN.encode())) >= 0:
-                line += data.count(b"\n", 0, position)
-                raise ValueError(f"{text.name}, line {line}: a control character")
-            data = data.replace(layout.separator.encode(), STAND_IN.encode())
-        yield Block(squeezed(data, quoted) if layout.aligned else data, line)
+    for block, first in chain(text.blocks(layout.skipped, len(layout.names) << 13), [(b"", 0)]):
+        data, line = rest + layout.dialect.marked(block), line if rest else first
+        is_last = not first or (len(data) > LINE_LENGTH and bool(rest))
+        if not data or data.isspace() or (rest and not is_last and b'"' not in block):
+            rest = rest and data
+            continue
+        for _ in range(_ROUNDS):
+            if not len(strays := (split := Split(data, layout.dialect, len(layout.names))).strays(is_last)):
+                break
+            mended = bytearray(data)
+            for stray, start in zip(line + split.lines[strays], split.offsets[strays], strict=True):
+                text.bad_rows.add(stray, _STRAY)
+                end = data.index(b"\n", start)
+                mended[start:end] = b" " * (end - start)
+            data = bytes(mended)
+        else:
+            raise ValueError(f"{text.name}, line {stray}: {_STRAY}")
+        for offset, is_sure in _swallowed(split, data, layout):
+            problem = f"{text.name}, line {line + offset}: {_SWALLOWED}"
+            if is_sure and not trusts_quotes:
+                raise ValueError(f"{problem}; give 'csv' if the field is right")
+            if not has_notified:
+                notify(problem)
+            has_notified = True
+        yield _rows(split, line + split.lines[:-1], layout, text.bad_rows)
+        rest, line = split.rest, line + split.lines[-1]
 
 
-def _quotes_are_text(text: Text, layout: Layout) -> bool:
-    """Files with tabs or "::" are often written with no quoting at all. A stray quote shows it."""
-    if layout.mark not in ("\t", STAND_IN):
-        return False
-    first_row = next((line for line in text.head[layout.skipped :] if line), "")
-    if any(re.fullmatch(r' *"[^"]*" *', cell) for cell in first_row.split(layout.separator)):
-        return False
-    rows = whole_rows(_blocks(text, layout, quoted=True, quiet=True), layout.mark, len(layout.names))
-    return any(BAD_QUOTE.encode() in block.data for block in rows)
+def _swallowed(split: Split, data: bytes, layout: Layout) -> list[tuple[int, bool]]:
+    """Two stray quotes make a valid field of the rows between them. Where one may be, and if that is sure."""
+    if split.spans.max(initial=0) < 2:
+        return []
+    lines = pc.split_pattern(pa.array([data[: split.offsets[-1]]], pa.string()), "\n").flatten()
+    mark, firsts = layout.dialect.mark, split.lines[:-1]
+    is_row = (fits := pc.count_substring(lines, mark).to_numpy() == len(layout.names) - 1).copy()
+    # In prose a space and a word follow each separator.
+    is_row[fits] = pc.match_substring_regex(lines.filter(fits), rf"^\d+\Q{mark}\E|\Q{mark}\E([^ ]|$| \d)")
+    is_row[firsts] = False
+    rows, fitting = (np.add.reduceat(each, firsts, dtype=int) for each in (is_row, fits))
+    all_fit = (fitting >= split.spans) & (split.spans > 1)
+    is_sure = (2 * rows >= split.spans) & ((rows >= _BEYOND_CHANCE) | (all_fit & (data.count(b'"') == 2)))
+    return [(firsts[row], is_sure[row]) for row in np.flatnonzero(all_fit | (rows > 0))]
 
 
-def _parse(block: Block, text: Text, layout: Layout, quoted: bool, swallowed: SwallowedRows) -> Rows:
-    misfits: list[pyarrow.csv.InvalidRow] = []
-    names = [str(position) for position in range(len(layout.names))]
-    table = pyarrow.csv.read_csv(
-        # Arrow would drop a byte-order mark from the start of each block.
-        pa.BufferReader(b"\n" + block.data),
-        # Only on one thread does Arrow know the number of a row.
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 2),
-        pyarrow.csv.ParseOptions(
-            delimiter=layout.mark,
-            quote_char='"' if quoted else False,
-            newlines_in_values=quoted,
-            invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-    )
-    lines = _first_lines(block, table, misfits)
-    if has_quotes := quoted and b'"' in block.data:
-        swallowed.check(block, lines)
-    if misfits:
-        _report(misfits, lines, text, layout)
-        lines = np.delete(lines, [row.number - 1 for row in misfits])
-    columns = table.columns
-    if has_quotes and layout.mark != layout.separator:
-        columns = [pc.replace_substring(column, layout.mark, layout.separator) for column in columns]
-    table = pa.table([pc.utf8_trim_whitespace(column) for column in columns], names)
-
+def _rows(split: Split, lines: np.ndarray, layout: Layout, bad_rows: BadRows) -> Rows:
+    mark, separator, names = layout.dialect.mark, layout.dialect.separator, layout.names
+    for row in (row for row in split.misfits if row.text.strip(mark + ' \t"`')):
+        found = shown(row.text.replace(mark, separator))
+        problem = f"{row.actual_columns} field(s) where other rows have {len(names)}: {found}"
+        advice = f"Quote a field that holds {separator!r}, or give {option('separator')}"
+        bad_rows.add(lines[row.number - 1], f"{problem}. {advice}" + f"; {QUOTINGS}" * ('"' in row.text))
+    table, lines = split.trimmed(), lines[split.fit]
     unwanted = _rows_of(table, [""] * len(names))
-    if layout.has_header and not layout.names[-1].isdigit():
-        headers = _rows_of(table, layout.names)
+    if any(name and not name.isdigit() for name in names):
+        unwanted |= (headers := _rows_of(table, names))
         for line in lines[headers]:
-            text.bad_rows.add(line, "the header comes again; delete that line")
-        unwanted = unwanted | headers
-    return Rows.of(table.filter(~unwanted), lines[~unwanted]) if unwanted.any() else Rows.of(table, lines)
-
-
-def _first_lines(block: Block, table: pa.Table, misfits: list[pyarrow.csv.InvalidRow]) -> np.ndarray:
-    """The line on which each row starts, misfits included. Arrow passes over empty lines."""
-    is_end = np.frombuffer(b"\n" + block.data, np.uint8) == ord("\n")
-    is_empty = is_end[:-1][is_end[1:]]  # a byte for each line, as there may be millions of empty ones
-    lines = np.flatnonzero(~is_empty)
-    lines += block.line
-    if len(lines) == len(table) + len(misfits):
-        return lines
-    spans, fits = np.ones((2, len(table) + len(misfits)), np.int64)
-    for row in misfits:
-        spans[row.number - 1], fits[row.number - 1] = len(re.findall(".+", row.text)), 0
-    spans[fits > 0] += sum(pc.count_substring_regex(column, "\n+").to_numpy() for column in table.columns)
-    return lines[np.cumsum(spans) - spans]
-
-
-def _report(misfits: list[pyarrow.csv.InvalidRow], lines: np.ndarray, text: Text, layout: Layout) -> None:
-    for row in misfits:
-        if BAD_QUOTE in row.text:
-            text.bad_rows.add(
-                lines[row.number - 1],
-                "a quote opens a field, but none closes it at its end. Mend it, or if quotes are "
-                f"ordinary characters in this file, give 'unquoted' as {option('format')}",
-            )
-        elif row.text.strip(layout.mark + ' \t"`'):
-            text.bad_rows.add(
-                lines[row.number - 1],
-                f"{row.actual_columns} field(s) where other rows have {row.expected_columns}: "
-                f"{shown(row.text.replace(layout.mark, layout.separator))}. Quote a field that holds "
-                f"{layout.separator!r}, or give {option('separator')}",
-            )
+            bad_rows.add(line, "the header comes again; delete that line")
+    if unwanted.any():
+        table, lines = table.filter(~unwanted), lines[~unwanted]
+    last = table[0][-1].as_py() if len(table) and len(names) > 1 else ""
+    if _TOTAL.fullmatch(last) and pc.index(table[0], last).as_py() == len(table) - 1:
+        bad_rows.add(lines[-1], f"{shown(last)} begins a row of totals; delete that line")
+        table, lines = table[:-1], lines[:-1]
+    table = table.rename_columns([name or str(place) for place, name in enumerate(names, 1)])
+    if not names[-1] and not pc.max(pc.binary_length(table.columns[-1])).as_py():
+        table = table.remove_column(len(names) - 1)  # every line ends in a separator
+    return Rows(table, lines)
 
 
 def _rows_of(table: pa.Table, cells: list[str]) -> np.ndarray:
     """Which rows consist of `cells`."""
     if not pc.any(pc.equal(table.columns[-1], cells[-1])).as_py():
         return np.zeros(len(table), bool)
-    return reduce(pc.and_, map(pc.equal, table.columns, cells)).to_numpy()
+    return np.array(reduce(pc.and_, map(pc.equal, table.columns, cells)))

@@ -2,247 +2,139 @@
 
 from __future__ import annotations
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Callable
-from itertools import takewhile
-from typing import NamedTuple
-
-import pyarrow as pa
-import pyarrow.compute as pc
-from clevercsv.detect_pattern import pattern_score
-from clevercsv.dialect import SimpleDialect
+from collections.abc import Sequence
+from itertools import chain, takewhile
+from operator import eq
 
 from .._columns.cells import MISSING
 from .._columns.names import is_known_name
 from .._notices import listed, notify, option, shown
-from .limits import COLUMNS, check_columns
-from .quoting import tidy_quotes
-from .text import Text
-
-_SAMPLE_CHARACTERS = 1 << 15
-_NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
-
-STAND_IN = "\x1f"
-"""Takes the place of a separator of several characters, since CSV parsers know only single ones."""
+from .delimited import QUOTINGS, Dialect, Layout, Split
+from .rows import check_shape
+from .text import HEAD_LINES, Text
 
 # In order of preference: where a semicolon and a comma both fit, the comma is a decimal mark.
-_MARKS = STAND_IN + "\t;,|"
-_QUOTED = re.compile(f'(?<![^{_MARKS}\n ])(?:"[^"]*")+(?![^{_MARKS}\n ])')  # CleverCSV trips on a stray quote
+_SEPARATORS = ("::", "\t", ";", ",", "|", " ")
+_NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_GIVE_HEADER = "give --header or --no-header (header= in Python)"
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?ids?)|.*[a-z]I[dD]")
 
 
-class Layout(NamedTuple):
-    """`names` has one entry per field, empty if it has no name; the rows start after `skipped` lines.
-
-    In an `aligned` table, any number of spaces is one separator.
-    """
-
-    separator: str
-    aligned: bool
-    names: list[str]
-    has_header: bool
-    skipped: int
-
-    @property
-    def mark(self) -> str:
-        """The one byte that stands for the separator."""
-        return self.separator if len(self.separator.encode()) == 1 else STAND_IN
-
-
-def squeezed(data: bytes, quoted: bool) -> bytes:
-    """Lines with one space between their fields, and none at their ends."""
-    kept = '"[^"]*"' if quoted else "\0"
-    pattern = f"(?m)({kept})|^ +| +$|( ) +"
-    return pc.replace_substring_regex(pa.array([data], pa.large_binary()), pattern, r"\1\2")[0].as_py()
-
-
-class _Row(NamedTuple):
-    line: int
-    last_line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
-
-    @property
-    def has_number(self) -> bool:
-        return any(_NUMBER.fullmatch(cell) for cell in self.cells)
-
-    @property
-    def has_known_names(self) -> bool:
-        return sum(map(is_known_name, self.cells)) >= 2
-
-
-def find_layout(text: Text, separator: str | None, header: bool | None, quoted: bool) -> Layout:
-    """Work out from the first lines what `separator` and `header` leave open."""
+def find_layout(text: Text, separator: str | None, header: bool | None, quoting: str | None) -> Layout:
+    """Work out from the first lines what the options leave open."""
     lines, source = text.head.copy(), text.name
-    if hint := lines and re.fullmatch(r'"?sep=(.)"?\W*', lines[0]):  # Excel's own first line
+    if hint := re.fullmatch(r"\W?sep=(.)\W*", lines[0]):  # Excel's own first line
         separator, lines[0] = separator or hint[1], ""
-    if not any(line.strip() for line in lines):
-        raise ValueError(f"{source} has no rows" + (" in its first lines" if len(lines) > 100 else ""))
-
-    separator = separator or _separator(lines)
-    if aligned := not separator:
-        lines = squeezed("\n".join(lines).encode(), quoted).decode().split("\n")
-    rows = _split(lines, separator := separator or " ", quoted)
-    if not rows:
-        raise ValueError(f"{source} has no rows")
-    width, count = _usual_width(rows)
-    if aligned and (width == 1 or 2 * count < len(rows)):
-        raise ValueError(
-            f"{source}: no comma, semicolon, tab, '::', '|' or space clearly separates the fields; "
-            f"give {option('separator')} or {option('format')}"
-        )
-    check_columns(width, source)
-    found = None if header is False else _header_row(rows, width, source, must_exist=bool(header))
-    if found is None:
-        skipped = _lines_of_title(rows, width, source) or int(bool(hint))
-        return Layout(separator, aligned, [""] * width, False, skipped)
-
-    _check_above_header([row for row in rows if len(row.filled) == width > 1], found, source)
-    names = found.cells
-    below = [row for row in rows if row.line > found.line and len(row.cells) == width]
-    lacks_one = len(names) == width - 1 and any(row.cells[-1] for row in below)
-    if lacks_one and len({row.cells[0] for row in below}) == len(below):
+    dialect = Dialect(separator, quoting or "csv") if separator else _dialect(lines, quoting or "csv", source)
+    check_shape(0, width := _usual_width(lines, dialect)[0], 0, source)
+    # Files with tabs or "::" are often written with no quoting at all. A stray quote shows it.
+    may_be_unquoted = not quoting and dialect.separator in ("\t", "::") and not lines[0].startswith('"')
+    if may_be_unquoted and len(_split(lines, dialect, width).strays(is_last=len(lines) < HEAD_LINES)):
+        dialect = dialect._replace(quoting="unquoted")
+    rows = _rows(lines, dialect, width)
+    line = 0 if header is False or not rows else _header_line(rows, width, source, must_exist=bool(header))
+    if not line:  # then only comments and lone phrases are passed over
+        is_title = re.compile(rf"#.*|(?!\W*\d)((?!{re.escape(dialect.separator)}.*\w).)*").fullmatch
+        titles = list(takewhile(is_title, lines[: min(rows, default=1) - 1]))
+        if title := " ".join(titles).strip():
+            notify(f"{source}: {shown(title)} was taken for a title, not a row")
+        return Layout(dialect, [""] * width, len(titles))
+    names, below = rows[line], [rows[at] for at in rows if at > line and len(rows[at]) == width]
+    for at in (at for at in rows if at < line and len(rows[at]) == width and all(rows[at])):
+        if _share_of_numbers(rows[at]) > 0.5 or any(any(map(eq, rows[at], cells)) for cells in below):
+            raise ValueError(f"{source}, line {at}: a row of data stands above the header, on line {line}")
+        notify(f"{source}, line {at}: {shown(rows[at][0])} was taken for a title, not a row")
+    lacks_one = len(names) == width - 1 and any(cells[-1] for cells in below)
+    if lacks_one and len({cells[0] for cells in below}) == len(below):
         names = ["", *names]  # R writes no name for its row names
     elif lacks_one or any(names[width:]):
-        raise ValueError(f"{source}, line {found.line}: {len(names)} names for rows of {width} fields")
-    return Layout(separator, aligned, [*names, ""][:width], True, found.last_line)
+        problem = f"{len(names)} names for rows of {width} fields"
+        raise ValueError(f"{source}, line {line}: {problem}. Mend it, or {QUOTINGS}")
+    return Layout(dialect, [*names, ""][:width], line + "".join(names).count("\n"))
 
 
-def _split(lines: list[str], separator: str, quoted: bool) -> list[_Row]:
-    """The rows that hold anything. A line with a stray quote is split plainly, and spoils no other."""
-    mark = separator if len(separator.encode()) == 1 else STAND_IN
-    data = "".join(line.replace(separator, mark) + "\n" for line in lines).encode()
-    lines = re.findall(".*\n", (tidy_quotes(data, mark) if quoted else data).decode())
-    rows, done = [], 0
-    while done < len(lines):
-        reader = csv.reader(
-            takewhile(lambda line: len(line) < 1 << 20 or line.count(mark) < COLUMNS, lines[done:]),
-            delimiter=mark,
-            quotechar='"' if quoted else None,
-            skipinitialspace=mark != " ",
-            strict=True,
-        )
-        try:
-            cells, length = next(reader), reader.line_num
-        except (csv.Error, StopIteration):
-            cells, length = [cell.strip().strip('"') for cell in lines[done].split(mark, COLUMNS)], 1
-        rows.append(_Row(done + 1, done + length, [cell.strip() for cell in cells]))
-        done += length
-    return [row for row in rows if row.filled]
+def _split(lines: list[str], dialect: Dialect, width: int) -> Split:
+    return Split(dialect.marked("\n".join([*lines, ""]).encode()), dialect, width)
 
 
-def _usual_width(rows: list[_Row]) -> tuple[int, int]:
-    """The commonest number of fields, and how many rows have it. Titles have one field, and don't vote."""
-    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-    return widths.most_common(1)[0] if widths else (1, len(rows))
+def _usual_width(lines: list[str], dialect: Dialect) -> tuple[int, list[int]]:
+    """The commonest number of fields, and that of each row. A title of one field has no say."""
+    split = _split([line for line in lines if line.strip()], dialect, 1)
+    several = {row.number - 1: row.actual_columns for row in split.misfits}
+    widths = [several.get(row, 1) for row in range(len(split.fit))]
+    [(width, count)] = Counter(several.values()).most_common(1) or [(1, 0)]
+    return width if count > widths[min(5, len(widths) // 2) :].count(1) else 1, widths
 
 
-def _separator(lines: list[str]) -> str:
-    """The separator that divides the lines most evenly, among those that fit a header. "" is for spaces."""
-    lines = [line.replace("::", STAND_IN) for line in lines if line.strip()]
-    lines = [line for line in lines if not line.startswith("# ")] or lines
-    rows = _QUOTED.sub("x", "\n".join(lines)).split("\n")
-    below_titles = "".join(rows[min(5, len(rows) // 2) :])
-    marks = [mark for mark in _MARKS if mark in below_titles]
-    in_header = [mark for mark in marks if any(_is_header(line, mark) for line in lines[:10])]
-    is_even = len({line.count(" ") for line in lines[:10]}) == 1
-    if not marks or (
-        not set(marks) & set(lines[0]) and is_even and not in_header and _is_header(lines[0], " ")
-    ):
-        return ""
-    sample = "\n".join(rows)[:_SAMPLE_CHARACTERS]
-    best = max(in_header or marks, key=lambda mark: pattern_score(sample, SimpleDialect(mark, "", "")))
-    return best.replace(STAND_IN, "::")
+def _dialect(lines: list[str], quoting: str, source: str) -> Dialect:
+    """The separator that divides most lines into most fields, among those that fit a header."""
+    lines = [line for line in lines if line.strip() and not line.startswith("# ")] or lines
+    sample, scores = "\n".join(lines), {}
+    for mark in (mark for mark in _SEPARATORS if mark in sample):
+        # Arrow takes a quote after a space for an ordinary character, so such spaces join the separator.
+        padded = [each for each in (f" {mark} ", f"{mark} ") if f'{each}"' in sample and mark != " "]
+        for dialect in (Dialect(each, quoting, aligned=mark == " ") for each in (*padded, mark)):
+            width, widths = _usual_width(lines, dialect)
+            if width > 1 and (share := widths.count(width) / len(widths)) > 0.5 * dialect.aligned:
+                top = lines[: 1 if dialect.aligned else 10]
+                is_named = any(_has_usual_names(line[:1000].split(mark)) for line in top)
+                # Spaces are the likeliest to stand inside a field, and tabs the least likely.
+                weight = 1 if mark == "\t" else (1 - 1 / width) / (2 if dialect.aligned else 1)
+                scores[dialect] = is_named, share * weight / (1 if widths[0] >= max(2, width - 1) else 2)
+    has_fields = 2 * sum(bool(re.search(r"\d[^\w.:/-]+\d", line)) for line in lines) > len(lines)
+    if not scores and (has_fields or _has_usual_names(re.split(r"[^\w ]", lines[0][:1000]))):
+        problem = "no comma, semicolon, tab, '::', '|' or space clearly separates the fields"
+        raise ValueError(f"{source}: {problem}; give {option('separator')} or {option('format')}")
+    return max(scores, key=scores.__getitem__, default=Dialect(",", quoting))
 
 
-def _is_header(line: str, mark: str) -> bool:
-    return sum(map(is_known_name, line[:1000].split(mark))) >= 2
+def _rows(lines: list[str], dialect: Dialect, width: int) -> dict[int, list[str]]:
+    """The rows that have about `width` cells and are more than a title, by their line."""
+    rows: dict[int, list[str]] = {}
+    for split in (_split(lines, dialect, each) for each in range(max(width - 1, 1), width + 2)):
+        columns = split.trimmed().to_pydict().values()
+        rows |= {int(line) + 1: row for line, *row in zip(split.lines[:-1][split.fit], *columns, strict=True)}
+    return {line: rows[line] for line in sorted(rows) if sum(map(bool, rows[line])) >= min(2, width)}
 
 
-def _header_row(rows: list[_Row], width: int, source: str, must_exist: bool) -> _Row | None:
-    """The header stands above the first row that looks like data, perhaps under a title."""
-    full = [row for row in rows if len(row.cells) >= width - 1 and len(row.filled) >= min(2, width)]
-    if not full:
-        return None
-    candidates = []
-    for row in full[:20]:
-        if row.has_known_names and not _recurs(row, full, is_known_name):
-            return row
-        if row is full[0] and _opens_with_numbered_title(full):
-            continue
-        if row.has_number and len(row.cells) == width and 2 * len(row.filled) > width:
-            break
-        if not row.has_number and not _recurs(row, full):
-            candidates.append(row)
-
-    first = full[0]
-    is_counting = first.filled == [str(number) for number in range(len(first.filled))]
-    best = max(
-        candidates, key=lambda row: (any(map(is_known_name, row.cells)), len(row.filled)), default=None
-    )
-    if must_exist:
-        return best if best and not is_counting and any(row.has_number for row in full) else first
-    if best and (any(map(is_known_name, best.cells)) or _tops_numbers(best, full)):
-        return best
-    if is_counting and not first.cells[0]:
-        return first  # pandas, with an index and no column names
-    if best is first or is_counting:
-        raise ValueError(
-            f"{source}, line {first.line}: can't tell whether {listed(first.cells, 5)} are column names; "
-            "give --header or --no-header (header= in Python)"
-        )
-    return None
+def _has_usual_names(cells: list[str]) -> bool:
+    return sum(map(is_known_name, cells)) >= 2
 
 
-def _opens_with_numbered_title(full: list[_Row]) -> bool:
-    """Whether the first row is a title such as "Ratings, March 3, 2024", right above usual names."""
-    is_phrase = any(" " in cell for cell in full[0].cells)
-    return is_phrase and full[0].has_number and len(full) > 1 and full[1].has_known_names
+def _share_of_numbers(cells: Sequence[str]) -> float:
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) / max(sum(map(bool, cells)), 1)
 
 
-def _check_above_header(full: list[_Row], header: _Row, source: str) -> None:
-    """A line above the header that fills every column may be data, which must not vanish unnoticed."""
-    below = [row for row in full if row.line > header.line]
-    for row in (row for row in full if row.line < header.line):
-        if _recurs(row, below):
-            raise ValueError(
-                f"{source}, line {row.line}: a row of data stands above the header, "
-                f"which is line {header.line}"
-            )
-        _notify_of_title(row, source)
+def _header_line(rows: dict[int, list[str]], width: int, source: str, must_exist: bool) -> int:
+    """The line of the header, or 0: a row of usual names, or else the first, if it is unlike those below."""
+    named = (at for at in list(rows)[:20] if not _share_of_numbers(rows[at]) and _has_usual_names(rows[at]))
+    line = next(chain(named, (at for at in rows if 2 * sum(map(bool, rows[at])) > width), rows))
+    row, below = rows[line], [rows[at] for at in rows if at > line and rows[at] != rows[line]]
+    columns = zip(row, list(zip(*below, strict=False)) or [()] * width, strict=False)
+    words = {top: cells for top, cells in columns if not (top.lower() in MISSING or _NUMBER.fullmatch(top))}
+    unique = [top for top in words if top not in words[top]]
+    is_named = any(is_known_name(top) or _ID_NAME.fullmatch(top) for top in unique)
+    numeric = max(map(_share_of_numbers, words.values()), default=0)
+    if numbers := list(filter(_NUMBER.fullmatch, row)):  # as in "click,101,121", or in pandas's ",0,1"
+        is_counting = len(numbers) > 1 and numbers == [str(count) for count in range(len(numbers))]
+        may_be = is_counting or _has_usual_names(unique) or (numeric == 1 and len(set(row)) == len(row))
+        is_sure = may_be and (is_named or (is_counting and not row[0]))
+    else:
+        may_be = width > 1 and not any(_is_like(top, cells) for top, cells in words.items())
+        is_sure = is_named or numeric > 0.5
+    if is_sure or must_exist or not may_be:
+        return line if is_sure or must_exist else 0
+    problem = f"{source}, line {line}: can't tell whether {listed(row, 5)} are column names; {_GIVE_HEADER}"
+    if below or numbers:
+        raise ValueError(problem)
+    notify(problem)  # an empty part of a directory, most likely
+    return line
 
 
-def _notify_of_title(row: _Row, source: str) -> None:
-    notify(f"{source}, line {row.line}: {shown(row.filled[0])} was taken for a title, not a row")
-
-
-def _recurs(row: _Row, rows: list[_Row], matters: Callable[[str], bool] = bool) -> bool:
-    """Whether a cell of `row` that `matters` comes again in its column, as values do and names don't."""
-    others = (other.cells for other in rows if other.line > row.line and other.cells != row.cells)
-    return any(a == b and matters(a) for cells in others for a, b in zip(row.cells, cells, strict=False))
-
-
-def _tops_numbers(row: _Row, rows: list[_Row]) -> bool:
-    """Whether `row` has a word above a column of numbers."""
-    below = [other.cells for other in rows if other.line > row.line and len(other.cells) >= len(row.cells)]
-    return any(
-        name.casefold() not in MISSING
-        and 2 * sum(bool(_NUMBER.fullmatch(cells[column])) for cells in below) > len(below)
-        for column, name in enumerate(row.cells)
-    )
-
-
-def _lines_of_title(rows: list[_Row], width: int, source: str) -> int:
-    """With no header to mark the start, only comments and lone phrases are passed over, and with a notice."""
-    skipped = 0
-    for row in rows:
-        is_comment = row.cells[0].startswith("#") and len(row.cells) != width
-        if not is_comment and (width == 1 or len(row.filled) > 1 or row.has_number):
-            break
-        _notify_of_title(row, source)
-        skipped = row.last_line
-    return skipped
+def _is_like(cell: str, others: Sequence[str]) -> bool:
+    """Whether `cell` comes again among the `others`, or is an id of their make, such as "tt07" or a hash."""
+    make = re.sub(r"\d+", "0", cell)
+    alike = sum(len(other) == len(cell) or re.sub(r"\d+", "0", other) == make for other in others)
+    return cell in others or ("0" in make and 2 * alike > len(others))

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
 import pyarrow as pa
 import pyarrow.parquet
 
 from .._notices import shown
-from .limits import check_columns, check_expansion
-from .rows import Rows
-from .source import Source
+from .rows import Rows, check_expansion, check_shape
 
 MAGIC = b"PAR1"
 
 
-def read(source: Source) -> Rows:
-    """The columns with their own types."""
-    data = b"".join(source.chunks())
-    try:
-        file = pyarrow.parquet.ParquetFile(pa.BufferReader(data))
-        about = file.metadata
-        check_columns(about.num_columns, source.name)
-        unpacked = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
-        check_expansion(len(data), max(unpacked, about.num_rows * about.num_columns), source.name)
-        table = file.read(use_threads=False)
-        table.validate(full=True)
-        return Rows.of(pa.table(table.columns, table.column_names))  # without pandas's notes on its index
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise ValueError(
-            f"{source.name}: the Parquet data is damaged or cut short ({shown(error, 200)})"
-        ) from None
+def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
+    """The columns with their own types. An index that pandas saved comes first, if it has a name."""
+    with open(name, "rb") if Path(name).is_file() else io.BytesIO() as stored:
+        # The list of contents is at the end, so what is packed or piped has to be held whole.
+        source = stored if stored.read(4) == MAGIC else io.BytesIO(file.read())
+        try:
+            parquet = pyarrow.parquet.ParquetFile(source, pre_buffer=False)
+            about, schema, done = parquet.metadata, parquet.schema_arrow, 0
+            check_shape(about.num_rows // 5, about.num_columns, size := source.seek(0, io.SEEK_END), "it")
+            unpacked = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
+            check_expansion(size, unpacked, "it")
+            index = (schema.pandas_metadata or {}).get("index_columns", [])
+            ranges = [each for each in index if isinstance(each, dict) and each["name"] is not None]
+            places = [k for k, each in enumerate(schema.names) if not each.startswith("__index_level_")]
+            places.sort(key=lambda place: schema.names[place] not in index)
+            for batch in parquet.iter_batches(use_threads=False):
+                batch.validate(full=True)
+                table = pa.table(batch).select(places).replace_schema_metadata()
+                for each in (each for each in ranges if str(each["name"]) not in schema.names):
+                    if len(ids := range(each["start"], each["stop"], each["step"])) == about.num_rows:
+                        table = table.add_column(0, str(each["name"]), [ids[done : done + len(batch)]])
+                done += len(batch)
+                yield Rows(table)
+        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{name} can't be read as Parquet: {shown(error, 200)}") from None

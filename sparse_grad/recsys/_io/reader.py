@@ -1,43 +1,43 @@
-"""Users' files to data frames."""
+"""Users' files to tables, whole or a batch at a time."""
 
 from __future__ import annotations
 
-import errno
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 
-from .._columns.cells import as_frame, decimal_mark
+from .._columns.cells import as_frame
 from .._columns.table import SkippingFrame, Table
 from .._columns.typed import with_types
-from .._notices import BadRows, listed, notify, option, shown
-from . import libsvm, lists, matrix_market, netflix, parquet, records
-from .delimited import read_delimited
+from .._notices import BadRows, listed, notify, shown
+from . import delimited, pairs, parquet, records, sparse
+from .decimal_mark import settled
 from .layout import find_layout
-from .rows import Rows, joined
-from .source import Source, is_data
+from .rows import Rows, check_shape
+from .source import START, opened, parts_of
 from .text import Text
 
-_READERS: dict[str, Callable[[Text], Rows]] = {
+_READERS: dict[str | None, Callable[[Text], Iterator[Rows]]] = {
     "json": records.read_json,
-    "jsonl": records.read_json_lines,
-    "dicts": records.read_dicts,
-    "mtx": matrix_market.read,
-    "libsvm": libsvm.read,
-    "libfm": libsvm.read,
-    "netflix": netflix.read,
-    "lists": lists.read,
+    "jsonl": partial(records.read_lines, are_json=True),
+    "dicts": partial(records.read_lines, are_json=False),
+    "libsvm": partial(sparse.read_indices, kind="libsvm"),
+    "libfm": partial(sparse.read_indices, kind="libsvm"),
+    "libffm": partial(sparse.read_indices, kind="libffm"),
+    "vw": sparse.read_vw,
+    "mtx": pairs.read_matrix,
+    "netflix": pairs.read_netflix,
+    "lists": pairs.read_lists,
 }
-_FORMATS = ("csv", "unquoted", "parquet", *_READERS)
-
-_Read = tuple[Rows, dict[str, Any]]  # with what the models should know of the file, for `DataFrame.attrs`
+_FORMATS = ("csv", "unquoted", "escaped", "parquet", *_READERS)
 
 
 def read_table(
@@ -54,9 +54,9 @@ def read_table(
     """Read a file of ratings, interactions or clicks, compressed or not, into a data frame for the models.
 
     `path` may also be a directory of parts, as Spark writes. `format` is "csv" for any delimited text,
-    "unquoted" for such text in which quotes are ordinary characters, "parquet", "json", "jsonl", "dicts",
-    "mtx", "libsvm", "libfm", "netflix" or "lists". It is found from the file unless given, and so are
-    `separator`, `header` (whether there is one), `encoding` and `decimal` ("." or ",").
+    "unquoted" if its quotes are ordinary characters, "escaped" if a backslash escapes them, "parquet",
+    "json", "jsonl", "dicts", "mtx", "libsvm", "libfm", "libffm", "vw", "netflix" or "lists". It is found from
+    the file unless given, and so are `separator`, `header` (whether there is one), `encoding` and `decimal`.
 
     The cells of a text file stay text, so ids keep their leading zeros and all their digits; the models
     convert the columns that they use as numbers. With `typed`, a column of numbers or dates is given as such,
@@ -66,133 +66,128 @@ def read_table(
     Raises ValueError, naming the line, if the file is malformed or ambiguous. With `skip_bad_rows`, rows that
     can't be read are dropped with a DataWarning, as are those with a bad value in `fit` and `evaluate`.
     """
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', got {decimal!r}")
-    if separator is not None and (not separator or set(separator) & set('"\r\n\0')):
-        raise ValueError(f"separator can't be {separator!r}")
-    if format not in (None, *_FORMATS):
-        raise ValueError(f"format must be one of {listed(_FORMATS)}, got {format!r}")
-    name = os.fspath(path)
-    read = partial(
-        _read_file, format=format, separator=separator, header=header, encoding=encoding, skip=skip_bad_rows
-    )
-    (table, places), attrs = _read_parts(name, read) if os.path.isdir(name) else read(name)
-    if not len(places) or not table.num_columns:
-        raise ValueError(f"{name} has no rows")
-    for column, count in Counter(table.column_names).items():
-        if count > 1:
-            raise ValueError(f"{name}: {count} columns are called {shown(column)}; rename all but one")
-    frame = as_frame(table)
-    frame.index = places
-    frame.attrs.update(attrs, source=name, decimal=decimal)
-    pa.default_memory_pool().release_unused()
-    frame = with_types(frame) if typed else frame
-    return SkippingFrame(frame).__finalize__(frame) if skip_bad_rows else frame
+    dialect = {"separator": separator, "encoding": encoding, "decimal": decimal, "format": format}
+    table = TableReader(path, header=header, skip_bad_rows=skip_bad_rows, **dialect).read()
+    frame = with_types(table.frame) if typed else table.frame
+    return SkippingFrame(frame).__finalize__(frame) if skip_bad_rows else frame  # type: ignore[operator]
 
 
+@dataclass(eq=False)
 class TableReader:
-    """A file as a `schema` and batches of rows. The options are those of `read_table`.
+    """A file or a pipe, gone through once: by iteration in batches of bounded size, or whole by `read`.
 
-    `columns` names the columns that a model was trained on, for the formats whose lines name their features.
+    The options are those of `read_table`. Given the `columns` of a model's training table, the lines of
+    libsvm, libffm and Vowpal Wabbit are spread over those.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        skip_bad_rows: bool = False,
-        columns: Sequence[str] | None = None,
-        **dialect: Any,
-    ) -> None:
-        frame = read_table(path, skip_bad_rows=skip_bad_rows, **dialect)
-        self.skipped_rows: int = frame.attrs.get("skipped_rows", 0)
-        self.schema = pa.Schema.from_pandas(frame[:0], preserve_index=False).remove_metadata()
-        self._table = Table(frame, name=os.fspath(path), skip_bad_rows=skip_bad_rows)
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    separator: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    format: str | None = None
+    skip_bad_rows: bool = False
+    columns: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', got {self.decimal!r}")
+        if self.separator is not None and (not self.separator or set(self.separator) & set('"\r\n\0')):
+            raise ValueError(f"separator can't be {self.separator!r}")
+        if self.format not in (None, *_FORMATS):
+            raise ValueError(f"format must be one of {listed(_FORMATS, 20)}, got {self.format!r}")
+        self._name, self._bad_rows = os.fspath(self.path), list[BadRows]()
+        batches = self._read_parts() if os.path.isdir(self._name) else self._read_file(self._name)
+        if (first := next(batches, None)) is None:
+            raise ValueError(f"{self._name} has no rows")
+        self._first, self._unread = first, [chain([first], batches)]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """The columns of the first rows, which every batch has."""
+        return self._first.spread_over(self.columns or (), self._first.places(0)).schema
+
+    @property
+    def skipped_rows(self) -> int:
+        """How many rows `skip_bad_rows` has dropped so far."""
+        return sum(each.count for each in self._bad_rows)
 
     def __iter__(self) -> Iterator[Table]:
-        yield self._table
+        for rows, index in self._batches():
+            if (table := rows.spread_over(names := self.schema.names, index)).schema != self.schema:
+                if late := [name for name in table.column_names if name not in names]:
+                    notify(f"{self._name}: {listed(late)} is left out, since the first rows lack it")
+                table = self._joined([self.schema.empty_table(), table]).select(names)
+            yield self._table(table, index)
 
     def read(self) -> Table:
-        """All the rows."""
-        return self._table
+        """All the rows, with any columns that only later ones have."""
+        tables, indexes = zip(*((rows.table, index) for rows, index in self._batches()), strict=True)
+        index, names = indexes[0].append(list(indexes[1:])), set().union(*(t.schema.names for t in tables))
+        check_shape(len(index), len(names), sum(table.nbytes for table in tables), self._name)
+        table = self._first._replace(table=self._joined(tables)).spread_over(self.columns or (), index)
+        pa.default_memory_pool().release_unused()
+        return self._table(table, index)
 
+    def _batches(self) -> Iterator[tuple[Rows, pd.Index]]:
+        if not self._unread:
+            raise ValueError(f"{self._name} has been read; make a new TableReader to read it again")
+        done = 0
+        for rows in self._unread.pop():
+            yield rows, rows.places(done)
+            done += len(rows.table)
 
-def _read_file(
-    name: str,
-    format: str | None,
-    separator: str | None,
-    header: bool | None,
-    encoding: str | None,
-    skip: bool,
-) -> _Read:
-    source, bad_rows = Source(name), BadRows(name, skip)
-    attrs: dict[str, Any] = {}
-    if format == "parquet" or next(source.chunks(len(parquet.MAGIC)), b"") == parquet.MAGIC:
-        rows = parquet.read(source)
-    else:
-        text = Text(source, encoding, bad_rows)
-        is_given, format = format is not None, format or _format_of(text, separator)
-        if format in _READERS:
-            rows, attrs["decimal_seen"] = _READERS[format](text), "."
-            if _READERS[format] is libsvm.read:
-                attrs["zero_if_absent"] = libsvm.AMOUNT
-        else:
-            layout = find_layout(text, separator, header, quoted=format == "csv")
-            rows = read_delimited(text, layout, quoted=format == "csv", trusts_quotes=is_given)
-            head = [chunk for column in rows.table[:1000].columns for chunk in column.chunks]
-            attrs.update(
-                separator=layout.separator, decimal_seen=decimal_mark(pa.chunked_array(head, pa.string()))
-            )
-    bad_rows.report()
-    return rows, attrs | ({"skipped_rows": bad_rows.count} if skip else {})
+    def _joined(self, tables: Sequence[pa.Table]) -> pa.Table:
+        try:
+            return pa.concat_tables(tables, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise ValueError(f"{self._name}: the parts differ in their types: {shown(error, 200)}") from None
 
+    def _table(self, table: pa.Table, index: pd.Index) -> Table:
+        found = Table(as_frame(table).set_axis(index), name=self._name, skip_bad_rows=self.skip_bad_rows)
+        found.frame.attrs["source"] = self._name
+        if self.skip_bad_rows:
+            found.frame.attrs["skipped_rows"] = self.skipped_rows
+        if self._first.spread:
+            found.frame.attrs["zero_if_absent"] = "feature_"
+        return found
 
-def _format_of(text: Text, separator: str | None) -> str:
-    # From the start alone, since a JSON document may be one line of any length.
-    if kind := records.format_of(next(text.chunks())):
-        return kind
-    lines = pa.array([line.strip(" ") for line in text.head if line.strip() and not line.startswith("#")])
-    if not len(lines) or separator:
-        return "csv"
-    for kind, fits in (("mtx", matrix_market.fits), ("libsvm", libsvm.fits), ("netflix", netflix.fits)):
-        if fits(lines):
+    def _read_parts(self) -> Iterator[Rows]:
+        """Folders such as `day=3` add a column."""
+        columns = None
+        for part in parts_of(Path(self._name)):
+            for number, (table, _, spread) in enumerate(self._read_file(os.path.join(self._name, part))):
+                for key, is_pair, value in (folder.partition("=") for folder in part.parts[:-1]):
+                    if is_pair and key not in table.column_names:
+                        cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+                        table = table.append_column(key, pa.repeat(pa.scalar(cell, pa.string()), len(table)))
+                if not number and (columns := columns or set(table.column_names)) != set(table.column_names):
+                    raise ValueError(f"{self._name}: {shown(part)} has other columns than the first part")
+                yield Rows(table, None, spread)
+
+    def _read_file(self, name: str) -> Iterator[Rows]:
+        self._bad_rows.append(bad_rows := BadRows(name, self.skip_bad_rows))
+        with opened(name) as file:
+            separator = None
+            if self.format == "parquet" or file.peek().startswith(parquet.MAGIC):
+                batches = parquet.read(file, name)
+            elif (kind := self._format_of(text := Text(file, name, self.encoding, bad_rows))) in _READERS:
+                batches = _READERS[kind](text)
+            else:
+                layout = find_layout(text, self.separator, self.header, kind)
+                batches, separator = delimited.read(text, layout, bool(kind)), layout.dialect.separator
+            batches = (rows for rows in batches if len(rows.table) and rows.table.num_columns)
+            for rows in settled(batches, self.decimal, separator, name):
+                [(column, count)] = Counter(rows.table.column_names).most_common(1)
+                if count > 1:
+                    raise ValueError(f"{name}: {count} columns are called {shown(column)}; keep one")
+                yield rows
+        bad_rows.report()
+
+    def _format_of(self, text: Text) -> str | None:
+        # From the start alone, since a JSON document may be one line of any length.
+        if (kind := self.format or records.format_of(text.start[:START])) or self.separator:
             return kind
-    if lists.fits(lines):
-        notify(f"{text.name}: taking each line as a user and their items; if not, give {option('format')}")
-        return "lists"
-    return "csv"
-
-
-def _read_parts(name: str, read: Callable[[str], _Read]) -> _Read:
-    """The files of a directory as one table. Folders such as `day=3` add a column."""
-    parts: list[Rows] = []
-    attrs: dict[str, Any] = {}
-    skipped = 0
-    for file in _part_files(name):
-        (table, _), attrs = read(os.path.join(name, file))
-        skipped += attrs.get("skipped_rows", 0)
-        for key, is_pair, value in (folder.partition("=") for folder in file.parts[:-1]):
-            if is_pair and key not in table.column_names:
-                cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-                table = table.append_column(key, pa.repeat(pa.scalar(cell, pa.string()), len(table)))
-        if parts and len(table) and set(table.column_names) != set(parts[0].table.column_names):
-            raise ValueError(f"{name}: {shown(file)} has other columns than the parts before it")
-        parts += [Rows.of(table)] if len(table) else []
-    try:
-        return Rows.of(joined(parts).table), attrs | ({"skipped_rows": skipped} if skipped else {})
-    except pa.ArrowException as error:
-        raise ValueError(f"{name}: the parts have columns of different types: {shown(error, 200)}") from None
-
-
-def _part_files(name: str) -> list[Path]:
-    files = []
-    for folder, below, names in os.walk(name):
-        below[:] = filter(is_data, below)
-        for file in (
-            Path(folder, each) for each in names if is_data(each) and os.path.getsize(Path(folder, each))
-        ):
-            if not file.name.startswith("part") and not {".parquet", ".pq"} & set(file.suffixes):
-                problem = f"Is a directory, and {shown(file.name)} in it is not Parquet or named as a part"
-                raise IsADirectoryError(errno.EISDIR, problem, name)
-            files.append(file.relative_to(name))
-    return sorted(files)
+        lines = pa.array([line.strip(" ") for line in text.head if line.strip() and not line.startswith("#")])
+        return sparse.format_of(lines) or pairs.format_of(lines, text.name) if len(lines) else None

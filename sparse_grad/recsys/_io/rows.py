@@ -1,33 +1,51 @@
-"""What the reader of each format gives."""
+"""What the reader of each format gives, and the limits below which its time and memory are linear."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+LINE_LENGTH = 1 << 24  # characters in a line, and bytes in a row of several lines
+COLUMNS = 20_000
+_CELL_BYTES = 5  # what the shortest cell takes in memory
+_EXPANSION = 300  # tables of ids and numbers pack far less well than this
+_ALWAYS_ALLOWED = 1 << 28
+
 
 class Rows(NamedTuple):
-    """A table, and where in its file each row is: an index called "line", or "row" if it has no lines."""
+    """A batch, and the line of each row if it has lines. `spread` gives named features their columns."""
 
     table: pa.Table
-    places: pd.Index
+    lines: np.ndarray | None = None
+    spread: Callable[[pa.Table, Sequence[str], pd.Index], pa.Table] | None = None
 
-    @classmethod
-    def of(cls, table: pa.Table, lines: np.ndarray | None = None) -> Rows:
-        """The rows from `lines`, or without them, rows that are counted from 1."""
-        if lines is None:
-            return cls(table, pd.RangeIndex(1, len(table) + 1, name="row"))
-        if len(lines) and (np.diff(lines) == 1).all():  # a range takes no memory
-            return cls(table, pd.RangeIndex(lines[0], lines[-1] + 1, name="line"))
-        return cls(table, pd.Index(lines.astype(np.int64), name="line"))
+    def places(self, done: int) -> pd.Index:
+        """The lines, or else the count of each row after those that are `done`."""
+        if self.lines is None:
+            return pd.RangeIndex(done + 1, done + len(self.table) + 1, name="row")
+        is_range = (np.diff(self.lines) == 1).all()  # which takes no memory
+        return pd.Index(range(self.lines[0], self.lines[-1] + 1) if is_range else self.lines, name="line")
+
+    def spread_over(self, columns: Sequence[str], places: pd.Index) -> pa.Table:
+        """The table, with any named features in `columns`, or in their own if these name none."""
+        return self.spread(self.table, columns, places) if self.spread else self.table
 
 
-def joined(parts: list[Rows]) -> Rows:
-    """The rows of all `parts`. A column that some lack is null there."""
-    if not (parts := [part for part in parts if len(part.places)]):
-        return Rows.of(pa.table({}))
-    table = pa.concat_tables([part.table for part in parts], promote_options="permissive")
-    return Rows(table, parts[0].places.append([part.places for part in parts[1:]]))
+def check_shape(n_rows: int, n_columns: int, stored: int, source: str) -> None:
+    """Raise if a table has too many columns, or too many cells for the bytes that it is `stored` in."""
+    if n_columns > COLUMNS:
+        raise ValueError(f"{source}: more columns than the limit of {COLUMNS:,}")
+    check_expansion(stored, _CELL_BYTES * n_rows * n_columns, source)
+
+
+def check_expansion(stored: int, expanded: int, source: str) -> None:
+    """Raise if `stored` bytes of a file stand for too many, by compression or by leaving cells out."""
+    if expanded > max(_ALWAYS_ALLOWED, _EXPANSION * stored):
+        raise ValueError(
+            f"{source} expands from {stored:,} bytes to {expanded:,} or more; above "
+            f"{_ALWAYS_ALLOWED >> 20} MiB the limit of expansion is {_EXPANSION} times"
+        )

@@ -1,71 +1,92 @@
-"""The bytes of a file, unpacked."""
+"""The files of a directory, and the bytes of a file, unpacked in one pass."""
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from xopen import xopen
 
 from .._notices import listed, shown
-from .limits import check_expansion
+from .rows import check_expansion
 
-_PACKINGS = {b"\x1f\x8b": "gzip", b"BZ": "bzip2", b"\xfd7": "xz", b"(\xb5": "Zstandard"}  # for messages
-_NOT_DATA = re.compile(r"(.*/)?([._].*|(readme|licen[cs]e)[^/]*|)", re.IGNORECASE)
-
-
-def is_data(name: str) -> bool:
-    """Whether a member of an archive or a directory is more than a folder, a note or a tool's own file."""
-    return not _NOT_DATA.fullmatch(name)
+START = 1 << 20  # bytes that a look at an opened file shows
+_NOT_DATA = re.compile(r"(?i)(.*/)?([._].*|(readme|licen[cs]e)[^/]*|)")  # folders, notes, tools' own files
+_LOGS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json*"}
+_SKIPPABLE_FRAME = re.compile(rb"[P-_]\*M\x18")  # of Zstandard, which xopen doesn't know by it
 
 
-class Source:
-    """A file that can be read several times, a chunk at a time. Only a pipe is held in memory."""
+def parts_of(root: Path) -> list[Path]:
+    """The files of a directory that is one table, as Spark writes it."""
+    above = root.resolve()
+    while "=" in above.name or above.name == "data":  # perhaps a partition of a table
+        above = above.parent
+    for kind in (kind for kind, log in _LOGS.items() if any(above.glob(log)) or any(root.rglob(log))):
+        raise ValueError(f"{root}: {kind} tables keep the files of deleted rows; export it as plain Parquet")
+    parts = [path.relative_to(root) for path in root.rglob("*") if path.is_file() and path.stat().st_size]
+    for part in (parts := sorted(part for part in parts if not _NOT_DATA.fullmatch(part.as_posix()))):
+        if not part.name.startswith("part") and not {".parquet", ".pq"} & set(part.suffixes):
+            problem = f"Is a directory, and {shown(part.name)} in it is not Parquet or named as a part"
+            raise IsADirectoryError(errno.EISDIR, problem, str(root))
+    return parts
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._piped = None if os.path.isfile(name) else Path(name).read_bytes()
 
-    def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:
-        """The unpacked bytes."""
-        # By descriptor, so that xopen goes by the content and not by the name.
-        with (
-            open(os.open(self.name, os.O_RDONLY), "rb") if self._piped is None else io.BytesIO(self._piped)
-        ) as file:
-            magic, expanded = file.read(4), 0
-            file.seek(0)
-            if magic == b"\xd0\xcf\x11\xe0":
-                raise ValueError(f"{self.name} is an Excel workbook; save it as CSV")
-            is_zip = magic == b"PK\x03\x04"
-            with self._member(file) if is_zip else xopen(file, "rb", threads=0) as stream:
-                while True:
-                    try:
-                        chunk = stream.read(size)
-                    except Exception as error:  # each codec has classes of its own
-                        kind = "zip" if is_zip else _PACKINGS.get(magic[:2], "file's")
-                        raise ValueError(
-                            f"{self.name}: the {kind} data is damaged or cut short ({shown(error, 200)})"
-                        ) from None
-                    if not chunk:
-                        return
-                    check_expansion(file.tell(), expanded := expanded + len(chunk), self.name)
-                    yield chunk
+class _Counted(io.RawIOBase):
+    """A stream that knows how far it was read, as a pipe doesn't."""
 
-    def _member(self, file: IO[bytes]) -> IO[bytes]:
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read, self.count = read, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        self.count += len(data)
+        return len(data)
+
+
+@contextmanager
+def opened(name: str) -> Iterator[io.BufferedReader]:
+    """The content of a file or a pipe, however it is packed and whatever it is called."""
+
+    def unpack(size: int) -> bytes:
         try:
-            archive = zipfile.ZipFile(file)
-            names = [name for name in archive.namelist() if is_data(name)]
-            if len(names) == 1:
-                return archive.open(names[0])
-        except (zipfile.BadZipFile, RuntimeError, ValueError, OSError) as error:
-            raise ValueError(
-                f"{self.name} is a zip archive or an Excel workbook that can't be opened: {shown(error, 200)}"
-            ) from None
-        if "[Content_Types].xml" in names or "mimetype" in names:
-            raise ValueError(f"{self.name} is an Excel workbook or another office document; save it as CSV")
-        raise ValueError(f"{self.name} is a zip archive of {len(names)} files; unpack one of {listed(names)}")
+            data = stream.read(size)
+        except Exception as error:  # each codec has classes of its own
+            raise ValueError(f"{name}: the packed data is damaged or cut short ({shown(error)})") from None
+        check_expansion(os.path.getsize(name) or stored.count, unpacked.count + len(data), name)
+        return data
+
+    with open(name, "rb") as file:
+        packed = io.BufferedReader(stored := _Counted(file.read))
+        magic = packed.peek()[:4]
+        if magic == b"\xd0\xcf\x11\xe0":
+            raise ValueError(f"{name} is an Excel workbook; save it as CSV")
+        if magic == b"PK\x03\x04":
+            stream = _only_member(file if file.seekable() else io.BytesIO(packed.read()), name)
+        else:
+            stream = xopen(packed, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(magic) else None)
+        with stream:
+            yield io.BufferedReader(unpacked := _Counted(unpack), START)
+
+
+def _only_member(file: IO[bytes], name: str) -> IO[bytes]:
+    try:
+        archive = zipfile.ZipFile(file)
+        members = [each for each in archive.namelist() if not _NOT_DATA.fullmatch(each)]
+        if len(members) == 1:
+            return archive.open(members[0])
+    except (zipfile.BadZipFile, RuntimeError, ValueError, OSError) as error:
+        raise ValueError(f"{name} is a damaged zip archive or Excel workbook: {shown(error, 200)}") from None
+    if "[Content_Types].xml" in members or "mimetype" in members:
+        raise ValueError(f"{name} is an Excel workbook or another office document; save it as CSV")
+    raise ValueError(f"{name} is a zip archive of {len(members)} files; unpack one of {listed(members)}")

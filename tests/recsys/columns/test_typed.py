@@ -59,7 +59,7 @@ def test_ids_do_not_become_floats(typed):
     assert typed(["1.1", "1.10"], "section_id") == ["1.1", "1.10"]
 
 
-@pytest.mark.parametrize("cells", [["01/02/2021", "03/04/2021"], ["1.250", "7"], ["2021-02-30"]])
+@pytest.mark.parametrize("cells", [["01/02/2021", "03/04/2021"], ["1,250", "7"], ["2021-02-30"]])
 def test_what_is_ambiguous_stays_text_with_a_notice(typed, cells):
     with pytest.warns(DataWarning, match="line 2: .* stays text"):
         assert typed(cells) == cells

@@ -19,15 +19,15 @@ def reviews(count, remarks, separator=","):
 @pytest.mark.parametrize("last", [6, 800, 90_000])
 def test_rows_between_two_stray_quotes(read, separator, last):
     content = reviews(last + 5, {5: '"Best of the year', last: 'fits a shelf of 12"'}, separator)
-    with pytest.raises(ValueError, match=f"line 7: a quote .* next {last - 5:,} line.* 'unquoted'"):
+    with pytest.raises(ValueError, match=r"line 7: a quote .* look like rows.* 'unquoted'"):
         read(content, skip_bad_rows=True)
     assert len(read(content, format="unquoted")) == last + 5
 
 
 @pytest.mark.parametrize("opening", ['"Best, by far', 'x"y,"Best'], ids=["with a comma", "in another column"])
 def test_rows_between_stray_quotes_whose_own_lines_are_misshapen(read, opening):
-    with pytest.raises(ValueError, match=r"line 7: a quote .* next 35 line"):
-        read(reviews(50, {5: opening, 40: '12"'}), skip_bad_rows=True)
+    with pytest.raises(ValueError, match="line 7: a quote opens"):
+        read(reviews(50, {5: opening, 40: '12"'}))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_rows_between_stray_quotes_whose_own_lines_are_misshapen(read, opening):
 )
 def test_a_field_that_may_be_rows_is_read_with_one_notice(read, rows):
     content = pd.DataFrame(rows * 2, columns=["user", "item"]).to_csv(index=False)
-    with pytest.warns(DataWarning, match="line 2: a quote .* If they are rows") as notices:
+    with pytest.warns(DataWarning, match="line 2: a quote .* look like rows") as notices:
         assert read(content).to_numpy().tolist() == rows * 2
     assert len(notices) == 1
 
@@ -78,19 +78,48 @@ def test_one_row_may_be_mostly_its_review(read):
     assert read(reviews(1, {0: '"a;\nb\nc\nd"'})).shape == (1, 4)
 
 
-def test_what_only_a_late_row_shows(read):
-    content = reviews(100_000, {99_998: r'"12\" disc, \\ and \"x\""', 99_999: "café €"})
-    with pytest.warns(DataWarning, match="windows-1252"):
-        assert list(read(content.encode("cp1252"))["review"][-2:]) == ['12" disc, \\ and "x"', "café €"]
+def test_what_only_a_late_row_shows_needs_a_flag(read):
+    content = reviews(100_000, {99_998: r'"12\" disc, \\ and \"x\""', 99_999: "café €"}).encode("cp1252")
+    with pytest.raises(ValueError, match=r"line 100001: not valid utf-8.* --encoding"):
+        read(content)
+    with pytest.raises(ValueError, match=r"line 100000: .* 'escaped'"):
+        read(content, encoding="cp1252")
+    frame = read(content, encoding="cp1252", format="escaped")
+    assert list(frame["review"][-2:]) == ['12" disc, \\ and "x"', "café €"]
+
+
+@pytest.mark.parametrize("cell", [r'"a \"b\" c"', r'"12\""', r'"\"a\", b"', '"Heat" (1995)', '"a" "b"'])
+def test_no_quote_is_dropped_from_a_cell(read, cell):
+    with pytest.raises(ValueError, match=r"line 3: .* 'unquoted' .* 'escaped'"):
+        read(reviews(5, {1: cell, 3: '"x"'}))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_start_may_end_inside_a_character(read, encoding, shift):
+    frame = read(reviews(2, {0: "x" * shift + "😀" * 300_000}).encode(encoding))
+    assert frame["review"].tolist() == ["x" * shift + "😀" * 300_000, "fine"]
 
 
 def test_a_backslash_may_end_a_field(read):
     assert read(reviews(3, {0: '"C:\\dir\\"', 1: '"x"'}))["review"].tolist() == ["C:\\dir\\", "x", "fine"]
 
 
-def test_a_late_stray_quote_between_tabs_makes_all_quotes_text(read):
-    frame = read(reviews(100_000, {1: '"Heat"', 99_999: '"Hea'}, "\t"))
-    assert frame["review"].iloc[[1, -1]].tolist() == ['"Heat"', '"Hea']
+@pytest.mark.parametrize("separator", ["\t", "::"])
+def test_a_stray_quote_between_tabs_makes_quotes_text_if_it_comes_early(read, separator):
+    remarks = {1: '"Heat"', 2: '"Up" (2009)'}
+    assert read(reviews(4, remarks, separator))["review"].tolist() == ["fine", *remarks.values(), "fine"]
+    late = reviews(100_000, {1: '"Heat"', 99_999: '"Hea'}, separator)
+    with pytest.raises(ValueError, match=r"line 100001: .* 'unquoted'"):
+        read(late)
+    assert read(late, format="unquoted")["review"].iloc[[1, -1]].tolist() == ['"Heat"', '"Hea']
+
+
+def test_skipping_finds_stray_quotes_that_hide_each_other(read):
+    with pytest.warns(DataWarning, match="skipped 500 row"):
+        frame = read(reviews(1000, dict.fromkeys(range(1, 1000, 2), '"open')), skip_bad_rows=True)
+    assert frame["item"].astype(int).tolist() == list(range(0, 1000, 2))
 
 
 BAD = {3: "a,b", 70_000: '"open', 70_001: "\0", 80_000: f"fine\n{HEADER.strip()}", 90_000: '"a" b'}

@@ -1,5 +1,6 @@
 """The field's own formats give the table that they stand for."""
 
+import gzip
 import json
 import os
 import threading
@@ -85,6 +86,8 @@ def test_format_settles_lists_of_one_length(read):
     [
         (f"{BANNER} integer general\n% note\n3 4 2\n3 1 5\n1 4 0\n", [[3, 1, 5], [1, 4, 0]]),
         (f"{BANNER} integer general\n3 4 1\n3 1 4.5", [[3, 1, 4.5]]),
+        (f"{BANNER} unsigned-integer general\n%\n1 3 1\n1 3 4000000000\n", [[1, 3, 4e9]]),
+        ("%%MatrixMarket matrix array real general\n2 3\n0\n1\n0\n0\n5\n0\n", [[2, 1, 1], [1, 3, 5]]),
         (f"{BANNER} pattern symmetric\n3 3 1\n3 1\n", [[3, 1], [1, 3]]),
     ],
 )
@@ -121,10 +124,20 @@ REFUSED = {
     "deep json": ("[" * 100_000, "nested too deeply"),
     "a lone surrogate": ('[{"user": "\\ud800"}]', "not text"),
     "code in a dict": ("{'user': 1}\n{'user': print(1)}\n", "line 2: .* not a Python dict"),
+    "a short tuple": ("(1, 2, 3)\n(1, 2)\n", "line 2: .* tuple like the first"),
+    "an entry outside": (f"{BANNER} real general\n3 4 1\n4 1 5\n", "line 3: outside"),
+    "complex entries": (f"{BANNER} complex general\n3 4 1\n3 1 5 1\n", "real Matrix Market"),
+    **{
+        f"an entry of {cell}": (
+            f"{BANNER} real general\n3 4 1\n3 1 {cell}\n",
+            "line 3: .* Matrix Market entry",
+        )
+        for cell in ("4,5", "4.5D+01", "4x", "4 5")
+    },
     "a short netflix row": ("1:\n3,4,2005-01-01\n4,5\n", "line 3: '4,5' is not"),
     "too few entries": (f"{BANNER} real general\n3 4 2\n3 1 5\n", "Matrix Market"),
     "a libsvm word": ("1 1:2\n0 1:3\n1 1:x\n", "line 3: .* libsvm"),
-    "a libsvm index twice": ("1 1:2\n0 1:3 1:4\n", "line 2: index 1 comes twice"),
+    "a libsvm index twice": ("1 1:2\n0 1:3 1:4\n", "line 2: 'feature_1' comes twice"),
 }
 
 
@@ -176,3 +189,44 @@ def test_a_pipe(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     threading.Thread(target=path.write_text, args=[FRAME.to_csv(index=False)], daemon=True).start()
     assert table_of(read_table(path)) == [NAMES, *ROWS]
+
+
+def test_python_tuples(read):
+    frame = read("(3, 'Up, again', 4.5),\n(u'007', \"it's\", None)\n")
+    assert table_of(frame.fillna("-")) == [["1", "2", "3"], ["3", "Up, again", "4.5"], ["007", "it's", "-"]]
+
+
+def test_a_json_list_keeps_its_numbers_apart_from_its_words(read):
+    assert read('{"a": [0.10, 2], "b": ["1", "x"]}\n' * 2).iloc[0].tolist() == ["[0.10, 2]", "['1', 'x']"]
+
+
+@pytest.mark.parametrize("ids", [pd.RangeIndex(5, 140_005, 2), pd.Index([7, 1, 3])], ids=["range", "column"])
+def test_an_index_in_parquet_comes_first_if_it_has_a_name(read, ids):
+    films = pd.DataFrame({"minutes": 90}, ids)
+    assert list(read(films.to_parquet())) == ["minutes"]
+    assert table_of(read(films.rename_axis("item").to_parquet())) == [
+        ["item", "minutes"],
+        *([k, 90] for k in ids),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*can't tell whether")
+@pytest.mark.parametrize("header", ["user,item", "Kunde,Ware"])
+def test_empty_parts_are_passed_over(tmp_path, header):
+    contents = [b"", f"{header}\n".encode(), gzip.compress(b""), f"{header}\n1,2\n".encode(), b"\n"]
+    for number, content in enumerate(contents):
+        (tmp_path / f"part-{number}").write_bytes(content)
+    assert table_of(read_table(tmp_path)) == [header.split(","), ["1", "2"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "log"),
+    [("Delta", "_delta_log/0.json"), ("Hudi", ".hoodie/1.commit"), ("Iceberg", "metadata/v1.metadata.json")],
+)
+@pytest.mark.parametrize("given", ["", "table", "table/data", "table/data/day=1"])
+def test_a_table_with_a_log_of_its_files_is_refused(tmp_path, kind, log, given):
+    for name in (log, "data/day=1/part-0.parquet"):
+        (path := tmp_path / "table" / name).parent.mkdir(parents=True)
+        FRAME.to_parquet(path)
+    with pytest.raises(ValueError, match=f"{kind} tables keep the files of deleted rows"):
+        read_table(tmp_path / given)

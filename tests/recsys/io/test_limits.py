@@ -41,7 +41,7 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
         "more columns than the limit": b"12," * 5_000_000 + b"1\n",
         "limit of 20,000": json.dumps([{f"k{n}": 1} for n in range(30_000)]).encode(),
         "expands from": b"".join(b"1 %d:0.5\n" % (n % 15_000) for n in range(100_000)),
-        "Market: 'it expands": b"%%MatrixMarket matrix coordinate real general\n9 9 4000000000\n1 1 1\n",
+        "say 4,000,000,000": b"%%MatrixMarket matrix coordinate real general\n9 9 4000000000\n1 1 1\n",
         "2 rows": b"\n".join(
             [b",".join(b"c%d" % n for n in range(2000)), b"1," * 1999 + b"1"]
             + [b""] * 10**6

@@ -71,7 +71,6 @@ SAME = {
     "aligned": each_line(lambda line: "".join(cell.rjust(22) for cell in line.split(",")) + " "),
     "spaces between quotes": each_line(lambda line: quoted(line, " ")),
     "recbole": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n" + BODY.replace(",", "\t"),
-    "backslashes": HEADER.replace("\n", ",text\n") + BODY.replace("\n", ',"a \\"b\\", 12\\""\n'),
     "bars": CLEAN.replace(",", "|"),
     "double colons": CLEAN.replace(",", "::"),
     "decimal commas": SEMICOLONS.replace(".", ","),
@@ -81,7 +80,6 @@ SAME = {
     "no last line end": CLEAN.rstrip(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -89,6 +87,7 @@ SAME = {
     "zip": zipped(
         {"data/": "", "data/ratings.csv": CLEAN, "README.txt": "Hello", "__MACOSX/._ratings.csv": "x"}
     ),
+    "zstd after a skippable frame": b"\x5a\x2a\x4d\x18\2\0\0\0no" + pa.compress(CLEAN.encode(), "zstd", True),
     "gzip members": b"".join(gzip.compress(bytes([byte])) for byte in CLEAN.encode()),
     "gzip": gzip.compress(CLEAN.encode()),
     "parquet": parquet(),
@@ -135,7 +134,7 @@ WITH_NOTICE = {
     "no header, decimal commas": (BODY.replace(",", ";").replace(".", ","), "3 as the rating"),
     "no header, time first": (re.sub(r"([\d.]+),(\d+)\n", r"\2,\1\n", BODY), "4 as the rating"),
     "no header, a separator hint": ("sep=,\n" + BODY, "3 as the rating"),
-    "no header, a title": ("My ratings\n" + BODY, "line 1: 'My ratings' was taken for a title"),
+    "no header, a title": ("My ratings\n" + BODY, "'My ratings' was taken for a title"),
 }
 
 
@@ -183,13 +182,20 @@ REFUSED = {
     "another separator": (CLEAN.replace(",", "~"), "--separator"),
     "empty": ("", "no rows"),
     "only a header": (HEADER, "no rows"),
-    "damaged utf-8": (CLEAN.encode().replace(b"Up,5", b"\xffp,5"), "line 6: not valid utf-8"),
+    "neither utf-8 nor western": (CLEAN.encode().replace(b"Up,5", b"\x81p,5"), "--encoding"),
+    "utf-16 without a mark": (CLEAN.encode("utf-16-le"), "utf-16-le.* --encoding"),
+    "backslashes": (
+        HEADER.replace("\n", ",text\n") + BODY.replace("\n", ',"a \\"b\\", 12\\""\n'),
+        "'escaped'",
+    ),
+    "a word among numbers for names": ("Ziel,101,121\n1,4,2\n0,3,3\n", "--header or --no-header"),
+    "a row above the header": ("1,2,3,4\n" + CLEAN, "line 1: a row of data stands above the header"),
     "nul": (with_line(3, "1,\0,3,4"), "line 3: a NUL"),
-    "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "gzip data is damaged"),
-    "cut parquet": (parquet()[:-20], "Parquet data is damaged"),
-    "cut xz": (lzma.compress(CLEAN.encode())[:-20], "xz data is damaged"),
-    "cut bzip2": (bz2.compress(CLEAN.encode())[:-20], "bzip2 data is damaged"),
-    "cut zstd": (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-9], "Zstandard data is damaged"),
+    "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "packed data is damaged"),
+    "cut parquet": (parquet()[:-20], "can't be read as Parquet"),
+    "cut xz": (lzma.compress(CLEAN.encode())[:-20], "packed data is damaged"),
+    "cut bzip2": (bz2.compress(CLEAN.encode())[:-20], "packed data is damaged"),
+    "cut zstd": (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-9], "packed data is damaged"),
     "zip of two": (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "zip archive of 2 files; .* 'a.csv', 'b.csv'"),
     "xlsx": (zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), "Excel"),
     "workbook": (b"PK\x03\x04....", "Excel"),
@@ -213,6 +219,10 @@ def test_options_settle_what_is_ambiguous(read):
     assert rows_of(read("0,1,2\n5,6,3\n", header=True)) == [("5", "6", 3)]
     assert rows_of(read(CLEAN.replace(",", " "), separator=" ")) == ROWS
     assert read("user,item\nЮля,1\n".encode("cp1251"), encoding="cp1251").iloc[0, 0] == "Юля"
+    assert rows_of(read(CLEAN.encode("utf-16-be"), encoding="utf-16-be")) == ROWS
+    assert read('user,item\n1,"a \\"b\\", 12\\""\n', format="escaped").iloc[0, 1] == 'a "b", 12"'
+    with pytest.raises(ValueError, match="line 6: not valid utf-8"):
+        read(CLEAN.encode().replace(b"Up,5", b"\xffp,5"), encoding="utf-8")
     assert rows_of(read("Ware,Kunde,Note\n1,2,3\n"), user="kunde", item=1, rating="3") == [("2", "1", 3)]
 
 
@@ -250,3 +260,64 @@ def test_parquet_keeps_large_ids_beside_a_missing_one(read):
     assert rows_of(frame[:1]) == [(str(2**63 - 1), "1", 2)]
     with pytest.raises(ValueError, match="row 2: an empty cell in column 'user'"):
         rows_of(frame)
+
+
+TABLES = {
+    "a label and field numbers": ("click,101,121\n1,4,2\n0,3,3\n", ["click", "101", "121"], 2),
+    "ids and a vector": ("id,0,1\na,0.5,2\nb,3,3\n", ["id", "0", "1"], 2),
+    "usual names and numbers": ("user,item,7,9\nann,up,3,3\n", ["user", "item", "7", "9"], 1),
+    "a title that is a usual name": ("1,Video,3\n2,Heat,4\n", ["1", "2", "3"], 2),
+    "ids below a name": ("item\ntt1\ntt2\n", ["item"], 2),
+    "numbers below any name": ("banned\n1\n2\n", ["banned"], 2),
+    "words below an id's name": ("shopId\nann\nbob\n", ["shopId"], 2),
+    "numbers alone": ("0\n1\n2\n", ["1"], 3),
+    "one id": ("tt1", ["1"], 1),
+    "titles alone": ('Up\nTop Gun\n"Good, Bad"\nThe Big Sleep\nHeat\n', ["1"], 5),
+    "ids and words": ("tt01,Heat\ntt02,Up\n", ["1", "2"], 2),
+    "hashes and words": ("9f3a\tHeat, The\nb77c\tUp, The\n", ["1", "2"], 2),
+    "names above words": ("id,name\na,Heat\nb,Up\n", ["id", "name"], 2),
+    "movies.dat": ("1::Heat (1995)::Action|Crime\n2::Big, The (1946)::Crime|Noir\n", ["1", "2", "3"], 2),
+    "u.item": (
+        "1|Toy Story (1995)|01-Jan-1995||http://a.b/c?d=e|0\n2|Net, The|01-Jan-1995||x|1\n",
+        [*"123456"],
+        2,
+    ),
+    "padded bars": ("1 | 2 | 3\n4 | 5 | 1\n", ["1", "2", "3"], 2),
+    "lists of one length": ("key,tags\n1,a|b|c|d\n2,a|c|d|e\n", ["key", "tags"], 2),
+    "a vector after a tab": ("1\t0.1,0.2,0.3\n2\t0.3,0.1,0.2\n", ["1", "2"], 2),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("content", "names", "n_rows"), TABLES.values(), ids=TABLES)
+def test_finds_the_header_and_the_separator(read, content, names, n_rows):
+    frame = read(content)
+    assert (list(frame), len(frame)) == (names, n_rows)
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["1.250", "1,250", "3,5", "12.500,5", ""], {}, ["1250", "1,2500", "3,5", "12.500,5", ""]),
+        (["1,250", "1.250", "3.5"], {}, ["1250", "1.250", "3.5"]),
+        (["-1.250", "1,250"], {"decimal": ","}, ["-1250", "1,2500"]),
+        (["1,250", "1.250"], {"decimal": "."}, ["1250", "1.250"]),
+        (["1.250", "one", "two"], {"decimal": ","}, ["1.250", "one", "two"]),
+    ],
+)
+def test_only_numbers_with_two_readings_are_respelled(read, cells, options, expected):
+    frame = read("item;price\n" + "".join(f"1.250;{cell}\n" for cell in cells), **options)
+    assert frame.to_dict("list") == {"item": ["1.250"] * len(cells), "price": expected}
+
+
+def test_the_first_rows_settle_the_decimal_mark_for_all(read):
+    assert read("item;price\n1;3,5\n" + "1;7\n" * 400_000 + "1;1.250\n")["price"].iloc[-1] == "1250"
+
+
+@pytest.mark.filterwarnings("ignore:.*read as windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_style_of_a_text_does_not_decide_its_encoding(read, encoding):
+    for first in "#$~7aÉ€":
+        for cell in ("Zoë", "½™ÄÖÜ", "charset=cp1252 é", *["Я", "★"] * (encoding != "cp1252")):
+            content = f"{first},{cell}\n" * 3
+            assert read(content.encode(encoding), header=False).to_numpy().tolist() == [[first, cell]] * 3

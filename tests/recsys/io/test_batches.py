@@ -1,0 +1,72 @@
+"""A TableReader gives the rows of `read_table` a batch at a time, in one pass."""
+
+import gzip
+import json
+import os
+import threading
+
+import pandas as pd
+import pytest
+
+from sparse_grad.recsys import DataWarning, read_table
+from sparse_grad.recsys._io.reader import TableReader
+
+LONG = "7" * 100
+FILES = {
+    "csv": lambda: "user,item,text\n" + "".join(f'{n},{LONG},"a\nb"\n' for n in range(25_000)),
+    "jsonl": lambda: "".join(json.dumps({"user": n, "item": LONG}) + "\n" for n in range(25_000)),
+    "libsvm": lambda: "".join(f"{n % 2} 1:{LONG} {n + 2}:1\n" for n in range(25_000)),
+    "libfm": lambda: "".join(f"{n % 5} {n}:1 {LONG}{n % 7}:1\n" for n in range(25_000)),
+    "vw": lambda: "".join(f"{n % 2} |a x:{n} |b {LONG}{' y' * (n % 3)}\n" for n in range(25_000)),
+    "mtx": lambda: "%%MatrixMarket matrix coordinate real general\n9 9 25000\n" + f"1 2 0.{LONG}\n" * 25_000,
+    "parquet": lambda: pd.DataFrame({"user": range(150_000), "item": "a"}).to_parquet(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*the target as a rating")
+@pytest.mark.parametrize("kind", FILES)
+def test_the_batches_make_up_the_table(tmp_path, kind):
+    content = FILES[kind]()
+    (path := tmp_path / "data").write_bytes(content if isinstance(content, bytes) else content.encode())
+    reader = TableReader(path)
+    batches = list(reader)
+    assert len(batches) > 2
+    assert {(each.name, *each.frame) for each in batches} == {(str(path), *reader.schema.names)}
+    pd.testing.assert_frame_equal(pd.concat(each.frame for each in batches), read_table(path))
+    with pytest.raises(ValueError, match="has been read"):
+        reader.read()
+
+
+@pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gzip"])
+def test_a_pipe_gives_batches_before_it_ends(tmp_path, pack):
+    os.mkfifo(path := tmp_path / "pipe")
+    data, may_end = pack(b"user,item\n" + b"12345,789\n" * 600_000), threading.Event()
+
+    def write():
+        with path.open("wb") as pipe:
+            pipe.write(data[:-1000])
+            may_end.wait()
+            pipe.write(data[-1000:])
+
+    threading.Thread(target=write, daemon=True).start()
+    batches = iter(TableReader(path))
+    first = next(batches)
+    may_end.set()
+    assert len(first) + sum(map(len, batches)) == 600_000
+
+
+def test_batches_keep_the_columns_of_the_first_rows(tmp_path):
+    (path := tmp_path / "data").write_text(FILES["jsonl"]() + '{"user": 1, "late": 2}\n')
+    with pytest.warns(DataWarning, match="'late' is left out"):
+        *_, last = TableReader(path)
+    assert last.frame.fillna("-").iloc[-1].to_dict() == {"user": "1", "item": "-"}
+    assert list(TableReader(path).read().frame) == ["user", "item", "late"]
+
+
+def test_skipped_rows_count_over_all_parts(tmp_path):
+    for number in range(2):
+        (tmp_path / f"part-{number}").write_text("user,item\n1,2\n1,2,3\n3,4\n")
+    reader = TableReader(tmp_path, skip_bad_rows=True)
+    with pytest.warns(DataWarning, match="skipped 1 row"):
+        table = reader.read()
+    assert (reader.skipped_rows, table.skip_bad_rows, list(table.frame.index)) == (2, True, [1, 2, 3, 4])
