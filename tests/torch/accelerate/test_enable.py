@@ -251,20 +251,21 @@ def test_our_own_optimizers_are_left_alone():
 @pytest.mark.parametrize("when", ["first", "later", "in a closure", "the step"])
 def test_a_program_that_compiles_still_gets_whole_graphs(when):
     def run(model, optimizer):
-        seen = [] if when == "first" else train(model, optimizer)
+        seen = []
+        if when != "first":
+            torch.compiler.reset()  # It forgets our callback, which the next step gives it again.
+            seen += train(model, optimizer)
         if when == "the step":
             optimizer.step = torch.compile(optimizer.step, backend="eager")
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
         if when == "in a closure":
             optimizer.zero_grad()
             optimizer.step(lambda: compiled(batch(0)).backward())
-        return seen + train(compiled, optimizer)
+        seen += train(compiled, optimizer)
+        torch.compiler.reset()  # so that the other run compiles too
+        return seen
 
-    def make_optimizer(parameters):
-        torch.compiler.reset()
-        return torch.optim.SGD(parameters, lr=0.01, momentum=0.9)
-
-    report = assert_unchanged(run, make_optimizer=make_optimizer)
+    report = assert_unchanged(run, make_optimizer=partial(torch.optim.SGD, lr=0.01, momentum=0.9))
     assert ["torch.compile" in reason for reason in report.values()] == [True, True]
 
 
