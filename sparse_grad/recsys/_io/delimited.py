@@ -78,13 +78,15 @@ class Split:
         )
         fit, spans = np.ones(len(table) + len(misfits), bool), np.ones(len(table) + len(misfits), np.int32)
         fit[[row.number - 1 for row in misfits]] = False
-        breaks = np.flatnonzero(self._bytes == ord("\n"))
-        lines = np.flatnonzero(breaks[1:] - breaks[:-1] > 1)  # Arrow passes over empty ones
+        is_end = self._bytes == ord("\n")
+        offsets = np.flatnonzero(is_end[:-1] > is_end[1:])  # Arrow passes over empty lines
+        has_empty = len(offsets) + 1 < np.count_nonzero(is_end)
+        lines = np.flatnonzero(~is_end[1:][is_end[:-1]]) if has_empty else np.arange(len(offsets))
         if len(lines) > len(fit):
             spans[~fit] = [len(re.findall(".+", row.text)) for row in misfits]
             spans[fit] += sum(pc.count_substring_regex(cells, "\n+").to_numpy() for cells in table.columns)
-            lines = lines.take(np.cumsum(spans) - spans, mode="clip")
-        self.lines, self.offsets, self.fit, self.spans = lines, breaks[lines], fit[:-1], spans[:-1]
+            lines, offsets = (each.take(np.cumsum(spans) - spans, mode="clip") for each in (lines, offsets))
+        self.lines, self.offsets, self.fit, self.spans = lines, offsets, fit[:-1], spans[:-1]
         self._table, self.misfits = (table[:-1], misfits) if fit[-1] else (table, misfits[:-1])
         self._dialect, self._data, self.rest = dialect, data, data[self.offsets[-1] :]
 

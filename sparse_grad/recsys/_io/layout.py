@@ -36,8 +36,7 @@ def find_layout(text: Text, separator: str | None, header: bool | None, quoting:
     rows = _rows(lines, dialect, width)
     line = 0 if header is False or not rows else _header_line(rows, width, source, must_exist=bool(header))
     if not line:  # then only comments and lone phrases are passed over
-        is_title = re.compile(rf"#.*|(?!\W*\d)((?!{re.escape(dialect.separator)}.*\w).)*").fullmatch
-        titles = list(takewhile(is_title, lines[: min(rows, default=1) - 1]))
+        titles = list(takewhile(lambda each: _is_title(each, dialect), lines[: min(rows, default=1) - 1]))
         if title := " ".join(titles).strip():
             notify(f"{source}: {shown(title)} was taken for a title, not a row")
         return Layout(dialect, [""] * width, len(titles))
@@ -50,9 +49,14 @@ def find_layout(text: Text, separator: str | None, header: bool | None, quoting:
     if lacks_one and len({cells[0] for cells in below}) == len(below):
         names = ["", *names]  # R writes no name for its row names
     elif lacks_one or any(names[width:]):
-        problem = f"{len(names)} names for rows of {width} fields"
-        raise ValueError(f"{source}, line {line}: {problem}. Mend it, or {QUOTINGS}")
+        advice = f". Mend it, or {QUOTINGS}" if '"' in text.start else ""
+        raise ValueError(f"{source}, line {line}: {len(names)} names for rows of {width} fields{advice}")
     return Layout(dialect, [*names, ""][:width], line + "".join(names).count("\n"))
+
+
+def _is_title(line: str, dialect: Dialect) -> bool:
+    first, _, others = line.partition(dialect.separator)
+    return line.startswith("#") or not (_NUMBER.fullmatch(first.strip()) or re.search(r"\w", others))
 
 
 def _split(lines: list[str], dialect: Dialect, width: int) -> Split:
@@ -96,7 +100,7 @@ def _rows(lines: list[str], dialect: Dialect, width: int) -> dict[int, list[str]
     for split in (_split(lines, dialect, each) for each in range(max(width - 1, 1), width + 2)):
         columns = split.trimmed().to_pydict().values()
         rows |= {int(line) + 1: row for line, *row in zip(split.lines[:-1][split.fit], *columns, strict=True)}
-    return {line: rows[line] for line in sorted(rows) if sum(map(bool, rows[line])) >= min(2, width)}
+    return {line: rows[line] for line in sorted(rows) if any(rows[line][width > 1 :])}
 
 
 def _has_usual_names(cells: list[str]) -> bool:
@@ -110,7 +114,7 @@ def _share_of_numbers(cells: Sequence[str]) -> float:
 def _header_line(rows: dict[int, list[str]], width: int, source: str, must_exist: bool) -> int:
     """The line of the header, or 0: a row of usual names, or else the first, if it is unlike those below."""
     named = (at for at in list(rows)[:20] if not _share_of_numbers(rows[at]) and _has_usual_names(rows[at]))
-    line = next(chain(named, (at for at in rows if 2 * sum(map(bool, rows[at])) > width), rows))
+    line = next(chain(named, (at for at in rows if 2 * rows[at][1:].count("") < width), rows))
     row, below = rows[line], [rows[at] for at in rows if at > line and rows[at] != rows[line]]
     columns = zip(row, list(zip(*below, strict=False)) or [()] * width, strict=False)
     words = {top: cells for top, cells in columns if not (top.lower() in MISSING or _NUMBER.fullmatch(top))}
@@ -118,7 +122,7 @@ def _header_line(rows: dict[int, list[str]], width: int, source: str, must_exist
     is_named = any(is_known_name(top) or _ID_NAME.fullmatch(top) for top in unique)
     numeric = max(map(_share_of_numbers, words.values()), default=0)
     if numbers := list(filter(_NUMBER.fullmatch, row)):  # as in "click,101,121", or in pandas's ",0,1"
-        is_counting = len(numbers) > 1 and numbers == [str(count) for count in range(len(numbers))]
+        is_counting = len(numbers) > bool(row[0]) and numbers == [str(count) for count in range(len(numbers))]
         may_be = is_counting or _has_usual_names(unique) or (numeric == 1 and len(set(row)) == len(row))
         is_sure = may_be and (is_named or (is_counting and not row[0]))
     else:

@@ -20,7 +20,7 @@ _NAMES = ["user", "item", "rating"]
 _ID, _ITEM, _BETWEEN = r"[\w-]*\d[\w-]*", r"[\w-]+:", r"\s*[,;\t ]\s*"
 _MATRIX = re.compile(
     r"\s*%%matrixmarket +matrix +(coordinate|array(?=.*general)) +(real|double|(?:unsigned-)?integer|pattern)"
-    r" +(general|symmetric)\s+(?:%.*\s+)*(\d+)[ \t]+(\d+)[ \t]*(\d*)[ \t]*\n"
+    r" +(general|symmetric)\s+(?:%.*\n\s*)*(\d+)[ \t]+(\d+)[ \t]*(\d*)[ \t]*\n"
 )
 
 

@@ -16,6 +16,9 @@ from .._notices import option, shown
 from .rows import Rows, check_shape
 from .text import COMMENT, Text
 
+# The start of a dict, a whole tuple, or a list above another.
+_PYTHON = r"""\{\s*u?'[^'\n]*'\s*:|\( *(u?['"]|[-\d.e]+ *,).*\),? *(\n|$)|\[[^\[{\n]+\],? *\n\["""
+
 
 class _Number(str):
     """A number with all its digits, which has no quotes in the text of a list."""
@@ -34,24 +37,24 @@ def _from_json(text: str) -> Any:
 def format_of(start: str) -> str | None:
     """The kind of records that a text with this start holds, if any."""
     start = re.sub(rf"\A(\s*{COMMENT}\n){{1,100}}", "", start).lstrip()
-    if re.match(r"""\{\s*u?'[^'\n]*'\s*:|\( *(u?['"]|[-\d.e]+ *,)(?=.*\),? *(\n|$))""", start):
+    if re.match(_PYTHON, start):
         return "dicts"
     if re.match(r'\{\s*".*\},? *\n\s*[^\s\],}]', start):
         return "jsonl"
-    return "json" if re.match(r'\[\s*[{\[]|\{\s*"[^"\n]*"\s*:', start) else None
+    return "json" if re.match(r'\[\s*[-\d"{\[\]]|\{\s*("[^"\n]*"\s*:|\})', start) else None
 
 
 def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
     """A row for each line. Of Python only literals are read; nothing is run."""
     decode = _from_json if are_json else ast.literal_eval
     meaning, places = "a JSON object" if are_json else "a Python dict or a tuple like the first", list[int]()
-    for lines, numbers in text.lines(r"[{(].*[})],?", meaning):
+    for lines, numbers in text.lines(r"[{(\[].*[})\]],?", meaning):
         records = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*invalid (octal )?escape sequence")
             for line, number in zip(lines.to_pylist(), numbers.tolist(), strict=True):
                 try:
-                    if isinstance(record := decode(line.removesuffix(",")), tuple):
+                    if isinstance(record := decode(line.removesuffix(",")), tuple | list):
                         places = places or [*range(1, len(record) + 1)]
                         record = dict(zip(places, record, strict=True))
                     records[number] = dict(record.items())
@@ -68,15 +71,18 @@ def read_json(text: Text) -> Iterator[Rows]:
         raise ValueError(f"{text.name}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise ValueError(f"{text.name}: the JSON is nested too deeply") from None
-    records = _records(document) if isinstance(document, dict) else document
-    if not isinstance(records, list) or not all(isinstance(record, dict | list) for record in records):
-        raise ValueError(f"{text.name}: the JSON is not an array of objects or of arrays")
-    records = [record if isinstance(record, dict) else dict(enumerate(record, 1)) for record in records]
+    records = [_as_dict(each) for each in (document if isinstance(document, list) else _records(document))]
     yield Rows(_table(records, len(content), text.name))
 
 
-def _records(document: dict[str, Any]) -> list[Any]:
-    values = list(document.values())
+def _as_dict(record: Any) -> dict[Any, Any]:
+    if isinstance(record, list | tuple):
+        return dict(enumerate(record, 1))
+    return record if isinstance(record, dict) else {1: record}
+
+
+def _records(document: Any) -> list[Any]:
+    values = list((document := _as_dict(document)).values())
     tables = [each for each in values if isinstance(each, list) and each and isinstance(each[0], dict | list)]
     if len(tables) == 1:
         names, widths = document.get("columns"), {isinstance(row, list) and len(row) for row in tables[0]}

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns.cells import matches
-from .._notices import listed, notify, shown
+from .._notices import listed, notify, option, shown
 from .rows import Rows, check_shape
 from .text import NUMBER, Text
 
@@ -40,7 +40,7 @@ def format_of(lines: pa.Array) -> str | None:
         if matches(lines, rf"{NUMBER}(?:\s+{pair})+\s*(?:#.*)?").mean() > 0.5:
             return kind
     # A table between bars has a first cell that touches its bar, or a space after every bar.
-    head = r"((shared|[-+.\d][-+.,:\deE]*) +)+(\S+ ?)?|('\S* *)?|\S*\|\S* +[^|]* "
+    head = r"((shared|[-+.\d][-+.,:\deE]*)\s+)+(\S+ ?)?|('\S* *)?|\S*\|\S* +[^|]* "
     is_vw = matches(lines, rf"({head})\|\S* +[^\s|].*|\S*\|\S* +\pL\w*[:=]\S.*")
     is_vw &= ~matches(lines, r".*\|\s.*\|(\s.*)?")
     return "vw" if is_vw[0] and is_vw.mean() > 0.5 else None
@@ -86,7 +86,8 @@ def _spread(table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str,
         if are_ratings := kind == "libsvm" and ["label", *names] == list(_RATINGS) and len(labels) > 2:
             notify(f"{source}: taking the target as a rating, and the indices as a user and an item")
         if kind == "vw" and len(names) != 2 and len(labels) > 1 and matches(labels, r"[1-9]\d*").all():
-            raise ValueError(f"{source}: {listed(labels, 3)} are not labels of clicks in {_VW}")
+            advice = f"If this is a table between bars, give {option('separator')}"
+            raise ValueError(f"{source}: {listed(labels, 3)} are not labels of clicks in {_VW}. {advice}")
     check_shape(len(table), len(names), table.nbytes, f"{source}, with a column for each amount")
     cells = {}
     for name in table.schema.names:
@@ -142,7 +143,8 @@ def _cells(entries: pd.DataFrame, columns: list[str], lines: pd.Index, source: s
     placed = dict(iter(entries[is_amount].groupby("amount", observed=True)))
     for space, each in entries[~is_amount].groupby("space", observed=True):
         each = each if (single := f"field_{str(space)[:-1]}_id") in columns else each[each["is_flag"]]
-        places = dict(iter(each.groupby(each.groupby("row").cumcount() + 1))) or {1: each}
+        counted = each.groupby("row").cumcount().clip(upper=len(columns)) + 1
+        places = dict(iter(each.groupby(counted))) or {1: each}
         placed |= {f"field_{space}{place}_id": part for place, part in places.items()}
         placed |= {single: places[1], f"feature_{space}*": places[1], f"field_{str(space)[:-1]}_list": each}
     cells, is_lost = {}, np.array(entries["number"] != 0)

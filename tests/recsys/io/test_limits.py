@@ -38,10 +38,12 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
         "line 1002: longer than the limit": gzip.compress(CLEAN) + gzip.compress(b"x" * 10**7) * 25,
         "line 1002: 4 field": CLEAN + b"1,2,3,4\n" * 2_000_000,
         "line 1002: a quote opens": CLEAN + b'1,2,"3\n' + b"1,2,3\n" * 5_000_000,
+        "line 2: a quote opens": b'user,item\n1,"3\n' + b"\n" * 20_000_000,
         "more columns than the limit": b"12," * 5_000_000 + b"1\n",
         "limit of 20,000": json.dumps([{f"k{n}": 1} for n in range(30_000)]).encode(),
         "expands from": b"".join(b"1 %d:0.5\n" % (n % 15_000) for n in range(100_000)),
         "say 4,000,000,000": b"%%MatrixMarket matrix coordinate real general\n9 9 4000000000\n1 1 1\n",
+        "for each amount: more columns": b"".join(b"1 |a x:2 %d:2\n" % n for n in range(30_000)),
         "2 rows": b"\n".join(
             [b",".join(b"c%d" % n for n in range(2000)), b"1," * 1999 + b"1"]
             + [b""] * 10**6
@@ -55,6 +57,19 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
     lines = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[3]).splitlines()
     for expected, line in zip(cases, lines, strict=True):
         assert expected in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
+def test_batches_of_a_pipe_stay_under_the_cap(tmp_path):
+    (path := tmp_path / "clean").write_bytes(CLEAN)
+    program = UNDER_A_CAP.replace("len(read_table(path))", "sum(map(len, TableReader(path)))")
+    program = program.replace("recsys import read_table", "recsys._io.reader import TableReader, read_table")
+    rows = (b"1,2," + b"3" * 995 + b"\n") * 300_000
+    command = [sys.executable, "-c", program, path, "/dev/stdin"]
+    assert (
+        subprocess.check_output(command, input=CLEAN + rows, cwd=Path(__file__).parents[3])
+        == b"301000 rows\n"
+    )
 
 
 def test_the_work_grows_linearly_with_the_columns(read):
