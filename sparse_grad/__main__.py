@@ -41,7 +41,7 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-def _add_file_options(parser: argparse.ArgumentParser, features: bool) -> None:
+def _add_column_options(parser: argparse.ArgumentParser, features: bool) -> None:
     group = parser.add_argument_group(
         "columns", "Usual names are recognised. A COLUMN is a name or a position counted from 1."
     )
@@ -62,13 +62,29 @@ def _add_file_options(parser: argparse.ArgumentParser, features: bool) -> None:
             metavar="COLUMN,...",
             action="extend",
             type=lambda names: [name.strip() for name in names.split(",")],
-            help=f"{meaning} (fm, dlrm)",
+            help=f"{meaning} (fm, dlrm, two-tower)",
         )
+    if features:
+        dislikes = group.add_mutually_exclusive_group()
+        dislikes.add_argument(
+            "--dislikes", metavar="COLUMN", help="what shows that a row is a dislike (als, bpr, two-tower)"
+        )
+        dislikes.add_argument(
+            "--no-dislikes",
+            dest="dislikes",
+            action="store_const",
+            const=False,
+            help="take every row as a like",
+        )
+
+
+def _add_format_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("file format", "Found from the file unless given.")
     group.add_argument(
         "--format",
-        help="csv (any delimited text), unquoted (the same, with quotes as ordinary characters), parquet, "
-        "json, jsonl, dicts, mtx, libsvm, libfm, netflix or lists (user item item ...)",
+        help="csv (any delimited text), unquoted (quotes are ordinary characters), escaped (a backslash "
+        "escapes them), parquet, json, jsonl, dicts, mtx, libsvm, libfm, libffm, vw, netflix or "
+        "lists (user item item ...)",
     )
     group.add_argument(
         "--separator",
@@ -138,20 +154,24 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--batch-size", metavar="N", type=int, help="the most rows in one step")
     train.add_argument("--l2", metavar="X", type=float, help="the penalty on large vectors (mf, als, bpr)")
     train.add_argument("--alpha", metavar="X", type=float, help="the confidence in a positive (als)")
+    train.add_argument(
+        "--prior", metavar="X", type=float, help="the penalty on a rare id's vector (mf, fm, dlrm)"
+    )
+    train.add_argument("--bins", metavar="N", type=int, help="the ranges that a number falls into (fm, dlrm)")
     train.add_argument("--weight", metavar="COLUMN", help="how much each row counts in training")
     for role in ("user", "item"):
         train.add_argument(
             f"--{role}-features",
             metavar="FILE",
             action=_Once,
-            help=f"a table of {role} ids and then their categories, numbers or lists (two-tower)",
+            help=f"a table of {role} ids and then their categories, numbers, lists or vectors (two-tower)",
         )
-    _add_file_options(train, features=True)
+    _add_column_options(train, features=True)
 
     evaluate = command("evaluate", "score a saved model on a file", "films.model new_ratings.csv")
     evaluate.add_argument("model", metavar="MODEL", help="a file written by train --out")
     evaluate.add_argument("file", metavar="FILE", help=_FILE)
-    _add_file_options(evaluate, features=False)
+    _add_column_options(evaluate, features=False)
     for scoring in (train, evaluate):
         scoring.add_argument("-k", metavar="N", type=int, help="score lists of N items (default: 10)")
 
@@ -174,7 +194,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("model", metavar="MODEL", help="a file written by train --out")
     predict.add_argument("file", metavar="FILE", help=_FILE)
-    _add_file_options(predict, features=False)
+    _add_column_options(predict, features=False)
     for writing in (recommend, predict):
         writing.add_argument(
             "--out", metavar="FILE", required=writing is predict, help="a .csv or .parquet to write"
@@ -182,6 +202,8 @@ def _parser() -> argparse.ArgumentParser:
         writing.add_argument(
             "--titles", metavar="FILE", action=_Once, help="a table of item ids and their names"
         )
+    for reading in (train, evaluate, recommend, predict):
+        _add_format_options(reading)
     return parser
 
 

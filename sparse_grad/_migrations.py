@@ -45,7 +45,17 @@ def group_attributes(state: State) -> State:
 
 
 def recommender_attributes(state: State) -> State:
-    return {"_network" if name == "network_" else name: value for name, value in state.items()}
+    """Those of 0.1 and 0.2 that the schema now holds go to `_saved_columns`, as a checkpoint has them."""
+    state = {"_network" if name == "network_" else name: value for name, value in state.items()}
+    keys = {
+        "columns_": "columns",
+        "_trained_on": "trained_on",
+        "features_": "features",
+        "_given_numeric": "amounts",
+    }
+    if "columns_" in state:
+        state["_saved_columns"] = {key: state.pop(name) for name, key in keys.items() if name in state}
+    return state
 
 
 # What 0.2 did not save keeps its present value

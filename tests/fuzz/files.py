@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from sparse_grad import recsys
-from sparse_grad.recsys._io.reader import TableReader
+from sparse_grad.recsys import TableReader
 
 IDS = ["007", "7", "ann", "Zoë", "a b", "x,y", "x;y", 'say "hi"', "two\nlines", "#tag", "NA", str(2**64 - 1)]
 NUMBERS = ["0", "1", "4.5", "-2", "1e-3", "10"]
@@ -160,14 +160,13 @@ def one_call(rng, path):
         check_no_line_is_lost(frame, data)
     model = rng.choice([recsys.MatrixFactorization, recsys.BPR, recsys.FactorizationMachine])()
     try:
-        prepared = model._prepare(frame, None)
+        prepared = model.prepare(recsys.Table(frame, name=str(path), skip_bad_rows=skip))
     except ValueError as error:
-        if type(error) is not ValueError or not (str(path) in str(error) or "every label" in str(error)):
+        if type(error) is not ValueError or str(path) not in str(error):
             raise
         return "read, unusable"
-    (n_rows,) = {len(values) for values in prepared.values()}
-    assert n_rows == len(frame) or (skip and n_rows > 0)
-    assert np.isfinite(prepared.get("rating", 0)).all()
+    assert len(prepared) == len(frame) or (skip and len(prepared) > 0)
+    assert prepared.targets is None or np.isfinite(prepared.targets).all()
     return "read"
 
 

@@ -8,9 +8,8 @@ import warnings
 from argparse import Namespace
 
 from sparse_grad import distributed as dist
+from sparse_grad.recsys import DataWarning, DivergedError
 
-from .._models.training import DivergedError
-from .._notices import DataWarning
 from .demo import demo
 from .output import say
 from .saved import evaluate, predict, recommend

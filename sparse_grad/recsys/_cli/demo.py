@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from sparse_grad.recsys import ALS, DataWarning, MatrixFactorization
+
 from .._extra import require
-from .._metrics import rmse
-from .._models.als import ALS
-from .._models.mf import MatrixFactorization
-from .._notices import DataWarning
 from .output import printable
 
 _CREDIT = "Data: MovieLens, by GroupLens Research at the University of Minnesota, from the R package dslabs."
@@ -36,10 +34,9 @@ def demo(arguments: Namespace) -> tuple[dict[str, Any], str]:
     seconds = time.perf_counter() - started
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # a few films are only in the held-out rows
-        error = model.evaluate(test)["rmse"]
-        lists = chooser._scorer(chooser._rows_to_score(test, None, {}), validating=False)
-    ndcg, popular = lists.model()["ndcg@10"], lists.baseline()["ndcg@10"]
-    baseline = rmse(test["rating"], np.full(len(test), training["rating"].mean()))
+        errors, lists = model.assess(test), chooser.assess(test)
+    error, baseline = errors.metrics["rmse"], errors.baseline["rmse"]
+    ndcg, popular = lists.metrics["ndcg@10"], lists.baseline["ndcg@10"]
 
     films = ratings.dropna(subset="title").drop_duplicates("movieId").set_index("movieId")
     titles = films["title"] + films["year"].map(" ({:.0f})".format, na_action="ignore").fillna("")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-import pandas as pd
-
-from .._io.reader import read_table
-from .._models.base import Model, check_k
-from .._models.ranking import RankingModel
+from sparse_grad.recsys import Dataset, DataWarning, Schema, Table, TableReader
 
 ROLES = ("user", "item", "rating", "label")
-FEATURES = ("user_features", "item_features")
+_DIALECT = ("separator", "header", "encoding", "format")
+_FOR_EVERY_FILE = ("decimal", "skip_bad_rows")
 
 
 def given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -20,23 +20,37 @@ def given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names if getattr(arguments, name, None) is not None}
 
 
-def read(path: str, arguments: Namespace) -> pd.DataFrame:
-    """A file, read as the flags say."""
-    header = arguments.header
-    if header is None and any(not name.isdecimal() for name in given(arguments, (*ROLES, "weight")).values()):
-        header = True if path == arguments.file else None  # a column can't be named without a header
-    settings = given(arguments, ("separator", "encoding", "decimal", "format", "skip_bad_rows"))
-    return read_table(path, header=header, **settings)
+def reader(path: str, arguments: Namespace, columns: Sequence[str] | None = None) -> TableReader:
+    """A file, to be read as the flags say. `columns` are those of training."""
+    options = given(arguments, (*_DIALECT, *_FOR_EVERY_FILE))
+    named = given(arguments, (*ROLES, "weight")).values()
+    if path == getattr(arguments, "file", None) and not all(name.isdecimal() for name in named):
+        options.setdefault("header", True)  # a column can't be named without a header
+    return TableReader(path, columns=columns, **options)
 
 
-def list_length(model: Model, arguments: Namespace) -> int:
+def side_table(path: str, arguments: Namespace) -> Table:
+    """Features or titles. They may be saved otherwise than FILE, so its flags only settle their doubts."""
+    if "file" in arguments and given(arguments, _DIALECT):
+        with suppress(ValueError, DataWarning), warnings.catch_warnings():
+            if arguments.encoding:
+                warnings.filterwarnings("error", ".*--encoding", DataWarning)
+            if len((table := TableReader(path, **given(arguments, _FOR_EVERY_FILE)).read()).names) > 1:
+                return table
+    return reader(path, arguments).read()
+
+
+def list_length(schema: Schema, kind: str, arguments: Namespace) -> int:
     """The value of -k."""
-    if arguments.k is not None and not isinstance(model, RankingModel):
-        raise ValueError(f"-k doesn't apply to {model._kind}, which is not scored by lists of items")
-    return check_k(10 if arguments.k is None else arguments.k)
+    if arguments.k is None:
+        return 10
+    if schema.target is not None:
+        raise ValueError(f"-k doesn't apply to {kind}, which is not scored by lists of items")
+    if arguments.k < 1:
+        raise ValueError(f"k must be a whole number of at least 1, got {arguments.k}")
+    return arguments.k
 
 
-def skipped_rows(frame: pd.DataFrame, n_used: int, arguments: Namespace) -> dict[str, int]:
+def skipped_rows(file: TableReader, table: Table, used: Dataset) -> dict[str, int]:
     """With --skip-bad-rows, an entry for the result: how many rows of a file were not among those used."""
-    count = frame.attrs.get("skipped_rows", 0) + len(frame) - n_used
-    return {"skipped_rows": count} if arguments.skip_bad_rows else {}
+    return {"skipped_rows": file.skipped_rows + len(table) - len(used)} if file.skip_bad_rows else {}

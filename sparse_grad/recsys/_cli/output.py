@@ -9,16 +9,13 @@ from typing import Any
 from tqdm import tqdm
 
 from sparse_grad import distributed as dist
-
-from .._models.base import Dataset, Model, NothingToScoreError
-from .._notices import notify
+from sparse_grad.recsys import Assessment
 
 Report = tuple[dict[str, Any], str]
 """A command's result, for --json and for reading."""
 
 # Control characters, line and paragraph separators, and the marks that turn the direction of text around.
 _ACTS_ON_A_TERMINAL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_LOSSES = ("rmse", "logloss")
 
 
 def printable(text: object) -> str:
@@ -32,23 +29,10 @@ def say(message: str) -> None:
         tqdm.write(printable(message), file=sys.stderr)
 
 
-def scores(model: Model, data: Dataset, k: int, *, required: bool) -> Report:
-    """The metrics, each beside its baseline. Unless they are `required`, undefined ones are None."""
-    metrics: dict[str, Any] = dict.fromkeys(name.format(k=k) for name in model._metrics)
-    baseline = metrics.copy()
-    try:
-        scorer = model._scorer(data, validating=False, k=k)
-        metrics |= scorer.model()
-        baseline |= scorer.baseline()
-    except NothingToScoreError as error:
-        if required:
-            raise
-        notify(str(error))
-    defined = [name for name, value in metrics.items() if value is not None]
-    if lost := [n for n in defined if (metrics[n] - baseline[n]) * (-1 if n in _LOSSES else 1) <= 0]:
-        notify(f"the model does not beat the baseline, {model._baseline}, in {' and '.join(lost)}")
-    text = f"{_in_words(metrics)}\nBaseline, {model._baseline}: {_in_words(baseline)}"
-    return metrics | {"baseline": baseline}, text
+def reported(scores: Assessment) -> Report:
+    """The metrics, each beside its baseline."""
+    text = f"{_in_words(scores.metrics)}\nBaseline, {scores.baseline_name}: {_in_words(scores.baseline)}"
+    return {**scores.metrics, "baseline": scores.baseline}, text
 
 
 def _in_words(metrics: dict[str, float | None]) -> str:

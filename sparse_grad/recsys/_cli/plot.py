@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from sparse_grad.recsys import Model
+
 from .._extra import require
-from .._models.base import Model
 
 
 def check_plot_path(path: str) -> None:
@@ -33,7 +34,7 @@ def plot_history(model: Model, path: str) -> None:
         )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-        if name == model._watched[0]:
-            axes.axvline(model.epochs_, color="grey", linestyle="--", label=f"best: epoch {model.epochs_}")
+        if name != "loss":
+            axes.axvline(model.epochs_, color="grey", linestyle="--", label=f"chosen: epoch {model.epochs_}")
             axes.legend()
     figure.savefig(path)

@@ -10,73 +10,65 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .._columns.roles import all_named, column, is_unnamed, names_of, roles_again
-from .._models.base import Model, count_rows
-from .._models.clicks import ClickModel
-from .._models.mf import MatrixFactorization
-from .._models.user_item import UserItemModel
-from .._notices import notify
+from sparse_grad.recsys import Model, Titles
+
 from .files import check_outputs, check_table_path, write_table
-from .options import ROLES, given, list_length, read, skipped_rows
-from .output import Report, printable, scores
-from .titles import Titles
+from .options import ROLES, given, list_length, reader, side_table, skipped_rows
+from .output import Report, printable, reported, say
 
 _PART_ROWS = 1 << 18
 
 
 def evaluate(arguments: Namespace) -> Report:
     """Score a model on a file."""
-    model = Model.load(arguments.model)  # type: ignore[type-abstract]
-    k, frame = list_length(model, arguments), read(arguments.file, arguments)
-    data = model._rows_to_score(frame, None, given(arguments, ROLES))
-    metrics, text = scores(model, data, k, required=True)
-    result = {
-        "model": model._kind,
-        "rows": count_rows(data),
-        **skipped_rows(frame, count_rows(data), arguments),
-    }
-    return result | metrics, f"On {count_rows(data):,} rows: {text}"
+    model = _load(arguments)
+    k = list_length(model.schema_, model.kind, arguments)
+    table = (file := reader(arguments.file, arguments, model.schema_.names)).read()
+    rows = model.schema_.read(table, columns=given(arguments, ROLES))
+    scores = model.assess(rows, k=k)
+    if all(value is None for value in scores.metrics.values()):
+        raise ValueError(f"{arguments.file} has no row that this model can be scored on")
+    metrics, text = reported(scores)
+    result = {"model": model.kind, "rows": len(rows), **skipped_rows(file, table, rows)}
+    return result | metrics, f"On {len(rows):,} rows: {text}"
 
 
 def predict(arguments: Namespace) -> Report:
     """Write a score for each row of a file."""
-    titles = _check_files(arguments)
-    model, frame = Model.load(arguments.model), read(arguments.file, arguments)  # type: ignore[type-abstract]
-    if isinstance(model, ClickModel):
-        if foreign := given(arguments, (*ROLES, "titles")):
-            raise ValueError(f"--{next(iter(foreign))} doesn't apply to predict with {model._kind}")
-        # The columns that are no features, such as a row's id, say whose score it is.
-        taken = {*all_named(frame, model.features_).values(), "score"}
-        others = [] if is_unnamed(names_of(frame)) else [name for name in frame if name not in taken]
-        scored = frame[[name for name in others if not _is_nested(frame[name])]].assign(
-            score=model.predict(frame)
-        )
+    _check_files(arguments)
+    model = _load(arguments)
+    if model.schema_.features and (foreign := given(arguments, (*ROLES, "titles"))):
+        raise ValueError(f"--{next(iter(foreign))} doesn't apply to predict with {model.kind}")
+    titles = _titles(model, arguments)
+    table = (file := reader(arguments.file, arguments, model.schema_.names)).read()
+    rows = model.schema_.read(table, columns=given(arguments, ("user", "item")), purpose="predicting")
+    if model.schema_.features:  # the other columns, such as a row's id, say whose score it is
+        taken = {*rows.sources.values(), "score"}
+        others = [name for name in table.names if name not in taken and not _is_nested(table.frame[name])]
+        scored = table.frame[[] if table.is_unnamed else others]
     else:
-        assert isinstance(model, UserItemModel)
-        wanted = {"user": arguments.user, "item": arguments.item}
-        roles = roles_again(frame, wanted, model.columns_, model._trained_on)
-        rows = (model._rows(role, column(frame, name).ids()) for role, name in roles.items())
-        scored = frame[list(roles.values())].set_axis(list(roles), axis=1).assign(score=model._predict(*rows))
-    result, text = _written(arguments.out, iter([scored]), titles)
-    return result | skipped_rows(frame, len(frame), arguments), text
+        scored = table.frame[list(rows.columns.values())].set_axis(list(rows.columns), axis=1)
+    result, text = _written(arguments.out, iter([scored.assign(score=model.predict(rows))]), titles)
+    return result | skipped_rows(file, table, rows), text
 
 
 def recommend(arguments: Namespace) -> Report:
     """List the best items for a user or for all users, or those most like an item."""
     if arguments.all and arguments.out is None:
         raise ValueError("--all needs --out, the file to write the lists to")
-    titles, model = _check_files(arguments), Model.load(arguments.model)  # type: ignore[type-abstract]
-    if not isinstance(model, UserItemModel):
+    _check_files(arguments)
+    if (model := _load(arguments)).schema_.features:
         raise ValueError(
-            f"{arguments.model} is a click model ({model._kind}), which has no items; use predict"
+            f"{arguments.model} is a click model ({model.kind}), which has no items; use predict"
         )
-    if isinstance(model, MatrixFactorization) and arguments.item is None:
-        notify(
-            "this model ranks by predicted rating, which favours little-known items; for the items that a "
-            "user is likely to choose, train with --model als"
+    titles = _titles(model, arguments)
+    if model.schema_.target == "rating" and arguments.item is None:
+        say(
+            "note: this model ranks by predicted rating, which favours little-known items; for the items "
+            "that a user is likely to choose, train with --model als"
         )
     if arguments.all:
-        users, height = model.users_, max(_PART_ROWS // model._length(arguments.n), 1)
+        users, height = model.users_, max(_PART_ROWS // max(min(arguments.n, len(model.items_)), 1), 1)
         parts = (
             model.recommend(users[top : top + height], arguments.n) for top in range(0, len(users), height)
         )
@@ -91,8 +83,16 @@ def recommend(arguments: Namespace) -> Report:
         return _written(arguments.out, iter([found]), titles, found.columns[1])
     result = {**subject, "items": [str(item) for item in found.iloc[:, 1]], "scores": found["score"].tolist()}
     if titles:
-        result["titles"] = titles.of(found.iloc[:, 1]).to_pylist()
+        result["titles"] = titles.of(found.iloc[:, 1]).tolist()
     return result, _as_lines(result) or "No items are left to recommend."
+
+
+def _load(arguments: Namespace) -> Any:
+    return Model.load(arguments.model)  # type: ignore[type-abstract]
+
+
+def _titles(model: Model, arguments: Namespace) -> Titles | None:
+    return Titles(side_table(arguments.titles, arguments), model) if arguments.titles else None
 
 
 def _is_nested(cells: pd.Series) -> bool:
@@ -109,12 +109,10 @@ def _as_lines(result: dict[str, Any]) -> str:
     )
 
 
-def _check_files(arguments: Namespace) -> Titles | None:
-    """Check --out, and read --titles."""
+def _check_files(arguments: Namespace) -> None:
     check_outputs(arguments, ("model", "file", "titles"), ("out",))
     if arguments.out:
         check_table_path(arguments.out)
-    return Titles(arguments.titles) if arguments.titles else None
 
 
 def _written(path: str, parts: Iterator[pd.DataFrame], titles: Titles | None, items: str = "item") -> Report:
@@ -122,7 +120,9 @@ def _written(path: str, parts: Iterator[pd.DataFrame], titles: Titles | None, it
         # An empty column of Python strings would have no type.
         kinds = {name: pa.large_string() if part[name].dtype == np.dtype(object) else None for name in part}
         table = pa.table({name: pa.array(part[name], kind) for name, kind in kinds.items()})
-        return table if titles is None else table.append_column("title", titles.of(part[items]))
+        if titles is None:
+            return table
+        return table.append_column("title", pa.array(titles.of(part[items]), pa.large_string()))
 
     n_rows = write_table(path, map(as_table, parts))
     return {"rows": n_rows, "out": path}, f"Wrote {n_rows:,} rows to {printable(path)}."

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +11,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._notices import notify, option, shown
+from .values import as_text, factorized
 from .vocabulary import Ids
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", "-")
 """What stands in the place of a missing number, in lower case."""
 
-DISLIKES = ("dislike", "disliked", "thumbs down", "thumbs_down", "downvote")
+DISLIKES = ("dislike", "disliked", "thumbs down", "thumbs_down", "thumbsdown", "downvote", "hate")
 """Words for a negative, in lower case."""
 
-_LABELS = dict.fromkeys(("true", "yes", "t", "y", "like", "liked", "thumbs up", "thumbs_up", "upvote"), 1)
+ENOUGH_ROWS = 20
+"""In fewer rows, values that are all distinct or all equal say nothing about a column."""
+
+_LABELS = dict.fromkeys(
+    ("true", "yes", "t", "y", "like", "liked", "thumbs up", "thumbs_up", "thumbsup", "upvote"), 1
+)
 _LABELS |= dict.fromkeys(("false", "no", "f", "n", *DISLIKES), 0)
-_LIKE_THOUSANDS = r"[-+]?[1-9]\d{0,2}%s\d{3}"
+_LIKE_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
 _SPACES = " \u00a0\u202f'"
 
 
@@ -45,75 +49,11 @@ def decimal_mark(text: pa.Array) -> str | None:
     return None if only_point == only_comma else "." if only_point else ","
 
 
-def as_text(values: pd.Index) -> pa.Array:
-    """Distinct values as strings. Whole floats are written as integers."""
-    if values.dtype.kind == "f":
-        numbers = values.to_numpy(np.float64, na_value=np.nan)
-        if (np.abs(numbers) < 2**63).all() and not (numbers % 1).any():
-            values = pd.Index(numbers.astype(np.int64))
-    if values.dtype.kind in "iu" or values.inferred_type == "string":
-        try:
-            text = pc.cast(pa.array(values), pa.large_string())
-        except UnicodeError:
-            raise ValueError("a string holds bytes that are not valid Unicode") from None
-        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-    return pa.array([_spelled(value) for value in values], pa.large_string())
-
-
-def _spelled(value: object) -> str:
-    if isinstance(value, bytes):
-        with suppress(UnicodeError):
-            return value.decode()
-    return str(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
-
-
-def _plain(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """`values` in a type that all of Arrow's functions take, not as a dictionary or as views."""
-    if pa.types.is_dictionary(values.type):
-        chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
-        kind = _plain(pa.array([], values.type.value_type)).type
-        return pa.chunked_array([each.dictionary.cast(kind).take(each.indices) for each in chunks], kind)
-    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return values.cast(views[values.type]) if values.type in views else values
-
-
-def as_frame(table: pa.Table) -> pd.DataFrame:
-    """A frame of Arrow's own types, since NumPy's turn 64-bit ids into floats as soon as one is missing."""
-    plain = pa.table(
-        [_plain(column) for column in table.columns], table.column_names, metadata=table.schema.metadata
-    )
-    return plain.to_pandas(types_mapper=pd.ArrowDtype)
-
-
-def _factorized(series: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    if not isinstance(series.dtype, pd.ArrowDtype) or series.empty:
-        return pd.factorize(series)
-    # Without pandas's 64-bit copies of the codes. All chunks end up with one dictionary.
-    chunks = pa.chunked_array(_plain(pa.array(series.array))).dictionary_encode().chunks
-    codes = np.concatenate([chunk.indices.fill_null(-1) for chunk in chunks])
-    values = pd.Index(pd.arrays.ArrowExtensionArray(chunks[-1].dictionary))  # type: ignore[attr-defined]
-    del chunks
-    pa.default_memory_pool().release_unused()
-    return codes, values
-
-
-_skipped: ContextVar[list[tuple[np.ndarray, str]]] = ContextVar("skipped")
-
-
-@contextmanager
-def skipping_bad_cells() -> Iterator[list[tuple[np.ndarray, str]]]:
-    """In this block a bad cell is no error. The list gains the positions of such rows, and the message."""
-    token = _skipped.set(skipped := [])  # type: ignore[var-annotated]
-    try:
-        yield skipped
-    finally:
-        _skipped.reset(token)
-
-
 class Column:
     """A column as its distinct `values`, and for each row a code among them, or -1 for a null.
 
-    Everything is parsed and checked once per distinct value, however many rows there are.
+    Everything is parsed and checked once per distinct value, however many rows there are. Messages name the
+    `source`. With a list of `rejected` rows, a bad cell is no error: the list gains its rows and message.
     """
 
     def __init__(
@@ -122,18 +62,21 @@ class Column:
         source: str | None = None,
         rejected: list[tuple[np.ndarray, str]] | None = None,
     ) -> None:
-        self._source, self._rejected = source, rejected
-        self.name, self._index, self._attrs = str(series.name), series.index, series.attrs
+        self.name, self._index, self._source, self._rejected = (
+            str(series.name),
+            series.index,
+            source,
+            rejected,
+        )
         try:
-            codes, values = _factorized(series)
-        except (TypeError, pa.ArrowException):
-            raise ValueError(f"column {shown(self.name)} holds lists or records, not single values") from None
+            codes, values = factorized(series)
+        except (TypeError, ValueError, pa.ArrowException):
+            problem = f"column {shown(self.name)} holds lists or records, not single values"
+            raise ValueError(f"{source}: {problem}" if source else problem) from None
         self.codes: np.ndarray = codes.astype(np.int32 if len(values) < 2**31 else np.int64, copy=False)
-        if isinstance(values.dtype, pd.CategoricalDtype):
-            values = values.astype(values.dtype.categories.dtype)
-        if values.dtype.kind == "m":
-            values = pd.TimedeltaIndex(values).total_seconds()
-        self.values: pd.Index = values.infer_objects() if values.inferred_type == "integer" else values
+        self.values: pd.Index = (
+            pd.TimedeltaIndex(values).total_seconds() if values.dtype.kind == "m" else values
+        )
 
     @cached_property
     def text(self) -> pa.Array:
@@ -148,7 +91,7 @@ class Column:
     @cached_property
     def is_missing(self) -> np.ndarray:
         """Which distinct values stand for a missing number."""
-        if self._is_numeric:
+        if self.is_numeric:
             return np.isnan(self.parsed)
         return np.asarray(
             pc.is_in(pc.utf8_lower(self.text), pa.array(MISSING, pa.large_string())), dtype=bool
@@ -157,7 +100,7 @@ class Column:
     @cached_property
     def parsed(self) -> np.ndarray:
         """The distinct values as numbers, NaN for those that are none."""
-        if self._is_numeric:
+        if self.is_numeric:
             return self.values.to_numpy(np.float64, na_value=np.nan)
         text = pc.replace_substring(pc.utf8_trim_whitespace(self.text), "\u2212", "-")
         if len(text) < 20 and (matches(text, "(?i)true|false") | self.is_missing).all():
@@ -172,7 +115,7 @@ class Column:
     @property
     def looks_numeric(self) -> np.ndarray:
         """Which distinct values are numbers to a person, such as "$3", "(1)" or "12 kg", parsed or not."""
-        if self._is_numeric:
+        if self.is_numeric:
             return ~self.is_missing
         unit = "| [a-zA-Z]+" if len(self.values) > 20 else ""  # a few, like "36 months", work as categories
         number = f"({_number_pattern('.')}|{_number_pattern(',')})"
@@ -181,12 +124,19 @@ class Column:
         )
 
     @property
-    def _is_numeric(self) -> bool:
+    def is_numeric(self) -> bool:
+        """Whether the column's type is one of numbers, as that of text never is."""
         return self.values.dtype.kind in "biuf"
 
     @cached_property
     def _decimal(self) -> str | None:
-        return self._attrs.get("decimal") or decimal_mark(self.text) or self._attrs.get("decimal_seen")
+        return decimal_mark(self.text)
+
+    @property
+    def never_repeats(self) -> bool:
+        """Whether each of enough rows holds a different whole number."""
+        is_distinct = len(self.values) == len(self.codes) >= ENOUGH_ROWS
+        return is_distinct and bool(np.isfinite(self.parsed).all()) and not (self.parsed % 1).any()
 
     def per_row(self, per_value: np.ndarray, null: float) -> np.ndarray:
         """Spread one result per distinct value over the rows."""
@@ -198,21 +148,21 @@ class Column:
             raise ValueError(self._about(bad, problem, nulls))
 
     def reject(self, bad: np.ndarray, problem: str, *, nulls: bool = False) -> None:
-        """As `refuse`, for a fault of single rows, which `skipping_bad_cells` can pass over."""
+        """As `refuse`, for a fault of single rows, which can be skipped."""
         try:
             self.refuse(bad, problem, nulls=nulls)
         except ValueError as error:
-            if (skipped := _skipped.get(None)) is None:
+            if self._rejected is None:
                 raise
-            skipped.append((np.flatnonzero(self.per_row(bad, nulls)), str(error)))
+            self._rejected.append((np.flatnonzero(self.per_row(bad, nulls)), str(error)))
 
     def _about(self, bad: np.ndarray, problem: str, nulls: bool = False) -> str:
         rows = np.flatnonzero(self.per_row(bad, nulls))
         code, label = self.codes[rows[0]], self._index[rows[0]]
         value = self.text[code].as_py() if code >= 0 else ""
         place = f"{'line' if self._index.name == 'line' else 'row'} {label}"
-        if source := self._attrs.get("source"):
-            place = f"{source}, {place}"
+        if self._source:
+            place = f"{self._source}, {place}"
         others = f" ({len(rows):,} rows are like this)" if len(rows) > 1 else ""
         cell = shown(value) if value else "an empty cell"
         return f"{place}: {cell} in column {shown(self.name)} {problem}{others}"
@@ -250,11 +200,9 @@ class Column:
 
     def numbers(self, *, allow_missing: bool = False, advice: str = "") -> np.ndarray:
         """The distinct values as finite numbers, and NaN for missing ones if they are allowed."""
-        if not self._is_numeric and self._decimal is None:
-            # Semicolons are what spreadsheets write where the point groups thousands.
-            marks = "[.,]" if self._attrs.get("separator") == ";" else ","
+        if not self.is_numeric and self._decimal is None:
             advice_on_mark = f"may have a decimal mark or a thousands mark; give {option('decimal')}"
-            self.refuse(matches(self.text, _LIKE_THOUSANDS % marks), advice_on_mark)
+            self.refuse(matches(self.text, _LIKE_THOUSANDS), advice_on_mark)
         bad = ~np.isfinite(self.parsed)
         if allow_missing:
             bad &= ~self.is_missing
@@ -271,7 +219,7 @@ class Column:
     def as_labels(self) -> np.ndarray:
         """The distinct values as numbers, with 1 and 0 for words such as "yes" and "no", and for 1 and -1."""
         numbers = self.parsed
-        if not self._is_numeric and len(self.values) <= 100:
+        if not self.is_numeric and len(self.values) <= 100:
             words = np.array([_LABELS.get(word.strip().lower(), np.nan) for word in self.text.to_pylist()])
             numbers = np.where(np.isnan(words), numbers, words)
         return numbers if (numbers == 0).any() else np.where(numbers == -1, 0, numbers)
@@ -280,6 +228,18 @@ class Column:
     def is_binary(self) -> bool:
         """Whether the column holds both labels, and nothing else."""
         return len(self.values) <= 100 and set(self.as_labels) == {0, 1}
+
+    def classes(self, as_numbers: bool) -> list[Any]:
+        """How this column spells the labels 0 and 1. With `as_numbers`, text that spells a number is one."""
+        values = self.values.tolist()
+        if as_numbers and not self.is_numeric and matches(self.text, r"[-+\d.,]+").all():
+            values = np.nan_to_num(self.parsed).astype(int).tolist()
+        spelled = {
+            label: value
+            for label, value in zip(self.as_labels, values, strict=True)
+            if isinstance(value, str | int | float)
+        }
+        return [spelled.get(label, label) for label in (0, 1)]
 
     def labels(self) -> np.ndarray:
         """Each row's label, 0 or 1; true and false, yes and no, or 1 and -1 are understood."""

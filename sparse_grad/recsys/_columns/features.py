@@ -1,72 +1,21 @@
-"""Columns of a click log to the inputs of a network."""
+"""The values of features to the inputs of a network."""
 
 from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import scipy.sparse
 
-from .._notices import option
-from .cells import Column, matches
-from .lists import has_list_cells, has_list_text, lists_as_text, split_lists
-from .names import names_id
+from .cells import Column
+from .lists import Lists, split_lists
 from .vocabulary import Ids, Vocabulary
 
 _QUANTILES = 64
-
-
-def holds_amounts(column: Column) -> bool:
-    """Whether a column is meant to hold numbers, even if a few of its cells are something else."""
-    present = ~column.is_missing
-    if names_id(column.name) or not present.any():
-        return False
-    is_number = column.looks_numeric
-    if column.values.dtype.kind not in "biuf":
-        text = column.text.filter(pa.array(present))
-        is_hash = not is_number[present].all() and matches(text, "[0-9a-fA-F]{6,}").all()
-        if is_hash or matches(text, r"0\d+").any():
-            return False
-    numbers = column.parsed[np.isfinite(column.parsed)]
-    if column.values.dtype.kind != "f" and (np.abs(numbers) >= 2**53).any():
-        return False
-    return bool(column.counts[is_number].sum() >= 0.9 * column.counts[present].sum())
-
-
-def feature_kind(cells: pd.Series, column: Column | None = None) -> str | None:
-    """The kind of a column, or None for a constant. `column` is that of `cells`, if it is at hand."""
-    if column is None and has_list_cells(cells):
-        return "list"
-    column = column or Column(cells)
-    if len(column.values) + (column.codes.min() < 0) < 2:
-        return None
-    if not isinstance(cells.dtype, pd.CategoricalDtype) and holds_amounts(column):
-        return "numeric"
-    return "list" if has_list_text(column) else "categorical"
-
-
-class Lists(Ids):
-    """Each row's list, as one text."""
-
-    def __getitem__(self, rows: np.ndarray) -> Lists:
-        return Lists(self.codes[rows], self.text, False)
-
-
-def feature_values(cells: pd.Series, kind: str) -> Any:
-    """A column of that kind as `Encoder` takes it: numbers, `Ids` or `Lists`."""
-    if kind == "list":
-        lists = lists_as_text(cells)
-        return Lists(lists.codes, lists.text, False)
-    column = Column(cells)
-    if kind == "categorical":
-        return column.categories()
-    advice = f"; if the column holds categories, train with {option('categorical')}"
-    return column.per_row(column.numbers(allow_missing=True, advice=advice), np.nan)
 
 
 class Inputs(NamedTuple):
@@ -211,7 +160,7 @@ class Encoder:
         cls,
         columns: Mapping[str, Any],
         labels: np.ndarray,
-        certain: set[str],
+        certain: Collection[str],
         bins: int,
         min_count: int,
     ) -> Encoder:

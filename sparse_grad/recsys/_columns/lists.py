@@ -1,6 +1,8 @@
-"""Columns whose cells hold several categories: lists, or text such as "Drama|War"."""
+"""Columns whose cells hold several categories: lists, or text such as "Drama|War" or "Drama, War"."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,52 +10,101 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .cells import Column, matches
+from .table import Table
 from .vocabulary import Ids
+
+LIST_KINDS = {"list": "", "semicolon list": ";", "comma list": ",", "space list": " "}
+"""What stands between the values in a list of each kind, besides bars."""
 
 _SEPARATOR = "|"
 _BRACKETED = r"(?s)\[.*\]"  # as pandas writes a list to CSV
+_SPACED_IDS = r"\[? *[\w-]*\d[\w-]*(\s+[\w-]*\d[\w-]*)* *\]?"
 _LEAST_SHARE = 0.05  # of rows with a separator; in fewer it is more likely a part of some names
+_SAMPLE_CELLS = 20_000
+
+
+class Lists(Ids):
+    """Each row's list, as one text with bars between the values."""
+
+    def __getitem__(self, rows: np.ndarray) -> Lists:
+        return Lists(self.codes[rows], self.text, False)
 
 
 def has_list_cells(cells: pd.Series) -> bool:
-    """Whether the cells are lists themselves, as they can be in a data frame, in Parquet and in JSON."""
+    """Whether the cells are lists themselves, as they can be in a data frame and in Parquet."""
     if isinstance(cells.dtype, pd.ArrowDtype):
         return hasattr(cells.dtype.pyarrow_dtype, "value_field")
     if cells.dtype != object or pd.api.types.infer_dtype(cells) == "string":
         return False
-    return any(isinstance(cell, list | tuple | set | np.ndarray) for cell in cells)
+    return any(map(is_list, cells))
 
 
-def has_list_text(cells: Column) -> bool:
-    """Whether the cells are text that lists several values."""
-    if cells.values.dtype.kind in "biufmM":
-        return False
+def is_list(cell: object) -> bool:
+    """Whether a cell is a collection, an array or a tensor."""
+    return isinstance(cell, list | tuple | set | frozenset) or getattr(cell, "ndim", 0) > 0
+
+
+def kind_of_list_text(cells: Column) -> str | None:
+    """The kind of list that a column of text holds, if any."""
+    least = max(_LEAST_SHARE * cells.counts[~cells.is_missing].sum(), 1)
+
+    def is_usual(pattern: str) -> bool:
+        return bool(cells.counts[matches(cells.text, pattern)].sum() >= least)
+
     if cells.name.endswith(":token_seq"):  # RecBole's, with spaces between them
-        return True
-    is_list = matches(cells.text, rf"(?s).*\|.*|{_BRACKETED}")
-    return bool(cells.counts[is_list].sum() >= max(_LEAST_SHARE * cells.counts[~cells.is_missing].sum(), 1))
+        return "list"
+    if not is_usual(r"(?s).*\|.*"):
+        sample = cells.text.filter(pa.array(~cells.is_missing))[:_SAMPLE_CELLS]
+        if is_usual(r"(?s).*\w\s+\w.*") and matches(sample, _SPACED_IDS).all():
+            return "space list" if is_usual(_BRACKETED) or _values_move(sample, "space list") else None
+        if not is_usual(_BRACKETED):
+            kinds = (
+                kind for kind in ("semicolon list", "comma list") if is_usual(f"(?s).*{LIST_KINDS[kind]}.*")
+            )
+            return next((kind for kind in kinds if _values_move(sample, kind)), None)
+    return "list"
 
 
-def lists_as_text(cells: pd.Series) -> Ids:
-    """Each row's list as one text, which `split_lists` takes apart."""
-    if has_list_cells(cells):
-        cells = pd.Series([_joined(cell) for cell in cells.tolist()], name=cells.name, dtype=object)
-    lists = Column(cells).categories()
-    between = pc.replace_substring_regex(lists.text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
-    between = pc.replace_substring_regex(between, r"""['"]?,\s*['"]?|['"]\s+['"]""", _SEPARATOR)
-    text = pc.if_else(pa.array(matches(lists.text, _BRACKETED)), between, lists.text)
-    if str(cells.name).endswith(":token_seq"):
-        text = pc.replace_substring(text, " ", _SEPARATOR)
-    return Ids(lists.codes, text, False)
+def _values_move(text: pa.Array, kind: str) -> bool:
+    """Whether values come at different places in their cells, as tags do and "Paris, France" doesn't."""
+    values, owners = split_lists(Lists(np.arange(len(text)), _with_bars(text, kind), False))
+    places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    moves = pd.Series(places).groupby(values.codes).transform("nunique").to_numpy() > 1
+    has_several = np.bincount(owners, minlength=len(text)) > 1
+    has_mover = np.bincount(owners, moves, minlength=len(text)) > 0
+    return bool(has_several.any() and has_mover[has_several].mean() >= 0.25)
 
 
-def _joined(cell: object) -> object:
-    if not isinstance(cell, list | tuple | set | np.ndarray):
+def read_lists(table: Table, name: str, kind: str) -> Lists:
+    """A column of lists of that kind, whether its cells are lists or text."""
+    if has_list_cells(cells := table.frame[name]):
+        cells = pd.Series([_joined(cell) for cell in cells.tolist()], cells.index, object, name)
+    lists = table.column_of(cells).categories()
+    text = _with_bars(lists.text, kind)
+    return Lists(
+        lists.codes,
+        pc.replace_substring(text, " ", _SEPARATOR) if name.endswith(":token_seq") else text,
+        False,
+    )
+
+
+def _joined(cell: Any) -> object:
+    if not is_list(cell):
         return cell
-    return _SEPARATOR.join(sorted(str(each) for each in cell if each is not None))
+    values = cell.tolist() if hasattr(cell, "tolist") else cell
+    return _SEPARATOR.join(sorted(str(each) for each in values if each is not None))
 
 
-def split_lists(lists: Ids) -> tuple[Ids, np.ndarray]:
+def _with_bars(text: pa.Array, kind: str) -> pa.Array:
+    if mark := LIST_KINDS[kind]:  # perhaps a tuple, a set or one of PostgreSQL's arrays
+        bare = pc.replace_substring_regex(text, r"(?s)^[\[({](.*)[\])}]$", r"\1")
+        return pc.replace_substring_regex(bare, rf"""^\s*['"]|['"]$|['"]?\s*{mark}\s*['"]?""", _SEPARATOR)
+    between = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
+    between = pc.replace_substring_regex(between, r"""['"]?,\s*['"]?|['"]\s+['"]""", _SEPARATOR)
+    return pc.if_else(pa.array(matches(text, _BRACKETED)), between, text)
+
+
+def split_lists(lists: Lists) -> tuple[Ids, np.ndarray]:
     """The values in the distinct lists, and for each value the code of its list."""
     parts = pc.split_pattern(lists.text, _SEPARATOR)
     values, owners = (

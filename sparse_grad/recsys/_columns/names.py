@@ -18,7 +18,13 @@ _AMOUNTS = ("age", "count", "duration", "income", "length", "price", "tenure", "
 _ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|num|number|names?)?|unnamed0|indexlevel0|no|nr")
 _TIME = re.compile(r"(.* )?(timestamp|tstamp|datetime|date|ts)( .*)?|(.* )?(unix|epoch).*|time|.+ed at")
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
-_LIKES = re.compile(r"(is|has)?((dis)?liked?|thumbs?(up|down)?|recommended|votedup|upvoted|feedback)")
+_LIKES = re.compile(r"(is|has|user)?(like[ds]?|thumbs?(up)?|recommended|votedup|upvoted?|feedback)")
+_DISLIKES = re.compile(r"(is|has|user)?(dislike[ds]?|thumbs?down|downvoted?|hated?|notinterested)")
+_OUTCOMES = re.compile(
+    r"(conver|attribut|purchas|install|subscri|dwell|watch|finish|complet|transact|checkout|click).*"
+    r"|buy|bought|order(s|ed)?|sales?|revenue|profit|paid|pay(ment)?|cart|signup|(play|stay|view|read)(ed|time)?"
+    r"|like[ds]?|shared?|follow(ed)?|comment(ed)?|forward(ed)?|book(ed|ing)"
+)
 
 
 def _words(name: str) -> list[str]:
@@ -54,9 +60,24 @@ def names_row_number(name: str) -> bool:
     return _ROW_NUMBER.fullmatch(simplified(name)) is not None
 
 
+def names_export_index(name: str) -> bool:
+    """Whether `name` is what pandas or R leaves above its index. A file's column of no name is called "1"."""
+    return simplified(name) in ("", "0", "1", "index", "unnamed0", "indexlevel0", "rownames")
+
+
 def names_likes(name: str) -> bool:
     """Whether `name` is that of a column that says if the user liked the item."""
     return _LIKES.fullmatch(simplified(name)) is not None
+
+
+def names_dislikes(name: str) -> bool:
+    """Whether `name` is that of a column that says if the user disliked the item."""
+    return _DISLIKES.fullmatch(simplified(name)) is not None
+
+
+def names_outcome(name: str) -> bool:
+    """Whether `name` has a word for what may follow a click."""
+    return any(map(_OUTCOMES.fullmatch, _words(name)))
 
 
 def names_time(name: str) -> bool:

@@ -5,16 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from .._notices import notify, shown
-from .cells import Column
-
-_ENOUGH_ROWS = 20
+from .cells import ENOUGH_ROWS, Column
 
 
 def is_constant(cells: Column) -> bool:
     """Whether enough rows all have the same rating, which then says only that a user met an item."""
-    return (
-        len(cells.codes) >= _ENOUGH_ROWS and bool(np.ptp(cells.parsed) == 0) if len(cells.values) else False
-    )
+    return len(cells.codes) >= ENOUGH_ROWS and bool(np.ptp(cells.parsed) == 0) if len(cells.values) else False
 
 
 def has_scale(cells: Column) -> bool:
@@ -25,6 +21,11 @@ def has_scale(cells: Column) -> bool:
     return bool(max(-low, high) <= 100 and not is_tailed)
 
 
+def has_code_of_minus_one(values: np.ndarray) -> bool:
+    """Whether -1 stands for "no rating" among these distinct ratings, in ascending order."""
+    return len(values) >= 4 and values[0] == -1 and values[1] >= 0 and values[-1] >= 5
+
+
 def notify_of_odd_ratings(cells: Column, training: bool) -> None:
     """Say if the ratings are constant, or if a few values lie off the scale, as codes for "none" do."""
     if training and is_constant(cells):
@@ -33,13 +34,13 @@ def notify_of_odd_ratings(cells: Column, training: bool) -> None:
             "to predict; a ranking model such as bpr learns from who met what"
         )
     values = np.unique(cells.parsed[np.isfinite(cells.parsed)])
-    if len(values) < 4 or len(cells.codes) < _ENOUGH_ROWS:
+    if len(values) < 4 or len(cells.codes) < ENOUGH_ROWS:
         return
     gaps = np.diff(values)
     widest = int(gaps.argmax())
     odd, scale = sorted(np.split(values, [widest + 1]), key=len)
     is_far = gaps[widest] > max(3 * np.diff(scale).max(), np.ptp(scale) / 4)
-    if is_minus_one := not is_far and values[0] == -1 and values[1] >= 0 and values[-1] >= 5:
+    if is_minus_one := not is_far and has_code_of_minus_one(values):
         odd, scale = values[:1], values[1:]
     if len(odd) <= 3 and len(scale) >= 3 and (is_far or is_minus_one):
         count = cells.counts[np.isin(cells.parsed, odd)].sum()

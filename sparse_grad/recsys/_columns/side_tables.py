@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from .._notices import listed, shown
-from .cells import Column
-from .features import Encoder, feature_kind, feature_values
-from .roles import all_named, complain, is_unnamed, names_of
+from .._notices import listed, notify, option, shown
+from .features import Encoder
+from .id_columns import with_ids_first
+from .kinds import GivenKinds, feature_values, given_kinds, kind_of
+from .lists import Lists, split_lists
+from .table import Table, are_unnamed
 from .vocabulary import Ids, Vocabulary
 
 _BINS = 10
-
-
-def first_ids(table: pd.DataFrame, name: str) -> Ids:
-    """The first column of the table that the argument `name` gave, checked to hold each id once."""
-    if table.shape[1] < 2 or not len(table):
-        raise complain(table, f"{name} needs rows with an id and more columns, got shape {table.shape}")
-    ids = Column(table.iloc[:, 0]).ids()
-    if (repeats := pd.Index(Vocabulary.of(ids).rows(ids)).duplicated()).any():
-        first = ids.text[ids.codes[repeats.argmax()]].as_py()
-        raise complain(table, f"{name} has several rows for {shown(first)}; the first column must be the id")
-    return ids
 
 
 class Features(NamedTuple):
@@ -37,33 +29,37 @@ class Features(NamedTuple):
     bags: scipy.sparse.csr_array
 
     @classmethod
-    def of(cls, table: pd.DataFrame, name: str) -> Features:
-        """Learn the features of a table."""
-        ids = first_ids(table, name)
-        found = {column: feature_kind(table[column]) for column in names_of(table)[1:]}
-        kinds = {column: kind for column, kind in found.items() if kind}
-        values = {column: feature_values(table[column], kind) for column, kind in kinds.items()}
-        for column, each in list(values.items()):  # such as titles, which no two ids share
-            if kinds[column] == "categorical" and np.bincount(each.codes + 1)[1:].max(initial=0) < 2:
-                del kinds[column], values[column]
+    def of(cls, table: Table, role: str, name: str, known: Vocabulary, given: GivenKinds) -> Features:
+        """Learn the features of a table. In the main table, the ids of that `role` are `known`, in `name`."""
+        kinds, table = given_kinds(table, given, {}), with_ids_first(table, role, name, known)
+        found = {column: kinds.get(column) or kind_of(table, column)[0] for column in table.names[1:]}
+        kinds = {column: kind for column, kind in found.items() if kind and kind != "ignore"}
+        ids, values = _read(table, kinds, {column: column for column in kinds})
+        owners = (vocabulary := Vocabulary.of(ids)).rows(ids)
+        kinds = {column: kind for column, kind in kinds.items() if _is_shared(values[column], owners)}
         if not kinds:
-            raise complain(table, f"{name} has no column with values that several ids share")
-        encoder = Encoder.of(values, np.zeros(len(table)), set(kinds), _BINS, min_count=2)
-        return cls(kinds, encoder, Vocabulary.of(ids), encoder.as_bags(values))
+            raise table.error(
+                f"besides the ids in {shown(table.names[0])}, no column has values that several ids share"
+            )
+        values = {column: values[column] for column in kinds}
+        encoder = Encoder.of(values, np.zeros(len(ids)), set(kinds), _BINS, min_count=2)
+        return cls(kinds, encoder, vocabulary, _mean_by_id(encoder.as_bags(values), owners))
 
-    def updated(self, table: pd.DataFrame, name: str) -> Features:
+    def updated(self, table: Table, role: str, name: str, known: Vocabulary) -> Features:
         """These features and those of a table with the same columns, which wins where both have an id."""
-        ids = first_ids(table, name)
-        by_place = {column: column if column in table else None for column in self.kinds}
-        found = by_place if is_unnamed(names_of(table)) else all_named(table, self.kinds)
-        if missing := [column for column, own in found.items() if own is None]:
-            raise complain(table, f"{name} lacks the columns {listed(missing)}")
-        values = {column: feature_values(table[found[column]], kind) for column, kind in self.kinds.items()}
-        vocabulary = self.ids.extended(ids)
+        table = with_ids_first(table, role, name, known, features=self.kinds)
+        if are_unnamed(self.kinds) != table.is_unnamed and len(table.names) == 1 + len(self.kinds):
+            sources: dict[str, Any] = dict(zip(self.kinds, table.names[1:], strict=True))
+        else:
+            sources = table.find_all(self.kinds)
+        if missing := [column for column, own in sources.items() if own is None]:
+            raise table.error(f"it lacks the columns {listed(missing)}")
+        ids, values = _read(table, self.kinds, sources)
+        changed, vocabulary = Vocabulary.of(ids), self.ids.extended(ids)
         rows = np.arange(len(vocabulary))
-        rows[vocabulary.rows(ids)] = len(self.ids) + np.arange(len(ids))
-        bags = scipy.sparse.vstack([self.bags, self.encoder.as_bags(values)], format="csr")
-        return self._replace(ids=vocabulary, bags=bags[rows])
+        rows[vocabulary.rows(changed.all())] = len(self.ids) + np.arange(len(changed))
+        new = _mean_by_id(self.encoder.as_bags(values), changed.rows(ids))
+        return self._replace(ids=vocabulary, bags=scipy.sparse.vstack([self.bags, new], format="csr")[rows])
 
     def bags_for(self, ids: Vocabulary) -> scipy.sparse.csr_array:
         """A row for each of `ids` and a last one, which is empty like those of the ids without features."""
@@ -83,3 +79,51 @@ class Features(NamedTuple):
         bags = scipy.sparse.csr_array(tuple(state["bags"]), shape=(len(ids), encoder.n_rows))
         bags.check_format()
         return cls(state["kinds"], encoder, ids, bags)
+
+
+def kinds_by_table(given: GivenKinds, tables: Mapping[str, Table]) -> dict[str, GivenKinds]:
+    """For each table, those of the `given` columns that it has. Raises for one that none has."""
+    for kind, names in given.items():
+        if lacking := [name for name in names if not any(table.find(name) for table in tables.values())]:
+            raise ValueError(f"no table of features has the column {shown(lacking[0])} for {option(kind)}")
+    return {
+        role: {kind: [name for name in names if table.find(name)] for kind, names in given.items()}
+        for role, table in tables.items()
+    }
+
+
+def _read(table: Table, kinds: dict[str, str], sources: dict[str, str]) -> tuple[Ids, dict[str, Any]]:
+    """The id of each usable row, and its features."""
+
+    def read(table: Table) -> tuple[Ids, dict[str, Any]]:
+        values = {column: feature_values(table, sources[column], kind) for column, kind in kinds.items()}
+        return table[table.names[0]].ids(), values
+
+    (ids, values), usable = table.read_usable(read)
+    if usable is not None:
+        ids, values = ids[usable], {column: each[usable] for column, each in values.items()}
+    if len(Vocabulary.of(ids)) < len(ids):
+        notify(f"{table.name}: ids repeat in column {shown(table.names[0])}; each gets the mean of its rows")
+    return ids, values
+
+
+def _is_shared(values: Any, owners: np.ndarray) -> bool:
+    """Whether several ids have one of these values, as they don't have a title."""
+    if not isinstance(values, Ids):
+        return True
+    held = pd.DataFrame({"value": values.codes, "owner": owners})[values.codes >= 0].drop_duplicates()
+    if not isinstance(values, Lists):
+        return bool(held["value"].duplicated().any())
+    parts, lists = split_lists(values)
+    return bool(
+        held["value"].duplicated().any()
+        or pd.Index(parts.codes[np.isin(lists, held["value"])]).has_duplicates
+    )
+
+
+def _mean_by_id(bags: scipy.sparse.csr_array, owners: np.ndarray) -> scipy.sparse.csr_array:
+    counts = np.bincount(owners)
+    if len(counts) == len(owners):
+        return bags
+    shares = (1 / counts[owners]).astype(np.float32)
+    return scipy.sparse.csr_array((shares, (owners, np.arange(len(owners))))) @ bags

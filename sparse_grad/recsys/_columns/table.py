@@ -13,8 +13,9 @@ import pandas as pd
 import pyarrow as pa
 
 from .._notices import listed, notify, option, shown
-from .cells import Column, as_frame
+from .cells import Column
 from .names import simplified
+from .values import as_frame
 
 ColumnName = str | int
 """A column's name in any letter case, or its position counted from 1."""
@@ -58,6 +59,10 @@ class Table:
         """`cells`, which stand beside this table's rows, as one of its columns."""
         return Column(cells, self.name, self._rejected)
 
+    def with_frame(self, frame: pd.DataFrame) -> Table:
+        """Other rows or columns of this table."""
+        return Table(frame, name=self.name, skip_bad_rows=self.skip_bad_rows)
+
     @property
     def is_unnamed(self) -> bool:
         """Whether the columns have only numbers for names, as when a file has no header."""
@@ -69,7 +74,7 @@ class Table:
         step, wanted = max(len(self) // _SAMPLE_ROWS, 1), np.zeros(len(self), bool)
         wanted[::step] = True  # for a slice, Arrow would first copy each column into one piece
         columns = {name: cells.array[wanted] for name, cells in self.frame.items()}
-        return Table(pd.DataFrame(columns, self.frame.index[::step]), name=self.name)
+        return self.with_frame(pd.DataFrame(columns, self.frame.index[::step]))
 
     def error(self, problem: str) -> ValueError:
         """An error about the whole table."""
@@ -107,7 +112,7 @@ class Table:
         if not self.skip_bad_rows:
             return read(self), None
         lenient = copy.copy(self)
-        lenient._rejected = rejected = []
+        lenient._rejected = rejected = list[tuple[np.ndarray, str]]()
         result = read(lenient)
         if not rejected:
             return result, None

@@ -1,8 +1,7 @@
-"""Columns of dates and timestamps."""
+"""Columns of dates and timestamps. pandas parses them; we respell what it would misread, or refuse it."""
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -10,15 +9,34 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .._notices import listed
 from .cells import Column, matches
+from .lists import has_list_cells
 from .names import names_id, names_time
+from .table import Table
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
-_YEAR_LAST = r"\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
-_IN_WORDS = rf"\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}}"
-DATE = rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|{_IN_WORDS})(,?[ T].*)?"
+_WEEKDAY = r"(?i:mon|tue|wed|thu|fri|sat|sun)[a-zA-Z]*\.?,? "
+_DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
+_YEAR_FIRST = rf"\d{{4}}[-/. ](?:\d\d?|{_MONTH})[-/. ]\d\d?|\d{{8}}T\d+Z?"
+_YEAR_LAST = r"\d\d?[-/.]\d\d?[-/.](?:\d\d)?\d\d|\d\d? \d\d?, \d{4}"
+_IN_WORDS = (
+    rf"{_DAY}[-/ ]?{_MONTH},?[-/ ]?(?:\d\d)?\d\d|{_MONTH}[- ]+{_DAY}(?:[,-]? ?\d{{4}}| [\d:]+ .*\d{{4}})"
+)
+_WHOLE_MONTH = rf"(?:19|20)\d\d-(?:0\d|1[0-2])|{_MONTH},? \d{{4}}"
+_CLOCK = r"(?:[,:]?[ T].*|:\d\d:.*)?"
+DATE = rf"(?:{_WEEKDAY})?(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_IN_WORDS}){_CLOCK}|{_WHOLE_MONTH}"
+
 _COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){0,2})?"
+_DAY_OR_MONTH = r"(0?[1-9]|[12]\d|3[01])(0[1-9]|[12]\d|3[01])"
+_COMPACT_YEAR_LAST = rf"{_DAY_OR_MONTH}((?:19|20)\d\d)(?:([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
 _EPOCH_SECONDS = (7.8e8, 2.2e9)  # 1995 to 2039
+_UNITS = (1, 1e3, 1e6, 1e9)
+
+# Others, such as CST, IST and BST, mean different zones in different countries.
+_ZONES = {"EDT": -4, "EST": -5, "CDT": -5, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
+_ZONES |= {"CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "MSK": 3, "JST": 9, "KST": 9, "UTC": 0, "GMT": 0}
+_ISO = "write times as 2021-03-01 or 2021-03-01T10:00+09:00"
 
 
 def is_time(candidate: Column) -> bool:
@@ -27,50 +45,136 @@ def is_time(candidate: Column) -> bool:
         return True
     if names_id(candidate.name) or candidate.is_missing.all():
         return False
-    present, (low, high) = ~candidate.is_missing, _EPOCH_SECONDS
+    present = ~candidate.is_missing
     numbers = candidate.parsed[present]
-    if any(((numbers > low * unit) & (numbers < high * unit)).all() for unit in (1, 1e3, 1e6, 1e9)):
-        return True
     if np.isnan(numbers).all():
         return holds_dates(candidate)
-    return bool((numbers > 1e7).all() and matches(candidate.text, _COMPACT_DATE)[present].all())
+    if (numbers > 1e6).all() and _all_match(candidate, f"{_COMPACT_DATE}|{_COMPACT_YEAR_LAST}"):
+        return True
+    return bool((_epoch_units(numbers) > 0).all())
+
+
+def time_column(table: Table, taken: list[str]) -> str:
+    """The one column of times, among those that are not `taken`."""
+    others = (
+        name for name in table.names if name not in taken and not has_list_cells(table.sample.frame[name])
+    )
+    if len(names := [name for name in others if _is_time_in(table.sample, name)]) != 1:
+        found = (
+            f"any of {listed(names)} could be it"
+            if names
+            else f"none of {listed(table.names)} looks like one"
+        )
+        raise table.error(f"--split time needs a time column, and {found}; name it with --time")
+    return names[0]
+
+
+def _is_time_in(table: Table, name: str) -> bool:
+    with suppress(ValueError):  # records
+        return is_time(table[name])
+    return False
 
 
 def holds_dates(column: Column) -> bool:
     """Whether each value that is not missing is spelled as a date."""
-    return bool((matches(column.text, DATE) | column.is_missing).all() and not column.is_missing.all())
+    return _all_match(column, DATE)
+
+
+def _all_match(column: Column, pattern: str) -> bool:
+    return bool((matches(column.text, pattern) | column.is_missing).all() and not column.is_missing.all())
 
 
 def dates(column: Column) -> pd.DatetimeIndex:
     """The distinct values of a column of dates as text, in UTC if some name a zone, and NaT if missing."""
-    is_year_last = matches(column.text, f"({_YEAR_LAST})(,?[ T].*)?")
-    found = pc.extract_regex(column.text.filter(pa.array(is_year_last)), r"^(?P<a>\d+).(?P<b>\d+)")
-    first, second = (np.asarray(found.field(name).cast(pa.int64())) for name in "ab")
-    day_first = bool((first > 12).any() or matches(column.text, r"\d\d?\..*").any())
-    if (first != second).any() and day_first == (second > 12).any():
-        column.refuse(is_year_last, "may have its day or its month first; write dates as 2021-03-01")
     text = column.text
-    if day_first:  # pandas's own `dayfirst` would also turn around the dates that start with their year
-        text = pc.replace_substring_regex(text, r"^(\d\d?)[-/.](\d\d?)[-/.]", r"\2/\1/")
-    has_zones = matches(text, r".*:.*(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)").any()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # on unknown zones, in pandas 2
-        parsed = pd.to_datetime(text.to_pylist(), format="mixed", errors="coerce", utc=bool(has_zones))
-    column.refuse(parsed.isna() & ~column.is_missing, "is not a date")
+    if _all_match(column, _COMPACT_YEAR_LAST):
+        text = pc.replace_substring_regex(text, f"^{_COMPACT_YEAR_LAST}$", r"\1/\2/\3 \4:\5:\6")
+        text = pc.utf8_rtrim(text, " :")
+    is_date = matches(text, DATE)
+    text = _with_offsets(column, _month_first(column, pc.replace_substring_regex(text, f"^{_WEEKDAY}", "")))
+    text = pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 ")  # as in a web server's log
+    has_zones = bool(matches(text, r".*(:\d\d.*[-+]\d\d?(:?\d\d)?( \d{4})?|\d ?Z)").any())
+    cells = pc.if_else(pa.array(is_date), text, None).to_pylist()
+    parsed = pd.to_datetime(cells, format="mixed", errors="coerce", utc=has_zones)
+    column.reject(parsed.isna() & ~column.is_missing, f"is not a date; {_ISO}")
     return parsed
 
 
-def moments(series: pd.Series) -> np.ndarray:
-    """For each row a number that rises with its time. Raises if one has none."""
-    if series.dtype.kind == "U" and not series.hasnans:
-        with suppress(pa.ArrowInvalid):  # timestamps seldom repeat, so a Column of them would be large
-            return np.asarray(pa.array(series.array).cast(pa.int64()))
-    column = Column(series)
-    column.refuse(column.is_missing & (column.values.dtype.kind != "M"), "is not a time", nulls=True)
-    if column.values.dtype.kind == "M":
-        order = column.values.argsort().argsort()
-    elif column.values.dtype.kind not in "biuf" and matches(column.text, DATE).any():
-        order = dates(column).asi8  # type: ignore[attr-defined]
-    else:
-        order = column.numbers()
-    return order[column.codes]
+def _month_first(column: Column, text: pa.Array) -> pa.Array:
+    """The dates that end in their year, in the one order that all of them allow, as pandas reads them."""
+    is_year_last = matches(text, f"(?:{_YEAR_LAST}){_CLOCK}")
+    found = pc.extract_regex(text.filter(pa.array(is_year_last)), r"^(?P<a>\d+).(?P<b>\d+)")
+    first, second = (np.asarray(found.field(name).cast(pa.int64())) for name in "ab")
+    if (has_short_year := matches(text, rf"\d\d-\d\d-\d\d{_CLOCK}")).any():
+        column.refuse(has_short_year, f"may have its year first or last; {_ISO}")
+    day_first = bool((first > 12).any() or (matches(text, r"\d\d?\.\d.*").any() and (second <= 12).all()))
+    if (first != second).any() and day_first == (second > 12).any():
+        column.refuse(is_year_last, f"may have its day or its month first; {_ISO}")
+    return pc.replace_substring_regex(
+        text, r"^(\d\d?)[-/. ](\d\d?)(?:[-/.]|, )", r"\2/\1/" if day_first else r"\1/\2/"
+    )
+
+
+def _with_offsets(column: Column, text: pa.Array) -> pa.Array:
+    """Zones as bare offsets. In "UTC+09:00" pandas would turn the sign around, as POSIX does."""
+    if not matches(text, r".*:\d\d.*[A-Za-z]{3}.*").any():
+        return text
+    text = pc.replace_substring_regex(text, r"(?i) ?(?:UTC|GMT) ?([-+]\d)", r" \1")
+    text = pc.replace_substring_regex(
+        text, r"(:\d\d.*(?:[-+]\d\d?(?::?\d\d)?|Z))(?: ?[(\[].*| [A-Z]+)$", r"\1"
+    )
+    for zone, hours in _ZONES.items():
+        text = pc.replace_substring_regex(text, rf"([\dM]) ?{zone}\b", rf"\1 {hours:+03}00")
+    column.refuse(matches(text, r".*:\d\d( ?[AP]M)? [A-Z]{3,5}\b.*"), f"has a zone that is in doubt; {_ISO}")
+    return text
+
+
+def moments(table: Table, name: str) -> np.ndarray:
+    """For each row a number that rises with its time."""
+    cells, sample = table.frame[name], table.sample[name]
+    if sample.values.dtype.kind != "M" and np.isfinite(sample.parsed).any() and not _spells_dates(sample):
+        numbers = _integers(cells)
+        if numbers is None:
+            column = table[name]
+            numbers = column.per_row(column.numbers(), np.nan)
+        _check_unit(table, name, numbers)
+        return numbers
+    column = table[name]
+    is_typed = column.values.dtype.kind == "M"
+    column.reject(column.is_missing & (not is_typed), "is not a time", nulls=True)
+    if not is_typed and _all_match(column, rf"{_DAY_OR_MONTH}\d\d"):
+        column.refuse(~column.is_missing, f"may have its day, its month or its year first; {_ISO}")
+    return column.per_row(column.values.argsort().argsort() if is_typed else dates(column).asi8, 0)  # type: ignore[attr-defined]
+
+
+def _spells_dates(column: Column) -> bool:
+    """Whether numbers may be dates that don't start with their year, and so don't rise with the time."""
+    has_six_digits = bool(matches(column.text, r"\d{6}").any())  # a spreadsheet's days have five
+    return _all_match(column, _COMPACT_YEAR_LAST) or (
+        has_six_digits and _all_match(column, rf"{_DAY_OR_MONTH}\d\d")
+    )
+
+
+def _integers(cells: pd.Series) -> np.ndarray | None:
+    """Timestamps seldom repeat, so a Column of them would be large, and floats would lose nanoseconds."""
+    if cells.dtype.kind in "Ui" and not cells.hasnans:
+        with suppress(pa.ArrowInvalid):
+            return np.asarray(pa.array(cells.array).cast(pa.int64()))
+    return None
+
+
+def _epoch_units(numbers: np.ndarray) -> np.ndarray:
+    """For each number the unit in which it is a recent time since 1970, or 0."""
+    low, high = _EPOCH_SECONDS
+    return np.select([(numbers > low * unit) & (numbers < high * unit) for unit in _UNITS], _UNITS)
+
+
+def _check_unit(table: Table, name: str, numbers: np.ndarray) -> None:
+    """Refuse seconds among milliseconds, or dates among either: their order is not that of the times."""
+    ends = table.column_of(table.frame[name].iloc[np.array([np.nanargmin(numbers), np.nanargmax(numbers)])])
+    if (matches(ends.text, _COMPACT_DATE) | (_epoch_units(ends.parsed) > 0)).all() and ends.parsed[
+        -1
+    ] > 50 * ends.parsed[0]:
+        ends.refuse(
+            ends.parsed > ends.parsed[0], f"has another unit than {ends.text[0]}; give all times in one"
+        )

@@ -12,25 +12,24 @@ import pyarrow.compute as pc
 from .._notices import notify
 from .cells import Column, matches
 from .names import names_id
+from .table import Table
 from .times import dates, holds_dates
 
 
-def with_types(frame: pd.DataFrame) -> pd.DataFrame:
-    """`frame` with integers, floats and timestamps for the columns of text that hold only those."""
+def with_types(table: Table) -> pd.DataFrame:
+    """A frame with integers, floats and timestamps for the columns of text that hold only those."""
     columns = {}
-    for name, series in frame.items():
+    for name, series in table.frame.items():
         columns[name] = series.array
         if pd.api.types.is_string_dtype(series.dtype):
-            cells = Column(series)
+            cells = table.column_of(series)
             try:
                 if (values := _typed(cells)) is not None:
                     rows = pa.array(cells.codes, mask=cells.codes < 0)
                     columns[name] = pd.arrays.ArrowExtensionArray(values.take(rows))  # type: ignore[attr-defined]
             except ValueError as error:
                 notify(f"{error}. The column stays text")
-    typed = pd.DataFrame(columns, frame.index)
-    typed.attrs = frame.attrs
-    return typed
+    return pd.DataFrame(columns, table.frame.index)
 
 
 def _typed(cells: Column) -> pa.Array | None:

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 import pandas as pd
 import pyarrow as pa
 
-from .._columns.cells import as_frame
 from .._columns.table import SkippingFrame, Table
 from .._columns.typed import with_types
+from .._columns.values import as_frame
 from .._notices import BadRows, listed, notify, shown
 from . import delimited, pairs, parquet, records, sparse
 from .decimal_mark import settled
@@ -68,8 +68,8 @@ def read_table(
     """
     dialect = {"separator": separator, "encoding": encoding, "decimal": decimal, "format": format}
     table = TableReader(path, header=header, skip_bad_rows=skip_bad_rows, **dialect).read()
-    frame = with_types(table.frame) if typed else table.frame
-    return SkippingFrame(frame).__finalize__(frame) if skip_bad_rows else frame  # type: ignore[operator]
+    frame = with_types(table) if typed else table.frame
+    return SkippingFrame(frame) if skip_bad_rows else frame
 
 
 @dataclass(eq=False)
@@ -145,13 +145,7 @@ class TableReader:
             raise ValueError(f"{self._name}: the parts differ in their types: {shown(error, 200)}") from None
 
     def _table(self, table: pa.Table, index: pd.Index) -> Table:
-        found = Table(as_frame(table).set_axis(index), name=self._name, skip_bad_rows=self.skip_bad_rows)
-        found.frame.attrs["source"] = self._name
-        if self.skip_bad_rows:
-            found.frame.attrs["skipped_rows"] = self.skipped_rows
-        if self._first.spread:
-            found.frame.attrs["zero_if_absent"] = "feature_"
-        return found
+        return Table(as_frame(table).set_axis(index), name=self._name, skip_bad_rows=self.skip_bad_rows)
 
     def _read_parts(self) -> Iterator[Rows]:
         """Folders such as `day=3` add a column."""

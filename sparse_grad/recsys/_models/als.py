@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._cache import cached
-from .base import Dataset, Validation
+from .._columns.dataset import Dataset
+from .base import Validation
 from .least_squares import Alternation, Weighting, fold_in, starting_rows
 from .ranking import Factors, RankingModel
 from .training import DivergedError, Run, agreed, has_stalled, progress_bar

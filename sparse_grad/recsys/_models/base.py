@@ -6,16 +6,15 @@ import copy
 import math
 import os
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+import scipy.sparse
 from numpy.typing import ArrayLike
 
 import sparse_grad as sg
@@ -23,38 +22,22 @@ from sparse_grad import _migrations
 from sparse_grad.train._file import CheckpointFile
 
 from .._cache import Caching
-from .._columns.cells import Column, as_frame, skipping_bad_cells
-from .._columns.roles import ColumnName, column, complain, names_of, required
-from .._notices import listed, notify, shown
-from .splits import hold_out
+from .._columns.dataset import Dataset
+from .._columns.kinds import KIND_SETTINGS, GivenKinds
+from .._columns.matrices import table_for
+from .._columns.schema import Schema
+from .._columns.table import ColumnName, Table
+from .._columns.times import time_column
+from .._notices import notify
+from .scores import Assessment, NothingToScoreError, Scorer, assessed
 from .training import Run, agreed, has_stalled
 from .tuning import is_usual
-
-Dataset: TypeAlias = dict[str, Any]
-"""Checked columns of one length, each an array or `Ids`."""
-
-KEPT = "\0kept"
-"""In a Dataset that lacks some rows of its frame, the key of the positions of the others."""
-
-WEIGHTS = "\0weights"
-"""In a Dataset to train on, the key of the rows' weights, if they have any."""
 
 M = TypeVar("M", bound="Model")
 
 _FORMAT_VERSION = 1
 _VALIDATION_ROWS = (20, 200_000)  # fewer say nothing, and more add nothing
 _EPOCHS_WITHOUT_VALIDATION = 10
-
-
-class NothingToScoreError(ValueError):
-    """No row of the data can be used for the model's metrics."""
-
-
-class Scorer(NamedTuple):
-    """The metrics on some rows: of the weights as they are at the time, and of the model's `_baseline`."""
-
-    model: Callable[[], dict[str, float]]
-    baseline: Callable[[], dict[str, float]]
 
 
 class Validation(NamedTuple):
@@ -71,53 +54,6 @@ class Curve(NamedTuple):
     watched: list[float]
 
 
-def check_k(k: int) -> int:
-    """The length of the lists that ranking metrics look at."""
-    if not isinstance(k, Integral) or k < 1:
-        raise ValueError(f"k must be a whole number of at least 1, got {k!r}")
-    return int(k)
-
-
-def count_rows(data: Dataset) -> int:
-    """The length of the columns."""
-    return len(next(iter(data.values())))
-
-
-def select_rows(data: Dataset, mask: np.ndarray) -> Dataset:
-    """The rows where `mask` is true."""
-    return {name: values[mask] for name, values in data.items()}
-
-
-def target_column(frame: pd.DataFrame, y: ArrayLike | None, name: str | None) -> Column:
-    """The targets: `y` if it is given, else the column `name`."""
-    if y is None:
-        return column(frame, str(name))
-    if np.shape(y) != (len(frame),):
-        raise ValueError(f"y must have one value for each of the {len(frame)} rows, got shape {np.shape(y)}")
-    series = pd.Series(np.asarray(y), frame.index, name="y")
-    series.attrs = frame.attrs
-    return Column(series)
-
-
-def _weights(frame: pd.DataFrame, columns: Mapping[str, ColumnName]) -> Dataset:
-    if "weight" not in columns:
-        return {}
-    cells = column(frame, required(frame, columns["weight"], "weight"))
-    numbers = cells.numbers()
-    cells.reject(is_bad := (numbers < 0) | (numbers > 1e15), "is not a weight from 0 to 1e15")
-    weights = np.where(is_bad, 0, numbers).astype(np.float32)
-    if not (weights > 0).any():
-        raise complain(frame, f"no weight in column {shown(cells.name)} is above 0")
-    return {WEIGHTS: cells.per_row(weights, 0)}
-
-
-def relative_weights(data: Dataset) -> np.ndarray:
-    """The rows' weights with a mean of 1, so that their unit doesn't change the strength of a penalty."""
-    if WEIGHTS not in data:
-        return np.broadcast_to(np.float32(1), count_rows(data))
-    return data[WEIGHTS] / np.float32(data[WEIGHTS].mean(dtype=np.float64) or 1)
-
-
 @dataclass(kw_only=True, eq=False)
 class Model(Caching, ABC):
     """The base of the recommender models. Settings go to the constructor, by keyword.
@@ -128,7 +64,8 @@ class Model(Caching, ABC):
     `weight` names a column that says how much each row counts in training.
 
     After `fit`: `network_` is the `sg.nn.Module`, `epochs_` the number of epochs that it was trained for,
-    `history_` each epoch's loss and validation metrics, and `columns_` the column that had each role.
+    `history_` each epoch's loss and validation metrics, `schema_` what the columns meant, and `columns_` the
+    column that had each role.
     """
 
     dim: int
@@ -142,11 +79,21 @@ class Model(Caching, ABC):
     weight: ColumnName | None = None
 
     _kind: ClassVar[str]
-    _roles: ClassVar[tuple[str, ...]]
+    _target: ClassVar[str | None]  # as in `Schema`
     _watched: ClassVar[tuple[str, int]]  # the metric that stops training, and its sign as a loss
     _metrics: ClassVar[tuple[str, ...]]
     _baseline: ClassVar[str]  # what a model has to beat, in words
     _kinds: ClassVar[dict[str, type[Model]]] = {}
+
+    @property
+    def kind(self) -> str:
+        """What `choose_model` and the command line call this model."""
+        return self._kind
+
+    @property
+    def columns_(self) -> dict[str, str]:
+        """The column that had each role."""
+        return self.schema_.columns
 
     @property
     def network_(self) -> Any:
@@ -165,7 +112,9 @@ class Model(Caching, ABC):
         return self._fitted_settings | {"epochs": self.epochs_}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrations.recommender_attributes(state))
+        vars(self).update(state := _migrations.recommender_attributes(state))
+        if "_saved_columns" in state:
+            self.schema_ = self._saved_schema(vars(self).pop("_saved_columns"))
 
     def __init_subclass__(cls) -> None:
         if "_kind" in vars(cls):
@@ -182,6 +131,23 @@ class Model(Caching, ABC):
         vars(self).update(settings)
         return self
 
+    def prepare(self, data: Any, y: ArrayLike | None = None, *, time: ColumnName | bool = False) -> Dataset:
+        """Choose the columns of `data` as `fit` would, and check every row. The model doesn't change.
+
+        The result can be split, and stands for the table in `fit`, `evaluate` and `assess`. `time` names the
+        column to split by, or is True if there is only one of times.
+        """
+        model = replace(self)
+        model._check_settings()
+        if not len(table := table_for(self._target, data, y)):
+            raise table.error("data has no rows")
+        schema = model._choose_schema(table, y)
+        if time is True:
+            time = time_column(table, list(schema.columns.values()))
+        return schema.read(
+            table, y, columns=schema.columns | ({} if time is False else {"time": time}), purpose="training"
+        )
+
     def fit(
         self: M, data: Any, y: ArrayLike | None = None, *, progress: bool = False, distributed: bool = False
     ) -> M:
@@ -190,9 +156,57 @@ class Model(Caching, ABC):
         `y` holds the targets if no column of `data` does. `progress` shows a bar on a terminal. With
         `distributed`, every MPI rank makes this call with the same data, and they share each batch.
         """
-        model = replace(self)
-        model._fit(model._prepare(data, y), progress, distributed)
+        model, rows = self._untrained(data, y)
+        model._fit(rows, progress, distributed)
         return self._become(model)
+
+    def refit(
+        self: M, data: Any, y: ArrayLike | None = None, *, progress: bool = False, distributed: bool = False
+    ) -> M:
+        """Train afresh on `data`, with the columns, the epochs and all else that `fit` chose.
+
+        That makes the model to keep, once a part of the rows has served to score it.
+        """
+        rows, model = self._rows_of(data, y, "training"), copy.copy(self)
+        model.set_params(**self._fitted_settings)
+        model._train_on_all(rows, Run(self.epochs_, "training" * progress, distributed))
+        return self._become(model.set_params(**self.get_params()))
+
+    def _untrained(self: M, data: Any, y: ArrayLike | None) -> tuple[M, Dataset]:
+        """A model with these settings and the columns of `data`, and the rows to train it on."""
+        model = replace(self)
+        model._check_settings()
+        rows = data if isinstance(data, Dataset) else self.prepare(data, y)
+        model.schema_ = rows.schema
+        return model, model._fitting(rows, y if rows is data else None, "training")
+
+    def _rows_of(
+        self, data: Any, y: ArrayLike | None, purpose: str, columns: Mapping[str, ColumnName] | None = None
+    ) -> Dataset:
+        """`data` as the trained model reads it."""
+        self._check_fitted()
+        if isinstance(data, Dataset):
+            return self._fitting(data, y, purpose)
+        return self.schema_.read(data, y, columns=columns, purpose=purpose)
+
+    def _fitting(self, rows: Dataset, y: ArrayLike | None, purpose: str) -> Dataset:
+        """`rows`, if they were prepared for such a model and purpose."""
+        if y is not None:
+            raise ValueError("y must be None with a Dataset, which holds its targets")
+        lacks_targets = self._target and rows.targets is None and purpose != "predicting"
+        lacks_weights = (
+            purpose == "training" and self._fitted_settings["weight"] is not None and rows.weights is None
+        )
+        if (
+            rows.schema.target != self._target
+            or rows.schema.features != self.schema_.features
+            or lacks_targets
+            or lacks_weights
+        ):
+            raise ValueError(f"data was not prepared for {purpose} with this {type(self).__name__}: {rows!r}")
+        if not len(rows) and purpose != "predicting":
+            raise ValueError("data has no rows")
+        return rows
 
     def _become(self: M, trained: M) -> M:
         self._forget()
@@ -201,6 +215,11 @@ class Model(Caching, ABC):
 
     def score(self, data: Any, y: ArrayLike | None = None) -> float:
         """One metric, for which higher is better: `ndcg@10`, `auc`, or minus `rmse`."""
+        if scipy.sparse.issparse(data):  # each fold would number its users from 0
+            raise TypeError(
+                "score takes no sparse matrix, since scikit-learn's folds of one lose their users' ids; give "
+                "scikit-learn a table of user and item, or call evaluate"
+            )
         name = self._metrics[0].format(k=10)
         return self.evaluate(data, y).get(name, math.nan) * (-1 if name == "rmse" else 1)
 
@@ -225,9 +244,25 @@ class Model(Caching, ABC):
 
         Ranking metrics look at each user's first `k` items.
         """
-        self._check_fitted()
-        k, rows = check_k(k), self._rows_to_score(data, y, columns or {})
+        k, rows = _check_k(k), self._rows_of(data, y, "scoring", columns)
         return self._scorer(rows, validating=False, k=k).model()
+
+    def assess(
+        self,
+        data: Any,
+        y: ArrayLike | None = None,
+        *,
+        columns: Mapping[str, ColumnName] | None = None,
+        k: int = 10,
+    ) -> Assessment:
+        """As `evaluate`, beside a baseline, with a DataWarning if the score is no better or is undefined."""
+        k, rows = _check_k(k), self._rows_of(data, y, "scoring", columns)
+        try:
+            scorer = self._scorer(rows, validating=False, k=k)
+        except NothingToScoreError as error:
+            scorer = None
+            notify(str(error))
+        return assessed(scorer, [name.format(k=k) for name in self._metrics], self._baseline)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, the ids and the settings to one checkpoint file, atomically."""
@@ -240,7 +275,7 @@ class Model(Caching, ABC):
             "epochs": self.epochs_,
             "history": self.history_,
             "columns": self.columns_,
-            "trained_on": self._trained_on,
+            "trained_on": self.schema_.names,
         }
         sg.save(path, recommender={**state, **self._state()}, network=self.network_)
 
@@ -267,7 +302,7 @@ class Model(Caching, ABC):
             model = kind(**state["settings"] | usual)
             model._check_settings()
             model.epochs_, model.history_ = state["epochs"], state["history"]
-            model.columns_, model._trained_on = state["columns"], state["trained_on"]
+            model.schema_ = model._saved_schema(state)
             model._restore(state)
             model.network_ = model._new_network(np.random.default_rng(0))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -275,53 +310,6 @@ class Model(Caching, ABC):
         if not isinstance(model, cls):
             raise sg.CheckpointError(f"{path} holds a {type(model).__name__}, not a {cls.__name__}")
         return model
-
-    def _prepare(self, data: Any, y: ArrayLike | None) -> Dataset:
-        """Choose the columns, and check every row."""
-        return self._rows_to_fit(self._take_columns(data, y), y)
-
-    def _take_columns(self, data: Any, y: ArrayLike | None) -> pd.DataFrame:
-        """Set `columns_`, and return `data` as a frame."""
-        self._check_settings()
-        frame = self._frame(data, y)
-        if not len(frame):
-            raise ValueError("data has no rows")
-        self._trained_on = names_of(frame)
-        weights = {} if self.weight is None else {"weight": required(frame, self.weight, "weight")}
-        self.columns_ = self._choose_columns(frame, y) | weights
-        return frame
-
-    def _rows_to_fit(self, frame: pd.DataFrame, y: ArrayLike | None) -> Dataset:
-        return self._usable_rows(frame, y, self.columns_)
-
-    def _rows_to_score(self, data: Any, y: ArrayLike | None, columns: Mapping[str, ColumnName]) -> Dataset:
-        """Find the columns again, and check every row."""
-        if foreign := [role for role in columns if role not in self._roles]:
-            raise ValueError(f"{self._kind} has no {foreign[0]!r} column, only {listed(self._roles)}")
-        if not len(frame := self._frame(data, y)):
-            raise ValueError("data has no rows")
-        return self._usable_rows(frame, y, columns)
-
-    def _usable_rows(
-        self, frame: pd.DataFrame, y: ArrayLike | None, given: Mapping[str, ColumnName]
-    ) -> Dataset:
-        """`_dataset` and any weights, less the rows with a bad cell if `skip_bad_rows` read the frame."""
-        if "skipped_rows" not in frame.attrs:
-            return self._dataset(frame, y, given) | _weights(frame, given)
-        with skipping_bad_cells() as skipped:
-            data = self._dataset(frame, y, given) | _weights(frame, given)
-        if not skipped:
-            return data
-        usable = np.ones(len(frame), bool)
-        usable[np.concatenate([rows for rows, _ in skipped])] = False
-        if not usable.any():
-            raise complain(frame, f"every row has a bad cell. {skipped[0][1]}")
-        bad = frame.index[~usable]
-        places = ", ".join(map(str, bad[:5])) + ", ..." * (len(bad) > 5)
-        notify(
-            f"skipped {len(bad):,} row(s) with a bad cell, at {bad.name or 'row'} {places}. {skipped[0][1]}"
-        )
-        return select_rows(data, usable) | {KEPT: np.flatnonzero(usable)}
 
     def _fit(self, data: Dataset, progress: bool, distributed: bool) -> None:
         self.history_: list[dict[str, float]] = []
@@ -339,15 +327,15 @@ class Model(Caching, ABC):
 
     def _start_validating(self, data: Dataset) -> Validation | None:
         """Start on most rows of `data`, to be scored on the others. None if those are too few."""
-        rng, n_rows = np.random.default_rng(self.seed), count_rows(data)
+        rng, n_rows = np.random.default_rng(self.seed), len(data)
         n_held = min(int(n_rows * self.validation_fraction), _VALIDATION_ROWS[1])
-        held = hold_out(self._keys(data), n_held, rng)
+        held = data.hold_out(n_held, rng)
         if held.sum() < _VALIDATION_ROWS[0]:
             return None
-        training = select_rows(data, ~held)
+        training = data[~held]
         self._start(training, rng)
         try:
-            scorer = self._scorer(select_rows(data, held), validating=True)
+            scorer = self._scorer(data[held], validating=True)
         except NothingToScoreError:
             return None
 
@@ -411,35 +399,26 @@ class Model(Caching, ABC):
         if not 0 < self.validation_fraction < 1:
             raise ValueError(f"validation_fraction must be between 0 and 1, got {self.validation_fraction!r}")
         self._fitted_settings = {name: np.asarray(value, object).tolist() for name, value in settings.items()}
+        for kind in self._fitted_settings.keys() & KIND_SETTINGS:  # one name, None or any collection
+            names = self._fitted_settings[kind]
+            if not isinstance(names, list):
+                names = sorted(names, key=str) if pd.api.types.is_list_like(names) else [names]
+            self._fitted_settings[kind] = [name for name in names if name is not None]
+
+    def _given_kinds(self) -> GivenKinds:
+        return {kind: self._fitted_settings.get(kind, []) for kind in KIND_SETTINGS}
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "epochs_"):
             raise ValueError(f"this {type(self).__name__} is not trained yet; call fit or load first")
 
-    def _frame(self, data: Any, y: ArrayLike | None = None) -> pd.DataFrame:
-        """`data` as a frame whose columns have distinct strings for names."""
-        if isinstance(data, Mapping):
-            data = pd.DataFrame(dict(data))
-        elif isinstance(data, np.ndarray) and data.ndim == 2:
-            data = pd.DataFrame(data, columns=range(1, data.shape[1] + 1))
-        elif not isinstance(data, pd.DataFrame) and hasattr(data, "__arrow_c_stream__"):  # Polars, Arrow, ...
-            data = as_frame(pa.table(data))
-        elif not isinstance(data, pd.DataFrame):
-            kind = type(data).__name__
-            raise TypeError(f"data must be a data frame or a 2-D array, got {kind}; read_table reads a file")
-        if len(set(names := names_of(data))) < len(names):
-            raise ValueError(f"several columns are called {Counter(names).most_common(1)[0][0]!r}")
-        frame = data.copy(deep=False)
-        frame.columns = names
-        return frame
+    @abstractmethod
+    def _choose_schema(self, table: Table, y: ArrayLike | None) -> Schema:
+        """What the columns mean to a model with these settings."""
 
     @abstractmethod
-    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
-        """The column of each role."""
-
-    @abstractmethod
-    def _dataset(self, frame: pd.DataFrame, y: ArrayLike | None, given: Mapping[str, ColumnName]) -> Dataset:
-        """The checked inputs and targets."""
+    def _saved_schema(self, state: dict[str, Any]) -> Schema:
+        """The schema in a checkpoint."""
 
     @abstractmethod
     def _new_network(self, rng: np.random.Generator) -> Any:
@@ -454,10 +433,6 @@ class Model(Caching, ABC):
         """Go on training `network_` on the `data` that it was started on, and yield each epoch's loss."""
 
     @abstractmethod
-    def _keys(self, data: Dataset) -> np.ndarray:
-        """An integer for each row, equal for rows that repeat each other and so must be held out together."""
-
-    @abstractmethod
     def _scorer(self, data: Dataset, validating: bool, k: int = 10) -> Scorer:
         """The metrics on `data`, with lists of `k` items if they are of lists."""
 
@@ -468,3 +443,9 @@ class Model(Caching, ABC):
     @abstractmethod
     def _restore(self, state: dict[str, Any]) -> None:
         """The reverse of `_state`."""
+
+
+def _check_k(k: int) -> int:
+    if not isinstance(k, Integral) or k < 1:
+        raise ValueError(f"k must be a whole number of at least 1, got {k!r}")
+    return int(k)

@@ -13,7 +13,7 @@ from scipy.special import expit
 import sparse_grad as sg
 from rowtensor.lowlevel import factors
 
-from .base import Dataset
+from .._columns.dataset import Dataset
 from .ranking import Factors, RankingModel
 from .training import Run, Task, train_epochs
 from .tuning import UsualInt, is_usual
@@ -28,9 +28,12 @@ _NEW_USER_STEPS, _NEW_USER_BATCH = 60, 128
 class BPR(RankingModel):
     """Learns to score the items that a user has met above those that they have not.
 
-    `fit` takes a data frame in which every row is a positive, or a SciPy sparse matrix of users by items in
-    which each entry above 0 is. `user` and `item` name the columns if their names are unusual. `evaluate`
-    gives `ndcg@10` and `recall@10`, ranking all items that the user has not met in training.
+    `fit` takes a data frame in which a row is a like, or a SciPy sparse matrix of users by items in which an
+    entry above 0 is. `user` and `item` name the columns if their names are unusual. `evaluate` gives
+    `ndcg@10` and `recall@10`, ranking all items that the user has not met in training.
+
+    Dislikes are not learned, and stay out of that user's lists. They are a matrix's entries below 0, or the
+    rows that a column marks so. `dislikes` names that column if it is unusual, or is False if there is none.
 
     Each positive is set against the highest-scoring of `candidates` random items, and the three vectors'
     squared norms are penalised with the weight `l2`. By default there are up to 32 candidates, and fewer if

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import sparse_grad as sg
 
-from .._columns.roles import ColumnName
+from .._columns.dataset import Dataset
+from .._columns.table import ColumnName
 from .._metrics import rmse
-from .base import Dataset, Scorer, relative_weights
+from .._notices import notify
+from .scores import Assessment, Scorer
 from .training import Run, Task, train_epochs
 from .user_item import ANY_ITEM, Filter, UserItemModel
 from .vectors import dot, squared_norm
@@ -51,23 +54,49 @@ class MatrixFactorization(UserItemModel):
     rating: ColumnName | None = None
 
     _kind = "mf"
-    _roles = ("user", "item", "rating")
+    _target = "rating"
     _watched = ("rmse", 1)
     _metrics = ("rmse",)
     _baseline = "the mean rating"
     _fallback = "the biases"
+
+    def assess(
+        self,
+        data: Any,
+        y: ArrayLike | None = None,
+        *,
+        columns: Mapping[str, ColumnName] | None = None,
+        k: int = 10,
+    ) -> Assessment:
+        """As `Model.assess`, with a DataWarning too if rows repeat a pair that was trained on."""
+        rows = self._rows_of(data, y, "scoring", columns)
+        users, items = self._pair_rows(rows)
+        if (known := items < len(self._items)).any() and (
+            seen := self._seen[users[known], items[known]].sum()
+        ):
+            notify(
+                f"{seen:,} of the scored rows repeat a pair that was trained on, which may flatter the score"
+            )
+        return super().assess(rows, k=k)
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import RegressorTags  # only scikit-learn calls this
+
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+        return tags
 
     def _new_network(self, rng: np.random.Generator) -> BiasedFactors:
         return BiasedFactors(len(self._users), len(self._items), self.dim, rng)
 
     def _start(self, data: Dataset, rng: np.random.Generator) -> None:
         super()._start(data, rng)
-        ratings = data["rating"]
+        ratings = data.targets
         self._mean, self._deviation = float(ratings.mean()), float(ratings.std()) or 1.0
         self._range = float(ratings.min()), float(ratings.max())
 
     def _train(self, data: Dataset, run: Run) -> Generator[float, None, None]:
-        (users, items), ratings, weights = self._pair_rows(data), data["rating"], relative_weights(data)
+        (users, items), ratings, weights = self._pair_rows(data), data.targets, data.relative_weights()
         targets = ((ratings - self._mean) / self._deviation).astype(np.float32)
         # Each of an id's n rows carries 1/n of its prior, so a step only touches the rows of its batch.
         user_share, item_share = (1 / np.bincount(rows).astype(np.float32) for rows in (users, items))
@@ -112,10 +141,13 @@ class MatrixFactorization(UserItemModel):
         return np.clip(self._mean + self._deviation * standardised.astype(np.float64), *self._range)
 
     def _scorer(self, data: Dataset, validating: bool, k: int = 10) -> Scorer:
-        users, items = (self._rows(role, data[role], quiet=validating) for role in ("user", "item"))
+        users, items = (
+            self._rows("user", data.users, quiet=validating),
+            self._rows("item", data.items, quiet=validating),
+        )
         return Scorer(
-            lambda: {"rmse": rmse(data["rating"], self._predict(users, items))},
-            lambda: {"rmse": rmse(data["rating"], np.full(len(users), self._mean))},
+            lambda: {"rmse": rmse(data.targets, self._predict(users, items))},
+            lambda: {"rmse": rmse(data.targets, np.full(len(users), self._mean))},
         )
 
     def _state(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What the models of implicit feedback share: every row is a positive, and they are scored by their lists."""
+"""What the models of implicit feedback share: a row is a like or a dislike, and their lists are scored."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from typing import Any, ClassVar, TypeVar, cast
 import numpy as np
 import pandas as pd
 import scipy.sparse
-from numpy.typing import ArrayLike
 
 import sparse_grad as sg
 from rowtensor.lowlevel import as_int
 
 from .._cache import cached
-from .._columns.roles import column, dislike_columns, named, usual
+from .._columns.dataset import Dataset
+from .._columns.table import ColumnName
 from .._metrics import ndcg_at_k, recall_at_k
-from .._notices import notify, shown
+from .._notices import notify
 from .._top_k import pairs_matrix, top_k
-from .base import WEIGHTS, Dataset, NothingToScoreError, Scorer
 from .least_squares import Weighting, fold_in, gram
+from .scores import NothingToScoreError, Scorer
 from .training import Run
-from .user_item import ANY_ITEM, Filter, UserItemModel
+from .user_item import ANY_ITEM, Filter, UserItemModel, pairs_state
 
 R = TypeVar("R", bound="RankingModel")
 
@@ -41,15 +41,21 @@ class Factors(sg.nn.Module):
 
 @dataclass(kw_only=True, eq=False)
 class RankingModel(UserItemModel):
-    """Ranks by the dot product of the tables `network_.users` and `network_.items`, else by popularity."""
+    """Ranks by the dot product of the tables `network_.users` and `network_.items`, else by popularity.
 
-    _roles = ("user", "item")
+    `_seen` holds the pairs that are likes. Those in `_disliked` are never among them.
+    """
+
+    dislikes: ColumnName | bool = True
+
+    _target = None
     _watched = ("ndcg@10", -1)
     _metrics = ("ndcg@{k}", "recall@{k}")
     _baseline = "the most popular items"
     _fallback = "popularity"
     _counts_repeats: ClassVar[bool] = False  # whether a pair weighs by its rows, if they have no weights
     _strengths = cast(np.ndarray | None, None)  # the weight of each entry of `_seen`; None for all 1
+    _disliked = cast(scipy.sparse.csr_array | None, None)
 
     def recommend_for(
         self, items: Any, n: int = 10, *, among: Any = None, exclude: Any = None
@@ -86,17 +92,14 @@ class RankingModel(UserItemModel):
         """
         if not hasattr(self, "epochs_"):
             return self.fit(data, y, progress=progress, distributed=distributed)
-        return self._become(copy.copy(self)._go_on(data, y, epochs, progress, distributed))
-
-    def _go_on(self: R, data: Any, y: None, epochs: int | None, progress: bool, distributed: bool) -> R:
-        epochs = max(self.epochs_ // 3, 3) if epochs is None else as_int(epochs, "epochs", minimum=1)
-        if not len(frame := self._frame(data, y)):
-            raise ValueError("data has no rows")
-        rows = self._usable_rows(
-            frame, y, {role: name for role, name in self.columns_.items() if role == "weight"}
+        return self._become(
+            copy.copy(self)._go_on(self._rows_of(data, y, "training"), epochs, progress, distributed)
         )
+
+    def _go_on(self: R, rows: Dataset, epochs: int | None, progress: bool, distributed: bool) -> R:
+        epochs = max(self.epochs_ // 3, 3) if epochs is None else as_int(epochs, "epochs", minimum=1)
         earlier, settings = self._all_pairs(), self.get_params()
-        self._users, self._items = self._users.extended(rows["user"]), self._items.extended(rows["item"])
+        self._users, self._items = self._users.extended(rows.users), self._items.extended(rows.items)
         self._note_pairs(rows, earlier)
         self.set_params(**self._fitted_settings)._grow()
         list(self._train(rows, Run(epochs, "training" * progress, distributed, resumes=True)))
@@ -120,7 +123,8 @@ class RankingModel(UserItemModel):
 
     def _note_pairs(self, data: Dataset, earlier: scipy.sparse.csr_array | None = None) -> None:
         (users, items), shape = self._pair_rows(data), (len(self._users) + 1, len(self._items))
-        weights = data[WEIGHTS] if WEIGHTS in data else np.ones(len(users), np.float32)
+        weights = np.ones(len(users), np.float32) if data.weights is None else data.weights
+        self._note_dislikes(users, items, data.disliked, None if earlier is None else self._disliked)
         if earlier is None:
             self._chosen_dim = int(np.clip(2 ** round(np.log2(len(users) / 12) / 2), 16, 256))
         else:
@@ -130,13 +134,37 @@ class RankingModel(UserItemModel):
                 np.append(old.col, items),
                 np.append(old.data, weights),
             )
+        if self._disliked is not None:
+            if not (liked := ~self._disliked[users, items]).any():
+                raise ValueError("every row is a dislike, so there are no likes to learn from")
+            users, items, weights = users[liked], items[liked], weights[liked]
         pairs = scipy.sparse.csr_array((weights, (users, items)), shape=shape)
         pairs.sum_duplicates()
         self._seen = scipy.sparse.csr_array(
             (np.ones(pairs.nnz, bool), pairs.indices, pairs.indptr), shape=shape
         )
-        counts = WEIGHTS in data or (self._counts_repeats and pairs.nnz < pairs.data.sum(dtype=np.float64))
+        counts = data.weights is not None or (
+            self._counts_repeats and pairs.nnz < pairs.data.sum(dtype=np.float64)
+        )
         self._strengths = pairs.data if counts else None
+
+    def _note_dislikes(
+        self,
+        users: np.ndarray,
+        items: np.ndarray,
+        disliked: np.ndarray | None,
+        earlier: scipy.sparse.csr_array | None,
+    ) -> None:
+        """Set `_disliked`. A dislike outweighs the other rows of its pair, such as the view before it."""
+        users, items = (rows[:0] if disliked is None else rows[disliked] for rows in (users, items))
+        if earlier is not None:
+            users, items = np.append(earlier.tocoo().row, users), np.append(earlier.indices, items)
+        shape = (len(self._users) + 1, len(self._items))
+        self._disliked = pairs_matrix(users, items, shape) if len(users) else None
+
+    @cached
+    def _met(self) -> scipy.sparse.csr_array:
+        return self._seen if self._disliked is None else self._seen + self._disliked
 
     def _all_pairs(self) -> scipy.sparse.csr_array:
         """The weight of each pair that has met, as a matrix of the known users by the items."""
@@ -183,8 +211,14 @@ class RankingModel(UserItemModel):
 
     def _best(self, users: np.ndarray, n: int, allowed: Filter = ANY_ITEM) -> tuple[np.ndarray, np.ndarray]:
         found, scores = self._rank(
-            self._user_vectors(users), self._seen, users, n, allowed, bias=self._item_bias()
+            self._user_vectors(users), self._met(), users, n, allowed, bias=self._item_bias()
         )
+        if self._disliked is not None:  # a user with only dislikes has no vector to go by
+            likes, dislikes = (
+                each.indptr[users + 1] - each.indptr[users] for each in (self._seen, self._disliked)
+            )
+            if (cold := (likes == 0) & (dislikes > 0)).any():
+                found[cold], scores[cold] = self._rank_by(self._log_popularity(), n, allowed, users[cold])
         if (unknown := users == len(self._users)).any():
             found[unknown], scores[unknown] = self._rank_by(self._log_popularity(), n, allowed)
         return found, scores
@@ -195,15 +229,15 @@ class RankingModel(UserItemModel):
 
     def _most_popular(self, users: np.ndarray, n: int) -> np.ndarray:
         """For each user, the `n` items with the most users among those that they have not met."""
-        seen, counts = self._seen[users], self._popularity()[:-1]
+        seen, counts = self._met()[users], self._popularity()[:-1]
         items = np.argsort(-counts, kind="stable")[: n + np.diff(seen.indptr).max()]
         found, _ = top_k(np.ones((len(users), 1)), counts[items, None], n, seen[:, items])
         return np.where(found < 0, -1, items[found])
 
     def _scorer(self, data: Dataset, validating: bool, k: int = 10) -> Scorer:
-        users, items = self._pair_rows(data)
+        users, items = self._pair_rows(data if data.disliked is None else data[~data.disliked])
         usable = (users < len(self._users)) & (items < len(self._items))
-        relevant = pairs_matrix(users[usable], items[usable], self._seen.shape) > self._seen
+        relevant = pairs_matrix(users[usable], items[usable], self._seen.shape) > self._met()
         if not relevant.nnz:
             raise NothingToScoreError(
                 "no row can be ranked: each has an unknown user or item, or was trained on"
@@ -224,22 +258,13 @@ class RankingModel(UserItemModel):
 
         return Scorer(lambda: metrics(self._best(users, n)[0]), lambda: metrics(self._most_popular(users, n)))
 
-    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
-        found = super()._choose_columns(frame, y)
-        binary = [
-            name for name in usual(frame, "label") + usual(frame, "rating") if column(frame, name).is_binary
-        ]
-        for name in dict.fromkeys(binary + dislike_columns(frame, found.values())):
-            if name not in (*found.values(), None if self.weight is None else named(frame, self.weight)):
-                what = "a 0" if name in binary else "a dislike"
-                notify(f"every row counts as a positive, also those with {what} in column {shown(name)}")
-        return found
-
     def _state(self) -> dict[str, Any]:
         chosen = {"dim": self._width(), "strengths": self._strengths}
-        return super()._state() | chosen
+        dislikes = {} if self._disliked is None else {"disliked": pairs_state(self._disliked)}
+        return super()._state() | chosen | dislikes
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
         self._chosen_dim, self._strengths = int(state.get("dim", 0)), state.get("strengths")
+        self._disliked = self._saved_pairs(state["disliked"]) if "disliked" in state else None
         self._all_pairs()  # checks that the weights fit the pairs

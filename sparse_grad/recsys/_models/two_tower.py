@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Generator
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -13,9 +13,12 @@ import scipy.sparse
 import sparse_grad as sg
 
 from .._cache import cached
-from .._columns.side_tables import Features
+from .._columns.dataset import Dataset
+from .._columns.side_tables import Features, kinds_by_table
+from .._columns.table import ColumnName, as_table
+from .._columns.vocabulary import Vocabulary
 from .._notices import notify
-from .base import Curve, Dataset, Validation
+from .base import Curve, Validation
 from .least_squares import Alternation, Weighting, starting_rows
 from .ranking import RankingModel
 from .towers import Tower, Towers, unit
@@ -31,8 +34,9 @@ class TwoTower(RankingModel):
     """Learns which of all items a user picks, from the cosine of two vectors that features add to.
 
     It takes the data of `BPR` and has its methods. `fit` also takes `user_features` and `item_features`:
-    tables whose first column is the id, and whose others hold categories, numbers or lists. An id that is
-    only in those tables gets its vector from its features, and can be recommended, or recommended to.
+    tables of an id and then categories, numbers, lists or vectors, which `categorical`, `numeric` and
+    `ignore` settle. An id that is only in those tables gets its vector from its features, and can be
+    recommended, or recommended to.
 
     A score is the cosine divided by `temperature`, plus the item's bias. The vectors start from a short run
     of `ALS`. Each step sets its positives against `negatives` random items, and hides the share `id_dropout`
@@ -49,6 +53,9 @@ class TwoTower(RankingModel):
     batch_size: int = 8192
     max_epochs: int = 3
     patience: int = 1
+    categorical: Sequence[ColumnName] = ()
+    numeric: Sequence[ColumnName] = ()
+    ignore: Sequence[ColumnName] = ()
 
     _kind = "two-tower"
     _features = cast(dict[str, Features], {})  # by role
@@ -64,9 +71,9 @@ class TwoTower(RankingModel):
         distributed: bool = False,
     ) -> TwoTower:
         """As `Model.fit`, with tables of features."""
-        model = replace(self)
-        model._take_features(user_features, item_features)
-        model._fit(model._prepare(data, y), progress, distributed)
+        model, rows = self._untrained(data, y)
+        model._take_features(rows, user_features, item_features)
+        model._fit(rows, progress, distributed)
         return self._become(model)
 
     def partial_fit(
@@ -84,9 +91,9 @@ class TwoTower(RankingModel):
         if not hasattr(self, "epochs_"):
             tables = {"user_features": user_features, "item_features": item_features}
             return self.fit(data, y, **tables, progress=progress, distributed=distributed)
-        model = copy.copy(self)
-        model._take_features(user_features, item_features)
-        return self._become(model._go_on(data, y, epochs, progress, distributed))
+        model, rows = copy.copy(self), self._rows_of(data, y, "training")
+        model._take_features(rows, user_features, item_features)
+        return self._become(model._go_on(rows, epochs, progress, distributed))
 
     @property
     def settings_(self) -> dict[str, Any]:
@@ -160,23 +167,29 @@ class TwoTower(RankingModel):
 
         return self._best_curve(validation, run, settle, 1 if self.temperature else trials)
 
-    def _take_features(self, users: Any, items: Any) -> None:
-        self._features = dict(self._features)
-        for role, table in (("user", users), ("item", items)):
-            if table is None:
-                continue
-            if role in self._features:
-                self._features[role] = self._features[role].updated(self._frame(table), f"{role}_features")
-            elif hasattr(self, "epochs_"):
-                raise ValueError(f"the model was trained without {role}_features; call fit to add them")
+    def _take_features(self, rows: Dataset, users: Any, items: Any) -> None:
+        """Learn the tables of features that are given, or in a trained model, update them."""
+        self._features, is_trained = dict(self._features), hasattr(self, "epochs_")
+        given = {"user": users, "item": items}
+        tables = {
+            role: as_table(data, f"{role}_features") for role, data in given.items() if data is not None
+        }
+        kinds = kinds_by_table(self._given_kinds(), tables) if not is_trained else {}
+        for role, table in tables.items():
+            ids, name = getattr(rows, f"{role}s"), self.columns_[role]
+            if not is_trained:
+                self._features[role] = Features.of(table, role, name, Vocabulary.of(ids), kinds[role])
+            elif role in self._features:
+                known = getattr(self, f"_{role}s").extended(ids)
+                self._features[role] = self._features[role].updated(table, role, name, known)
             else:
-                self._features[role] = Features.of(self._frame(table), f"{role}_features")
+                raise ValueError(f"the model was trained without {role}_features; call fit to add them")
 
     def _note_pairs(self, data: Dataset, earlier: scipy.sparse.csr_array | None = None) -> None:
         for role, features in self._features.items():
             ids = getattr(self, f"_{role}s")
             if (lacking := features.ids.rows(ids.all()) == len(features.ids)).all():
-                raise ValueError(f"no {role} of the data is in the first column of {role}_features")
+                raise ValueError(f"no {role} of the data is among the ids of {role}_features")
             if lacking.any():
                 notify(f"some {role}s have no row in {role}_features, and are known by their id alone")
             setattr(self, f"_{role}s", ids.extended(features.ids.all()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
@@ -17,12 +16,14 @@ from rowtensor.lowlevel import factors
 
 from .._cache import cached
 from .._columns.cells import Column
-from .._columns.ratings import notify_of_odd_ratings
-from .._columns.roles import ColumnName, column, find_roles, notify_of_positions, roles_again
+from .._columns.dataset import Dataset
+from .._columns.id_columns import ids_in
+from .._columns.pairs import PairSchema
+from .._columns.table import ColumnName, Table
 from .._columns.vocabulary import Ids, Vocabulary
 from .._notices import notify, shown
 from .._top_k import best_for_one, best_items, pairs_matrix
-from .base import Dataset, Model, target_column
+from .base import Model
 
 _BLOCK_PAIRS = 1 << 16
 _SKETCHED_BYTES = 1 << 22  # a smaller table is read from the cache
@@ -62,19 +63,16 @@ class UserItemModel(Model):
 
     def predict(self, data: Any) -> np.ndarray:
         """A score for each row of a data frame, or each stored entry of a sparse matrix in `tocoo` order."""
-        self._check_fitted()
-        frame = _entries(data) if scipy.sparse.issparse(data) else self._frame(data)
-        roles = roles_again(frame, {"user": None, "item": None}, self.columns_, self._trained_on)
-        users, items = (self._rows(role, column(frame, name).ids()) for role, name in roles.items())
-        return self._predict(users, items)
+        rows = self._rows_of(data, None, "predicting")
+        return self._predict(self._rows("user", rows.users), self._rows("item", rows.items))
 
     def recommend(self, user: Any, n: int = 10, *, among: Any = None, exclude: Any = None) -> pd.DataFrame:
         """The `n` best items that a user has not met in training, as rows of `user`, `item` and `score`.
 
-        `user` is one id or a list of them. `among` lists the only items to choose from, and `exclude` items
-        to leave out. A user gets fewer than `n` if no more are left.
+        `user` is one id, or any list, array or table of them. So are `among`, the only items to choose from,
+        and `exclude`, items to leave out. A user gets fewer than `n` if no more are left.
         """
-        n, (given, users) = self._length(n), self._query("user", user)
+        n, (given, users) = self._length(n), self._query("user", user, "user")
         return self._as_table(("user", "item"), given, *self._best(users, n, self._filter(among, exclude)))
 
     def similar_items(
@@ -86,10 +84,10 @@ class UserItemModel(Model):
         direction of a rare item's vector is mostly chance. `item` is one id or a list of them. An unknown
         item gets the most popular ones, with a score of 0. `among` and `exclude` are those of `recommend`.
         """
-        n, (given, items) = self._length(n), self._query("item", item, "popularity")
+        n, (given, items) = self._length(n), self._query("item", item, "item", "popularity")
         allowed, known = self._filter(among, exclude), items < len(self._items)
         queries = self._item_vectors()[np.where(known, items, 0)]
-        queries /= np.maximum(np.linalg.norm(queries, axis=1, keepdims=True), 1e-30)
+        queries *= _inverse_norms(queries)[:, None]
         itself, scale = self._neighbourhood()
         found, scores = self._rank(queries, itself, items, n, allowed, scale=scale)
         if not known.all():
@@ -115,9 +113,8 @@ class UserItemModel(Model):
     def _neighbourhood(self) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         """For `similar_items`: a list of just itself for each item, and the factor for its dot products."""
         vectors, items = self._item_vectors(), np.arange(len(self._items))
-        norms = np.sqrt(np.einsum("id,id->i", vectors, vectors))
         itself = pairs_matrix(items, items, (len(items) + 1, len(items)))
-        return itself, self._trust() / np.maximum(norms, 1e-30)
+        return itself, self._trust() * _inverse_norms(vectors)
 
     def _trust(self) -> np.ndarray:
         """How far each item's direction can be relied on, from 0 to 1."""
@@ -150,22 +147,29 @@ class UserItemModel(Model):
         found, scores = best_items(queries, vectors[among], n, met, scale=scale, bias=bias)
         return np.append(among, [-1])[found], scores
 
-    def _rank_by(self, scores: np.ndarray, n: int, allowed: Filter) -> tuple[np.ndarray, np.ndarray]:
-        """`_rank` for one query that has these `scores` for the items."""
+    def _rank_by(
+        self, scores: np.ndarray, n: int, allowed: Filter, users: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`_rank` by these `scores` of the items: for one query, or for `users` less what they have met."""
+        met, rows = (None, np.zeros(1, int)) if users is None else (self._met(), users)
         bias = scores[: len(self._items)].astype(np.float32)
-        return self._rank(np.zeros((1, 0), np.float32), None, np.zeros(1, int), n, allowed, bias=bias)
+        return self._rank(np.zeros((len(rows), 0), np.float32), met, rows, n, allowed, bias=bias)
+
+    def _met(self) -> scipy.sparse.csr_array:
+        """The pairs that lists leave out."""
+        return self._seen
 
     def _filter(self, among: Any, exclude: Any) -> Filter:
-        banned = None if exclude is None else self._known_items(exclude, None)
+        banned = None if exclude is None else self._known_items(exclude, "exclude", quiet=True)
         if among is None:
             return Filter(exclude=banned)
         rows = self._known_items(among, "among")
         return Filter(among=rows if banned is None else np.setdiff1d(rows, banned))
 
-    def _known_items(self, ids: Any, argument: str | None) -> np.ndarray:
-        """The distinct rows of some ids. With the name of their `argument`, unknown ones get a notice."""
-        given, rows = self._query("item", ids, quiet=True)
-        if (unknown := rows == len(self._items)).any() and argument:
+    def _known_items(self, ids: Any, argument: str, quiet: bool = False) -> np.ndarray:
+        """The distinct rows of the ids in an `argument`, with a notice of unknown ones."""
+        given, rows = self._query("item", ids, argument, quiet=True)
+        if (unknown := rows == len(self._items)).any() and not quiet:
             notify(
                 f"leaving out {unknown.sum():,} of the {len(rows):,} ids in {argument}, which were not in "
                 f"training; the first is {shown(given[unknown.argmax()])}"
@@ -191,15 +195,14 @@ class UserItemModel(Model):
         return min(int(n), len(self._items))
 
     def _query(
-        self, role: str, ids: Any, fallback: str | None = None, quiet: bool = False
+        self, role: str, ids: Any, argument: str, fallback: str | None = None, quiet: bool = False
     ) -> tuple[Any, np.ndarray]:
         """One id or several as an array, and their rows."""
         if (row := (self._users if role == "user" else self._items).row(ids)) is not None:
             return np.array([ids]), np.array([row])
-        given = pd.Series(list(ids) if pd.api.types.is_list_like(ids) else [ids], name=role, dtype=object)
-        return given.infer_objects().array, self._rows(
-            role, Column(given).ids(), quiet=quiet, fallback=fallback
-        )
+        given = ids_in(ids, argument, role, self.columns_[role])
+        rows = self._rows(role, Column(given).ids(), quiet=quiet, fallback=fallback)
+        return given.infer_objects().array, rows
 
     def _as_table(
         self, names: tuple[str, str], given: Any, found: np.ndarray, scores: np.ndarray
@@ -222,7 +225,7 @@ class UserItemModel(Model):
         return rows
 
     def _start(self, data: Dataset, rng: np.random.Generator) -> None:
-        self._users, self._items = Vocabulary.of(data["user"]), Vocabulary.of(data["item"])
+        self._users, self._items = Vocabulary.of(data.users), Vocabulary.of(data.items)
         self._note_pairs(data)
         self.network_ = self._new_network(rng)
 
@@ -231,84 +234,43 @@ class UserItemModel(Model):
         self._seen = pairs_matrix(*self._pair_rows(data), (len(self._users) + 1, len(self._items)))
 
     def _pair_rows(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-        return self._users.rows(data["user"]), self._items.rows(data["item"])
+        return self._users.rows(data.users), self._items.rows(data.items)
 
-    def _frame(self, data: Any, y: ArrayLike | None = None) -> pd.DataFrame:
-        if not scipy.sparse.issparse(data):
-            return super()._frame(data, y)
-        if y is not None:
-            raise ValueError("y must be None with a sparse matrix, whose entries are the targets")
-        matrix = scipy.sparse.csr_array(data, copy=True)
-        matrix.sum_duplicates()
-        if "rating" not in self._roles:
-            _keep_positives(matrix)
-        elif data.format in ("coo", "csr", "csc") and matrix.nnz < data.nnz:
-            notify(
-                f"{data.nnz - matrix.nnz:,} entries of the matrix repeat a pair; their ratings are added up"
-            )
-        return _entries(matrix)
+    def _choose_schema(self, table: Table, y: ArrayLike | None) -> PairSchema:
+        roles = ["user", "item", *([self._target] if self._target and y is None else [])]
+        wanted = {role: getattr(self, role) for role in roles}
+        return PairSchema.of(table, self._target, wanted, self.weight, getattr(self, "dislikes", False))
 
-    def _choose_columns(self, frame: pd.DataFrame, y: ArrayLike | None) -> dict[str, str]:
-        given = {role: getattr(self, role) for role in self._roles if y is None or role != "rating"}
-        found = find_roles(frame, given)
-        notify_of_positions(frame, found, given)
-        return found
-
-    def _dataset(self, frame: pd.DataFrame, y: ArrayLike | None, given: Mapping[str, ColumnName]) -> Dataset:
-        if y is not None and "rating" not in self._roles:
-            raise ValueError(f"{type(self).__name__} takes every row as a positive, so y must be None")
-        wanted = {role: given.get(role) for role in self._roles if y is None or role != "rating"}
-        roles = roles_again(frame, wanted, self.columns_, self._trained_on)
-        data: Dataset = {role: column(frame, roles[role]).ids() for role in ("user", "item")}
-        if "rating" in self._roles:
-            ratings = target_column(frame, y, roles.get("rating"))
-            ratings.reject(np.abs(ratings.numbers()) > 1e30, "is too large for a rating")
-            notify_of_odd_ratings(ratings, training=not hasattr(self, "epochs_"))
-            data["rating"] = ratings.per_row(ratings.parsed, np.nan)
-        return data
-
-    def _keys(self, data: Dataset) -> np.ndarray:
-        users, items = (Vocabulary.of(data[role]).rows(data[role]) for role in ("user", "item"))
-        keys = users.astype(np.int64)
-        keys <<= 32
-        keys |= items
-        return keys
-
-    def _count_trained_on(self, data: Dataset) -> int:
-        """How many rows of `data` have a pair that was in training."""
-        users, items = self._pair_rows(data)
-        known = items < len(self._items)
-        return int(self._seen[users[known], items[known]].sum()) if known.any() else 0
+    def _saved_schema(self, state: dict[str, Any]) -> PairSchema:
+        finds = getattr(self, "dislikes", False) is True
+        return PairSchema(
+            names=state["trained_on"], columns=state["columns"], target=self._target, finds_dislikes=finds
+        )
 
     def _state(self) -> dict[str, Any]:
-        seen = {"offsets": self._seen.indptr, "items": self._seen.indices}
-        return {"users": self._users.state(), "items": self._items.state(), "seen": seen}
+        return {"users": self._users.state(), "items": self._items.state(), "seen": pairs_state(self._seen)}
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._users, self._items = (
             Vocabulary.from_state(state["users"]),
             Vocabulary.from_state(state["items"]),
         )
-        items, offsets = state["seen"]["items"], state["seen"]["offsets"]
-        shape = (len(self._users) + 1, len(self._items))
-        self._seen = scipy.sparse.csr_array((np.ones(len(items), bool), items, offsets), shape=shape)
-        self._seen.check_format()
+        self._seen = self._saved_pairs(state["seen"])
+
+    def _saved_pairs(self, state: dict[str, np.ndarray]) -> scipy.sparse.csr_array:
+        """The reverse of `pairs_state`."""
+        parts = np.ones(len(state["items"]), bool), state["items"], state["offsets"]
+        pairs = scipy.sparse.csr_array(parts, shape=(len(self._users) + 1, len(self._items)))
+        pairs.check_format()
+        return pairs
 
 
-def _keep_positives(matrix: scipy.sparse.csr_array) -> None:
-    """Remove the entries that don't say that a user likes an item."""
-    if (is_nan := np.isnan(matrix.data)).any():
-        place = tuple(int(each[is_nan.argmax()]) for each in matrix.tocoo().coords)
-        raise ValueError(f"the matrix holds NaN at {place}; remove such entries, or set them to 0")
-    if (is_negative := matrix.data < 0).any():
-        notify(f"{is_negative.sum():,} negative entries of the matrix are not likes, and are left out")
-        matrix.data[is_negative] = 0
-    matrix.eliminate_zeros()
+def pairs_state(pairs: scipy.sparse.csr_array) -> dict[str, np.ndarray]:
+    """A matrix of users by items, for a checkpoint."""
+    return {"offsets": pairs.indptr, "items": pairs.indices}
 
 
-def _entries(matrix: Any) -> pd.DataFrame:
-    """A sparse matrix of users by items, whose ids are the row and column numbers."""
-    if matrix.ndim != 2:
-        raise ValueError(f"a sparse matrix must be users by items, got shape {matrix.shape}")
-    entries = matrix.tocoo()
-    return pd.DataFrame({"user": entries.row, "item": entries.col, "rating": entries.data})
+def _inverse_norms(vectors: np.ndarray) -> np.ndarray:
+    """0 for a vector that is too short to have a direction in float32."""
+    norms = np.sqrt(np.einsum("id,id->i", vectors, vectors, dtype=np.float64))
+    return (1 / np.where(norms > 1e-30, norms, np.inf)).astype(np.float32)

@@ -8,8 +8,7 @@ import threading
 import pandas as pd
 import pytest
 
-from sparse_grad.recsys import DataWarning, read_table
-from sparse_grad.recsys._io.reader import TableReader
+from sparse_grad.recsys import DataWarning, TableReader, read_table
 
 LONG = "7" * 100
 FILES = {

@@ -3,8 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from sparse_grad.recsys import DataWarning
-from sparse_grad.recsys._io.reader import TableReader
+from sparse_grad.recsys import DataWarning, TableReader
 
 CASES = {
     "the head of a line": (

@@ -55,9 +55,9 @@ def zipped(members):
 
 def rows_of(frame, **settings):
     """The rows as a model gets them."""
-    data = MatrixFactorization(**settings)._prepare(frame, None)
-    users, items = (data[role].text.take(data[role].codes).to_pylist() for role in ("user", "item"))
-    return list(zip(users, items, data["rating"], strict=True))
+    data = MatrixFactorization(**settings).prepare(frame)
+    users, items = (ids.text.take(ids.codes).to_pylist() for ids in (data.users, data.items))
+    return list(zip(users, items, data.targets, strict=True))
 
 
 SAME = {

@@ -126,7 +126,7 @@ def test_columns_are_named_by_any_collection(names, tmp_path):
 def test_evaluate_refuses_a_role_that_the_model_lacks_and_no_rows():
     frame = samples.clicks(200)[0]
     model = FactorizationMachine(epochs=1).fit(frame)
-    with pytest.raises(ValueError, match="fm has no 'rating' column"):
+    with pytest.raises(ValueError, match="needs no 'rating' column"):
         model.evaluate(frame, columns={"rating": "click"})
     with pytest.raises(ValueError, match="no rows"):
         model.evaluate(frame[:0])

@@ -96,7 +96,7 @@ def test_weights_decide_which_rows_count(kind):
     noise = PLAYS.assign(item=(PLAYS["item"] + PLAYS["user"] // 5 % 4 + 1) % 60, plays=[0, 0.01] * 350)
     model = kind(dim=8, weight="plays", **SETTINGS[kind]).fit(pd.concat([PLAYS.assign(plays=1), noise]))
     assert in_own_group(model.recommend(model.users_, 3)) > 0.9
-    for bad, message in [(-1, "not a weight"), (0, "above 0"), ("x", "not a finite number")]:
+    for bad, message in [(1e20, "not a weight"), (0, "above 0"), ("x", "not a finite number")]:
         with pytest.raises(ValueError, match=message):
             model.fit(PLAYS.assign(plays=bad))
 

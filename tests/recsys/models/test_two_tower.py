@@ -58,8 +58,8 @@ def test_partial_fit_takes_the_features_of_new_items():
     ("table", "message"),
     [
         (ITEMS[["id"]], "an id and more columns"),
-        (ITEMS[["id", "title"]], "no column with values that several ids share"),
-        (ITEMS[["kind", "id"]], "several rows for"),
+        (ITEMS[["id", "title"]], "no column has values that several ids share"),
+        (ITEMS[["kind", "title"]], "besides the ids in 'kind'"),
         (ITEMS[["title", "kind"]], "no item of the data"),
     ],
 )

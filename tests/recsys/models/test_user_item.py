@@ -125,8 +125,6 @@ def test_bpr_says_which_rows_its_metrics_leave_out():
     test = pd.concat([best, SMALL[:2], best.assign(user=-1)])[["user", "item"]]
     with pytest.warns(DataWarning, match="3 of 4 rows: 1 whose .* 2 that repeat"):
         assert model.evaluate(test) == {"ndcg@10": 1, "recall@10": 1}
-    with pytest.warns(DataWarning, match="also those with a 0 in column 'clicked'"):
-        model.fit(SMALL.assign(clicked=SMALL["rating"] > 3))
 
 
 @pytest.mark.parametrize("form", [scipy.sparse.csr_matrix, scipy.sparse.coo_array, scipy.sparse.csc_array])

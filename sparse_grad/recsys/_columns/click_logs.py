@@ -1,0 +1,146 @@
+"""Tables in which a row is a label and its features."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from .._notices import listed, notify, option
+from .dataset import Dataset
+from .kinds import GivenKinds, feature_values, given_kinds, kind_of
+from .leaks import follows_clicks, labels_among_features, outcomes
+from .roles import Wanted, find_roles, in_order_of, is_row_number, notify_of_positions, roles_again
+from .schema import Schema, target_column
+from .table import ColumnName, Table, are_unnamed
+from .times import is_time
+
+_OF_SPARSE_LINES = re.compile(r"(feature|field)_.+|label|weight|tag")
+_NO_FEATURES = ("label", "weight", "ignore")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClickSchema(Schema):
+    """`amounts` are the features that were given as numeric. `classes` are the labels that training saw."""
+
+    amounts: frozenset[str] = frozenset()
+    classes: list[Any] = field(default_factory=lambda: [0, 1])
+
+    _inputs = ()
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        y: ArrayLike | None,
+        label: ColumnName | None,
+        weight: ColumnName | None,
+        given: GivenKinds,
+    ) -> ClickSchema:
+        """Choose the label, and the kind of each other column."""
+        columns = find_roles(table, {"label": label}) if y is None else {}
+        notify_of_positions(table, columns, {"label": label})
+        if weight is not None:
+            columns["weight"] = table.require(weight, "weight")
+        kinds = given_kinds(table, given, {name: role for role, name in reversed(columns.items())})
+        if _are_sparse_lines(table):  # Vowpal Wabbit's importance and tag
+            if (
+                "weight" in table.names
+                and weight is None
+                and kinds.setdefault("weight", "weight") == "weight"
+            ):
+                columns["weight"] = "weight"
+            kinds.setdefault("tag", "ignore")
+        amounts = frozenset(name for name, kind in kinds.items() if kind == "numeric")
+
+        labels = target_column(table, y, columns.get("label"))
+        clicked = labels.per_row(labels.as_labels, np.nan)
+        kinds = dict.fromkeys(labels_among_features(table, y, label, clicked, kinds), "ignore") | kinds
+        features = {
+            name: kind for name, kind in kinds.items() if kind not in _NO_FEATURES and name in table.names
+        }
+        features |= _found_features(table, [name for name in table.names if name not in kinds], clicked)
+        if not features:
+            raise table.error("no column is left to use as a feature")
+        classes = labels.classes(as_numbers=y is None)
+        return cls(
+            names=table.names,
+            columns=columns,
+            target="label",
+            features=features,
+            amounts=amounts,
+            classes=classes,
+        )
+
+    def _read(
+        self, table: Table, y: ArrayLike | None, wanted: Wanted, given: Mapping[str, ColumnName], purpose: str
+    ) -> Dataset:
+        columns = roles_again(table, wanted, self.columns, self.names)
+        labels = None if purpose == "predicting" else target_column(table, y, columns.get("label")).labels()
+        sources = self._sources(table, columns.get("label"))
+        absent = {
+            name: 0.0 if kind == "numeric" else None
+            for name, kind in self.features.items()
+            if name not in sources
+        }
+        blanks = Table(pd.DataFrame(absent, range(len(table))))
+        features = {
+            name: feature_values(*((table, sources[name]) if name in sources else (blanks, name)), kind)
+            for name, kind in self.features.items()
+        }
+        rows = Dataset(self, columns, sources, features=features)
+        if labels is None:
+            return rows
+        if table.names is self.names and labels.min() == labels.max():
+            raise table.error(f"every label is {labels[0]:g}; a click model needs both 0 and 1")
+        return replace(rows, targets=labels)
+
+    def _sources(self, table: Table, label: str | None) -> dict[str, str]:
+        """The table's column for each feature. Lines such as libsvm's may lack some."""
+        names, trained_on = table.names, self.names
+        if table.is_unnamed or are_unnamed(trained_on):
+            if label is not None or len(names) < len(trained_on):
+                names = [name for name in names if name != label]
+                trained_on = [name for name in trained_on if name != self.columns.get("label")]
+            if len(names) != len(trained_on):
+                raise table.error(
+                    f"{len(table.names)} columns, but the model was trained on {len(self.names)}"
+                )
+            by_place = dict(zip(trained_on, in_order_of(trained_on, names), strict=True))
+            return {name: by_place[name] for name in self.features}
+        found = {name: own for name, own in table.find_all(self.features).items() if own}
+        if missing := [name for name in self.features if name not in found]:
+            if not _are_sparse_lines(table) or not all(map(_OF_SPARSE_LINES.fullmatch, missing)):
+                raise table.error(f"the model needs the missing columns {listed(missing)}")
+            notify(f"no row has {listed(missing)}; taking that for 0 or for no value, as libsvm does")
+        return found
+
+
+def _are_sparse_lines(table: Table) -> bool:
+    """Whether the columns are those that the reader gives for libsvm, libffm and Vowpal Wabbit."""
+    return table.frame.index.name == "line" and all(map(_OF_SPARSE_LINES.fullmatch, table.names))
+
+
+def _found_features(table: Table, names: list[str], clicked: np.ndarray) -> dict[str, str]:
+    """The kinds of those columns that say something about a row before its label is known."""
+    features, unused, too_good = {}, [], []
+    for name in names:
+        kind, cells = kind_of(table, name)
+        if kind is None or (cells is not None and (is_row_number(cells) or is_time(cells))):
+            unused.append(name)
+            continue
+        features[name] = kind
+        if cells is not None and not _are_sparse_lines(table) and follows_clicks(cells, clicked):
+            too_good.append(name)
+    if unused:
+        notify(
+            f"leaving out {listed(unused)}: row numbers, timestamps and constants are features only if "
+            f"given as {option('numeric')} or --categorical"
+        )
+    later = outcomes(too_good)
+    return {name: kind for name, kind in features.items() if name not in later}

@@ -1,0 +1,66 @@
+"""Columns that would give a click model its label away."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._notices import listed, notify, option
+from .cells import Column
+from .lists import has_list_cells
+from .names import names_outcome, rank_as
+from .table import ColumnName, Table
+
+_BY_CHANCE = 1e-6
+_WITHOUT_A_CLICK = 0.05  # of an outcome's rows: some buy after only seeing an advertisement
+
+
+def labels_among_features(
+    table: Table, y: ArrayLike | None, label: ColumnName | None, clicked: np.ndarray, settled: Collection[str]
+) -> list[str]:
+    """The columns of 0 and 1 that are named as labels, or are the copy of `y` that has its name."""
+    given, copies, others = None if label is None else table.find(label), [], []
+    for name in (name for name in table.names if name not in settled):
+        is_named = name == given or rank_as("label", name) is not None
+        if not (is_named or name == str(getattr(y, "name", ""))) or has_list_cells(table.frame[name]):
+            continue
+        if not (cells := table[name]).is_binary:
+            continue
+        # A number, or the name of `y`, may also be that of an unrelated column: only the values can tell.
+        if y is not None and np.array_equal(cells.per_row(cells.as_labels, np.nan), clicked):
+            copies.append(name)
+        elif is_named and not name.isdigit():
+            others.append(name)
+    if others:
+        notify(
+            f"leaving out {listed(others)}, named as another label; for a feature, give "
+            f"{option('categorical')}"
+        )
+    return copies + others
+
+
+def follows_clicks(cells: Column, clicked: np.ndarray) -> bool:
+    """Whether a column is 0, false or empty wherever there was no click, too often for chance."""
+    is_nothing = cells.is_missing | (cells.as_labels == 0) | (cells.parsed == -1)
+    labels = clicked[~cells.per_row(is_nothing, True)]
+    rate, misses = np.mean(clicked == 1), np.count_nonzero(labels == 0)
+    allowed = _WITHOUT_A_CLICK * (1 - rate) * len(labels) * names_outcome(cells.name)
+    return bool(misses <= allowed and rate ** (len(labels) - misses) < _BY_CHANCE)
+
+
+def outcomes(names: list[str]) -> list[str]:
+    """Of the columns that follow clicks, those that are named as what comes of one. All get a notice."""
+    later = [name for name in names if names_outcome(name)]
+    if later:
+        notify(
+            f"leaving out {listed(later)}, which only clicked rows have, as an outcome of the click; if it "
+            f"is known beforehand, give {option('numeric')} or --categorical"
+        )
+    if others := [name for name in names if name not in later]:
+        notify(
+            f"only clicked rows have a value in {listed(others)}; if that is not known before the click, the "
+            f"score is too good: give {option('ignore')}"
+        )
+    return later
