@@ -17,8 +17,11 @@ _SIGN, _MISSING = "[-+\u2212]?", "|".join(map(re.escape, MISSING))
 
 
 def settled(batches: Iterable[Rows], given: str | None, separator: str | None, source: str) -> Iterator[Rows]:
-    """The `batches` with such numbers respelled to have one reading, if a mark is `given` or shows."""
-    of_file, of_column = given, dict[str, str]()
+    """The `batches` with such numbers respelled to have one reading.
+
+    The mark is the one that their column shows, or else the `given` one, or else that of the other columns.
+    """
+    of_file, of_column = given, dict[str, str | None]()
     for number, (table, lines, spread) in enumerate(batches):
         if separator and not given and not number:
             first = [chunk for place in _amounts(table, ".,") for chunk in table[place][:1000].chunks]
@@ -27,10 +30,11 @@ def settled(batches: Iterable[Rows], given: str | None, separator: str | None, s
         signs = ".," if of_file == "," else "." if separator == ";" and not of_file else ","
         for place in _amounts(table, signs):
             name, cells = table.field(place).name, table[place].fill_null("")
+            of_column[name] = of_column.get(name) or decimal_mark(pc.unique(cells))
             if not (doubtful := matches(cells, rf"{_SIGN}[1-9]\d{{0,2}}[{signs}]\d{{3}}")).any():
                 continue
-            if mark := given or of_column.get(name) or decimal_mark(cells) or of_file:
-                of_column[name], plain = mark, pc.replace_substring(cells, "." if mark == "," else ",", "")
+            if mark := of_column[name] or of_file:
+                plain = pc.replace_substring(cells, "." if mark == "," else ",", "")
                 plain = pc.replace_substring_regex(plain, "(,.*)", r"\10")  # one more digit, a zero
                 table = table.set_column(place, name, pc.if_else(doubtful, plain, table[place]))
             elif separator == ";" and lines is not None:

@@ -18,6 +18,7 @@ from .text import NUMBER, Text
 
 _NAMES = ["user", "item", "rating"]
 _ID, _ITEM, _BETWEEN = r"[\w-]*\d[\w-]*", r"[\w-]+:", r"\s*[,;\t ]\s*"
+_USER = r"([^\s,;:#/`]|/[^\s,;/])[^\s,;]*"  # unlike a comment
 _MATRIX = re.compile(
     r"\s*%%matrixmarket +matrix +(coordinate|array(?=.*general)) +(real|double|(?:unsigned-)?integer|pattern)"
     r" +(general|symmetric)\s+(?:%.*\n\s*)*(\d+)[ \t]+(\d+)[ \t]*(\d*)[ \t]*\n"
@@ -43,7 +44,7 @@ def format_of(lines: pa.Array, source: str) -> str | None:
 
 def read_lists(text: Text) -> Iterator[Rows]:
     """Lines of `user item item ...`, as LightGCN's data sets have them."""
-    for lines, numbers in text.lines(r"[^,;:].*", "a user and their items"):
+    for lines, numbers in text.lines(f"{_USER}.*", "a user and their items"):
         ids = pc.split_pattern_regex(pc.utf8_rtrim(lines, ":,; "), r":?[\s,;]+")
         owners = np.asarray(pc.list_parent_indices(items := pc.list_slice(ids, 1)))
         users = pc.list_element(ids, 0).take(owners)
@@ -59,7 +60,7 @@ def read_netflix(text: Text) -> Iterator[Rows]:
     """A line such as `17:` names an item, and lines of `user,rating,date`, or less, follow."""
     rest = _first_row(text.head)[1:3]
     names = ["date"] if len(rest) == 1 and re.fullmatch(DATE, rest[0]) else ["rating", "date"][: len(rest)]
-    row, item = _BETWEEN.join([r"[^\s,;]+"] * (1 + len(names))), pa.array([None], pa.string())
+    row, item = _BETWEEN.join([_USER, *[r"[^\s,;]+"] * len(names)]), pa.array([None], pa.string())
     for lines, numbers in text.lines(f"{_ITEM}|{row}", f"'item:' or {','.join(['user', *names])!r}"):
         is_item = matches(lines, _ITEM)
         items = pa.concat_arrays([item, pc.utf8_rtrim(lines.filter(is_item), ":")])
@@ -85,9 +86,11 @@ def read_matrix(text: Text) -> Iterator[Rows]:
             rows, lines = np.c_[users + 1, items + 1, rows][rows[:, 0] != 0], lines[rows[:, 0] != 0]
         if (outside := (rows[:, :2] < 1) | (rows[:, :2] > shape)).any():
             raise ValueError(f"{text.name}, line {lines[outside.any(1)][0]}: outside a matrix of {shape}")
-        mirrored = (rows[:, 0] != rows[:, 1]) & (heading[3] == "symmetric")
-        users, items, *ratings = np.r_[rows, rows[mirrored][:, [1, 0, 2][: rows.shape[1]]]].T
-        table = pa.table([users.astype(int), items.astype(int), *ratings], _NAMES[: rows.shape[1]])
-        yield Rows(table, np.r_[lines, lines[mirrored]])
+        if heading[3] == "symmetric":
+            mirrored = rows[:, 0] != rows[:, 1]
+            rows = np.r_[rows, rows[mirrored][:, [1, 0, 2][: rows.shape[1]]]]
+            lines = np.r_[lines, lines[mirrored]]
+        users, items, *ratings = rows.T
+        yield Rows(pa.table([users.astype(int), items.astype(int), *ratings], _NAMES[: rows.shape[1]]), lines)
     if not seen <= expected <= seen + text.bad_rows.count:
         raise ValueError(f"{text.name} has {seen:,} entries, but its Matrix Market sizes say {expected:,}")

@@ -27,11 +27,11 @@ _PAIRS = {"libsvm": rf"\w+:{NUMBER}", "libffm": rf"\w+:\w+:{NUMBER}"}
 _VW_HEAD = rf"(?:(?P<label>{NUMBER})\s+(?:(?P<weight>{NUMBER})\s+(?:(?P<base>{NUMBER})\s+)?)?)?"
 _VW_HEAD += r"(?:'(?P<tag>[^\s|]*)\s*|(?P<touching>[^\s|]*))"
 _VW_SPACE = rf"\|[^\s|:]*(?::{NUMBER})?(?:\s+[^\s|:][^\s|]*)*\s*"
-_WORD = r"^(?:(?P<space>[^|:]*)(?::(?P<scale>[^|]*))?\|)?(?:(?P<key>[^:=]+)[=:])?(?P<name>.*)"
+_KEY = r"^(?:(?P<space>[^|:]*)(?::(?P<scale>[^|]*))?\|)?(?:(?P<key>[^:=]+)[=:])?(?P<name>.*)"
 _VW = "Vowpal Wabbit's 'label |namespace name:value ...'; its multiclass and bandit labels are not read"
 _RATINGS = {"label": "rating", "field_1_id": "user", "field_2_id": "item"}
 _DEFAULTS = {"label": "", "weight": "1", "base": "0", "tag": ""}
-_FLAGS_AS_COLUMNS = 500
+_FLAGS_AS_COLUMNS = 500  # libsvm's indices of value 1 are amounts, unless there are more
 
 
 def format_of(lines: pa.Array) -> str | None:
@@ -50,10 +50,12 @@ def read_indices(text: Text, kind: str) -> Iterator[Rows]:
     """Lines of a label and then `index:value`, or for libffm `field:index:value`."""
     meaning = f"{kind}'s 'label {'field:' * (kind == 'libffm')}index:value ...'"
     for lines, numbers in text.lines(rf"{NUMBER}(?:\s+{_PAIRS[kind]})*(?:\s*#.*)?", meaning):
-        words = pc.ascii_split_whitespace(pc.replace_substring_regex(lines, r"\s*#.*", ""))
+        words = _words(pc.list_element(pc.split_pattern(lines, "#"), 0))
         label, pairs = pc.list_element(words, 0), pc.list_slice(words, 1)
-        features = pc.replace_substring(pairs.values, ":", "|", max_replacements=int(kind == "libffm"))
-        table = pa.table({"label": label, "features": pa.ListArray.from_arrays(pairs.offsets, features)})
+        features = pairs.values
+        if kind == "libffm":  # a field is a namespace
+            features = pc.replace_substring(features, ":", "|", max_replacements=1)
+        table = pa.table({"label": label} | _lists(features, pairs.offsets))
         yield Rows(table, numbers, partial(_spread, kind=kind, source=text.name))
 
 
@@ -62,27 +64,37 @@ def read_vw(text: Text) -> Iterator[Rows]:
     for lines, numbers in text.lines(f"{_VW_HEAD}(?:{_VW_SPACE})+", _VW):
         parts = pc.split_pattern(lines, "|")
         *head, tag, touching = pc.extract_regex(pc.list_element(parts, 0), f"^{_VW_HEAD}$").flatten()
-        groups = pc.list_slice(parts, 1)
-        words = pc.ascii_split_whitespace(pc.ascii_rtrim_whitespace(groups.values))
+        words = _words((groups := pc.list_slice(parts, 1)).values)
         spaces, names = pc.list_element(words, 0), pc.list_slice(words, 1)
         ones = pc.if_else(matches(names.values, f".*:{NUMBER}"), "", ":1")
         features = _join(spaces.take(pc.list_parent_indices(names)), "|", names.values, ones)
-        by_line = pa.ListArray.from_arrays(names.offsets.take(groups.offsets), features)
-        table = pa.table([*head, _join(tag, touching), by_line], [*_DEFAULTS, "features"])
+        columns = dict(zip(_DEFAULTS, [*head, _join(tag, touching)], strict=True))
+        table = pa.table(columns | _lists(features, names.offsets.take(groups.offsets)))
         yield Rows(table, numbers, partial(_spread, kind="vw", source=text.name))
+
+
+def _words(texts: pa.Array) -> pa.ListArray:
+    return pc.ascii_split_whitespace(pc.ascii_rtrim_whitespace(texts))
 
 
 def _join(*parts: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(*parts, "")
 
 
+def _lists(features: pa.Array, starts: pa.Array) -> dict[str, pa.ListArray]:
+    """Each line's `space:scale|key=name:value`, as a list of the keys and a list of the values."""
+    pairs = pc.split_pattern(features, ":", max_splits=1, reverse=True)
+    keys, values = (pa.ListArray.from_arrays(starts, pc.list_element(pairs, k)) for k in (0, 1))
+    return {"keys": keys, "values": values}
+
+
 def _spread(table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str, source: str) -> pa.Table:
     """The label and the like, and the features in `columns`, or in their own if these name none."""
-    entries, labels = _entries(table["features"]), pc.unique(table["label"])
+    entries, labels = _Entries(table), pc.unique(table["label"])
     are_ratings = kind == "libsvm" and {"user", "item"} <= set(columns)
     names = [name for name in (_RATINGS if are_ratings else columns) if re.match("feature_|field_", name)]
     if not names:
-        names = _columns(entries, len(table), kind, source)
+        names = _columns(entries, kind, source)
         if are_ratings := kind == "libsvm" and ["label", *names] == list(_RATINGS) and len(labels) > 2:
             notify(f"{source}: taking the target as a rating, and the indices as a user and an item")
         if kind == "vw" and len(names) != 2 and len(labels) > 1 and matches(labels, r"[1-9]\d*").all():
@@ -97,39 +109,63 @@ def _spread(table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str,
     return pa.table({_RATINGS.get(name, name) if are_ratings else name: cells[name] for name in cells})
 
 
-def _entries(features: pa.ChunkedArray) -> pd.DataFrame:
-    """A row for each `space:scale|key=name:value` in the lists. `space` is "", "space^" or "space^key^"."""
-    pairs = pc.split_pattern(pc.list_flatten(features), ":", max_splits=1, reverse=True)
-    words, values = (pc.list_element(pairs, k).cast(pa.large_string()).combine_chunks() for k in (0, 1))
-    words, numbers = words.dictionary_encode(), values.cast(pa.float64())
-    space, scale, key, name = pc.extract_regex(words.dictionary.cast(pa.string()), _WORD).flatten()
-    space = pc.utf8_ltrim(pc.replace_substring(_join(space, "^", key, "^"), "^^", "^"), "^")
-    texts = {"space": space, "name": name, "amount": _join("feature_", space, name)}
-    entries = {label: each.dictionary_encode().take(words.indices) for label, each in texts.items()}
-    entries |= {"row": pc.list_parent_indices(features), "is_flag": pc.equal(numbers, 1)}
-    if pc.max(scale).as_py():
-        scales = pc.if_else(pc.equal(scale, ""), "1", scale).cast(pa.float64()).take(words.indices)
-        values = (numbers := pc.multiply(numbers, scales)).cast(values.type)
-    table = pa.table(entries | {"value": values, "number": numbers})
-    return table.to_pandas(types_mapper={values.type: pd.ArrowDtype(values.type)}.get)
+class _Entries:
+    """The features of some lines, in order. An entry has a `row`, a `value` and the number of a `feature`.
+
+    A feature has a name, a space ("", "space^" or "space^key^"), and the column that it gets as an amount.
+    """
+
+    def __init__(self, table: pa.Table) -> None:
+        keys = pc.list_flatten(table["keys"]).dictionary_encode().combine_chunks()
+        space, scale, key, name = pc.extract_regex(keys.dictionary, _KEY).flatten()
+        space = pc.utf8_ltrim(pc.replace_substring(_join(space, "^", key, "^"), "^^", "^"), "^")
+        amounts = _join("feature_", space, name).dictionary_encode()
+        firsts = np.unique(amounts.indices, return_index=True)[1]  # keys may differ only in their scale
+        self.names, self.spaces = name.take(firsts), space.take(firsts).dictionary_encode()
+        self.amounts, self.feature = amounts.dictionary, np.asarray(amounts.indices.take(keys.indices))
+        self.n_rows = len(table)
+        self.row = np.arange(len(table), dtype=np.int32).repeat(pc.list_value_length(table["keys"]))
+        self.value = pc.list_flatten(table["values"]).cast(pa.large_string()).combine_chunks()
+        self.is_flag = np.asarray(numbers := self.value.cast(pa.float64())) == 1
+        if pc.max(scale).as_py():
+            scales = pc.if_else(pc.equal(scale, ""), "1", scale).cast(pa.float64())
+            self.value = (numbers := pc.multiply(numbers, scales.take(keys.indices))).cast(pa.large_string())
+        self.is_zero, self.is_one = (np.asarray(numbers) == each for each in (0, 1))
+
+    def by_space(self, some: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        for code, each in _groups(some, np.asarray(self.spaces.indices)[self.feature[some]]).items():
+            yield self.spaces.dictionary[code].as_py(), each
+
+    def places(self, some: np.ndarray) -> np.ndarray:
+        """Where each of `some` entries comes among those of its row, from 1."""
+        starts = np.flatnonzero(np.diff(self.row[some], prepend=-1))
+        return np.arange(1, len(some) + 1) - starts.repeat(np.diff(starts, append=len(some)))
 
 
-def _columns(entries: pd.DataFrame, n_rows: int, kind: str, source: str) -> list[str]:
+def _groups(entries: np.ndarray, keys: np.ndarray) -> dict[int, np.ndarray]:
+    order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # by radix
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    return dict(zip(keys[order[starts]].tolist(), np.split(entries[order], starts[1:]), strict=False))
+
+
+def _columns(entries: _Entries, kind: str, source: str) -> list[str]:
     """Columns with room for all `entries`. Categories are names that have no value, or exclude each other."""
     amounts, fields = list[str](), list[str]()
-    for space, each in entries.groupby("space", observed=True, sort=False):
-        is_one_of_many = bool(space) and each["row"].is_unique and each["name"].nunique() > 1
-        is_category = each.groupby("name", observed=True)["is_flag"].transform("all") | is_one_of_many
-        counts = np.bincount(each["row"][is_category], minlength=n_rows)
-        most, varies = counts.max(), counts.max() > counts.min()
-        few = _FLAGS_AS_COLUMNS if varies else most
-        if kind == "libsvm" and each["name"][is_category].nunique() <= few:
-            is_category, most = is_category & False, 0
-        amounts += sorted(each["amount"][~is_category].unique(), key=lambda name: (len(name), name))
-        if (each["number"][is_category] != 1).any():
+    has_value = np.bincount(entries.feature[~entries.is_flag], minlength=len(entries.names)) > 0
+    for space, each in entries.by_space(np.arange(len(entries.row))):
+        features = pd.unique(entries.feature[each])
+        is_one_of_many = bool(space) and len(features) > 1 and np.diff(entries.row[each]).all()
+        named = features[:0] if is_one_of_many else features[has_value[features]]
+        categories = each if is_one_of_many else each[~has_value[entries.feature[each]]]
+        most = entries.places(categories).max(initial=0)
+        varies = len(categories) < most * entries.n_rows
+        if kind == "libsvm" and len(features) - len(named) <= (_FLAGS_AS_COLUMNS if varies else most):
+            named, most = features, 0
+        amounts += sorted(entries.amounts.take(named).to_pylist(), key=lambda name: (len(name), name))
+        if not entries.is_one[categories].all():
             amounts.append(f"feature_{space}*")
         if (space and most == 1) or (most > 1 and varies and kind != "libsvm"):
-            fields.append(f"field_{str(space)[:-1]}_{'id' if most == 1 else 'list'}")
+            fields.append(f"field_{space[:-1]}_{'id' if most == 1 else 'list'}")
         else:
             fields += [f"field_{space}{place + 1}_id" for place in range(most)]
             if most > 1 and varies:
@@ -137,28 +173,29 @@ def _columns(entries: pd.DataFrame, n_rows: int, kind: str, source: str) -> list
     return amounts + fields
 
 
-def _cells(entries: pd.DataFrame, columns: list[str], lines: pd.Index, source: str) -> dict[str, pa.Array]:
+def _cells(entries: _Entries, columns: list[str], lines: pd.Index, source: str) -> dict[str, pa.Array]:
     """The `columns`, each with the entries that its name asks for."""
-    is_amount = entries["amount"].isin(columns)
-    placed = dict(iter(entries[is_amount].groupby("amount", observed=True)))
-    for space, each in entries[~is_amount].groupby("space", observed=True):
-        each = each if (single := f"field_{str(space)[:-1]}_id") in columns else each[each["is_flag"]]
-        counted = each.groupby("row").cumcount().clip(upper=len(columns)) + 1
-        places = dict(iter(each.groupby(counted))) or {1: each}
+    is_amount = np.asarray(pc.is_in(entries.amounts, pa.array(columns, pa.string())))[entries.feature]
+    amounts = _groups(np.flatnonzero(is_amount), entries.feature[is_amount])
+    placed, wanted = {entries.amounts[code].as_py(): each for code, each in amounts.items()}, set(columns)
+    for space, each in entries.by_space(np.flatnonzero(~is_amount)):
+        each = each if (single := f"field_{space[:-1]}_id") in wanted else each[entries.is_flag[each]]
+        places = {1: each} | _groups(each, entries.places(each).clip(max=len(columns) + 1))
         placed |= {f"field_{space}{place}_id": part for place, part in places.items()}
-        placed |= {single: places[1], f"feature_{space}*": places[1], f"field_{str(space)[:-1]}_list": each}
-    cells, is_lost = {}, np.array(entries["number"] != 0)
+        placed |= {single: places[1], f"feature_{space}*": places[1], f"field_{space[:-1]}_list": each}
+    cells, is_lost = {}, ~entries.is_zero
     for name in columns:
-        each, is_field = placed.get(name, entries[:0]), name.startswith("field_")
-        values = pa.array(each["name" if is_field else "value"]).cast(pa.string())
-        counts = np.diff(starts := np.searchsorted(each["row"], np.arange(len(lines) + 1)))
-        is_lost[each.index] = False
+        each, is_field = placed.get(name, entries.row[:0]), name.startswith("field_")
+        values = entries.names.take(entries.feature[each]) if is_field else entries.value.take(each)
+        counts, is_lost[each] = np.bincount(entries.row[each], minlength=len(lines)), False
         if is_field and name.endswith("_list"):
-            cells[name] = pa.ListArray.from_arrays(starts, values)
+            cells[name] = pa.ListArray.from_arrays(np.r_[0, counts.cumsum()], values)
         elif counts.max() > 1:
             raise ValueError(f"{source}, {lines.name} {lines[counts > 1][0]}: {shown(name)} comes twice")
         else:
-            cells[name] = values.take(pa.array(starts[:-1], mask=counts == 0)).fill_null("0" * (not is_field))
+            values = values.cast(pa.string()).take(pa.array(counts.cumsum() - 1, mask=counts == 0))
+            cells[name] = values.fill_null("" if is_field else "0")
     if is_lost.any():
-        notify(f"{source}: {shown(entries['amount'][is_lost.argmax()])} has no column; all such are left out")
+        lost = entries.amounts[entries.feature[is_lost.argmax()]]
+        notify(f"{source}: {shown(lost)} has no column; all such are left out")
     return cells

@@ -306,6 +306,8 @@ def test_finds_the_header_and_the_separator(read, content, names, n_rows):
         (["1,250", "1.250", "3.5"], {}, ["1250", "1.250", "3.5"]),
         (["-1.250", "1,250"], {"decimal": ","}, ["-1250", "1,2500"]),
         (["1,250", "1.250"], {"decimal": "."}, ["1250", "1.250"]),
+        (["0.123", "1.250"], {"decimal": ","}, ["0.123", "1.250"]),
+        (["0,123", "1,250"], {"decimal": "."}, ["0,123", "1,2500"]),
         (["1.250", "one", "two"], {"decimal": ","}, ["1.250", "one", "two"]),
     ],
 )
@@ -314,8 +316,10 @@ def test_only_numbers_with_two_readings_are_respelled(read, cells, options, expe
     assert frame.to_dict("list") == {"item": ["1.250"] * len(cells), "price": expected}
 
 
-def test_the_first_rows_settle_the_decimal_mark_for_all(read):
-    assert read("item;price\n1;3,5\n" + "1;7\n" * 400_000 + "1;1.250\n")["price"].iloc[-1] == "1250"
+@pytest.mark.parametrize(("first", "decimal", "last"), [("3,5", None, "1250"), ("3.5", ",", "1.250")])
+def test_the_first_rows_settle_the_decimal_mark_for_all(read, first, decimal, last):
+    content = f"item;price\n1;{first}\n" + "1;7\n" * 400_000 + "1;1.250\n"
+    assert read(content, decimal=decimal)["price"].iloc[-1] == last
 
 
 @pytest.mark.filterwarnings("ignore:.*read as windows-1252")
