@@ -35,7 +35,8 @@ def side_table(path: str, arguments: Namespace) -> Table:
         with suppress(ValueError, DataWarning), warnings.catch_warnings():
             if arguments.encoding:
                 warnings.filterwarnings("error", ".*--encoding", DataWarning)
-            if len((table := TableReader(path, **given(arguments, _FOR_EVERY_FILE)).read()).names) > 1:
+            table = TableReader(path, **given(arguments, _FOR_EVERY_FILE)).read()
+            if not arguments.separator or arguments.separator not in str(table.frame.iat[0, 0]):
                 return table
     return reader(path, arguments).read()
 

@@ -84,9 +84,9 @@ def _count_known(table: Table, name: str, known: Vocabulary) -> int:
     return -1
 
 
-def ids_in(holder: Any, argument: str, role: str, name: str) -> pd.Series:
+def ids_in(holder: Any, argument: str, role: str, name: str, known: Vocabulary) -> pd.Series:
     """The ids that `argument` holds: one, or any collection or array of them, or a table's column."""
-    if _is_table(holder):
+    if is_table(holder):
         table = _with_index(as_table(holder, argument), role, name)
         found = (
             table.names
@@ -112,14 +112,19 @@ def ids_in(holder: Any, argument: str, role: str, name: str) -> pd.Series:
         cells = pd.Series(list(holder) if pd.api.types.is_list_like(holder) else [holder], dtype=object)
     if len(cells) and pd.api.types.infer_dtype(cells) == "boolean":
         raise ValueError(f"{argument} must hold ids, not a mask such as {shown(cells.iloc[0])}")
-    if cells.dtype == object and (
-        nested := [each for each in cells if is_list(each) and not isinstance(each, tuple)]
-    ):
-        raise ValueError(f"{argument} must be one id or a list of them, but holds {shown(nested[0])}")
+    if cells.dtype == object and (odd := [each for each in cells if _is_no_id(each, known)]):
+        raise ValueError(f"{argument} must be one id or a list of them, but holds {shown(odd[0])}")
     return cells.rename(argument)
 
 
-def _is_table(holder: Any) -> bool:
+def _is_no_id(cell: object, known: Vocabulary) -> bool:
+    if isinstance(cell, tuple):  # a database's row of one field, or an id of several parts as in training
+        return len(cell) != 1 and not known.all().text[0].as_py().startswith("(")
+    return is_list(cell) or callable(cell) or isinstance(cell, slice | Mapping)
+
+
+def is_table(holder: Any) -> bool:
+    """Whether `holder` has named columns."""
     if isinstance(holder, Mapping):  # otherwise its keys are the ids
         return bool(holder) and all(map(is_list, holder.values()))
     return isinstance(holder, Table | pd.DataFrame) or hasattr(holder, "columns")

@@ -33,7 +33,8 @@ class Lists(Ids):
 def has_list_cells(cells: pd.Series) -> bool:
     """Whether the cells are lists themselves, as they can be in a data frame and in Parquet."""
     if isinstance(cells.dtype, pd.ArrowDtype):
-        return hasattr(cells.dtype.pyarrow_dtype, "value_field")
+        kind = cells.dtype.pyarrow_dtype
+        return hasattr(getattr(kind, "storage_type", kind), "value_field")
     if cells.dtype != object or pd.api.types.infer_dtype(cells) == "string":
         return False
     return any(map(is_list, cells))

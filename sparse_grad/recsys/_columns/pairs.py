@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,11 +12,12 @@ from numpy.typing import ArrayLike
 from .._notices import notify, shown
 from .dataset import Dataset
 from .dislikes import are_dislikes, dislike_column
+from .id_columns import is_table
 from .matrices import MATRIX
 from .ratings import notify_of_odd_ratings
 from .roles import Wanted, find_roles, notify_of_positions, roles_again
 from .schema import Schema, target_column
-from .table import ColumnName, Table
+from .table import ColumnName, Table, as_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,9 @@ class PairSchema(Schema):
             columns["weight"] = table.require(weight, "weight")
         if not isinstance(dislikes, bool):
             columns["dislikes"] = table.require(dislikes, "dislikes")
-        elif dislikes and (found := _found_dislikes(table, columns, columns.get("weight"))):
+        elif dislikes and (
+            found := _found_dislikes(table, [columns["user"], columns["item"]], columns.get("weight"))
+        ):
             columns["dislikes"] = found
         return cls(names=table.names, columns=columns, target=target, finds_dislikes=dislikes is True)
 
@@ -58,11 +62,19 @@ class PairSchema(Schema):
             ratings.reject(np.abs(ratings.numbers()) > 1e30, "is too large for a rating")
             notify_of_odd_ratings(ratings, training=purpose == "training")
             return replace(rows, targets=ratings.per_row(ratings.parsed, np.nan))
-        if name := self._dislikes_again(table, columns, given.get("dislikes")):
+        if name := self._dislikes_in(table, columns.values(), given.get("dislikes")):
             return replace(rows, columns=columns | {"dislikes": name}, disliked=are_dislikes(table[name]))
         return rows
 
-    def _dislikes_again(self, table: Table, ids: Mapping[str, str], given: ColumnName | None) -> str | None:
+    def disliked_in(self, history: Any) -> np.ndarray | None:
+        """For each row of a visitor's table of items, whether it is a dislike. None if no column says."""
+        if not is_table(history):
+            return None
+        name = self._dislikes_in(table := as_table(history), [self.columns["item"]])
+        return are_dislikes(table[name]) if name and len(table.names) > 1 else None
+
+    def _dislikes_in(self, table: Table, ids: Collection[str], given: ColumnName | None = None) -> str | None:
+        """The column of dislikes in another table, whose columns of `ids` are known."""
         if given is not None:
             return table.require(given, "dislikes")
         if trained := self.columns.get("dislikes"):
@@ -75,8 +87,8 @@ class PairSchema(Schema):
         return _found_dislikes(table, ids, weight) if self.finds_dislikes and is_new else None
 
 
-def _found_dislikes(table: Table, columns: Mapping[str, str], weight: str | None) -> str | None:
-    if name := dislike_column(table, [columns["user"], columns["item"]], weight):
+def _found_dislikes(table: Table, ids: Collection[str], weight: str | None) -> str | None:
+    if name := dislike_column(table, ids, weight):
         where = "the matrix has" if table.name == MATRIX else f"column {shown(name)} shows"
         notify(
             f"{where} {are_dislikes(table[name]).sum():,} dislike(s), which are not learned as likes and "

@@ -38,9 +38,8 @@ class Features(NamedTuple):
         owners = (vocabulary := Vocabulary.of(ids)).rows(ids)
         kinds = {column: kind for column, kind in kinds.items() if _is_shared(values[column], owners)}
         if not kinds:
-            raise table.error(
-                f"besides the ids in {shown(table.names[0])}, no column has values that several ids share"
-            )
+            first = shown(table.names[0])
+            raise table.error(f"besides the ids in {first}, no column has values that several ids share")
         values = {column: values[column] for column in kinds}
         encoder = Encoder.of(values, np.zeros(len(ids)), set(kinds), _BINS, min_count=2)
         return cls(kinds, encoder, vocabulary, _mean_by_id(encoder.as_bags(values), owners))

@@ -42,6 +42,6 @@ class Titles:
 
     def of(self, items: Any) -> np.ndarray:
         """The title of each item, or None."""
-        cells = Column(ids_in(items, "items", "item", self._column))
+        cells = Column(ids_in(items, "items", "item", self._column, self._ids))
         rows = self._ids.rows(Ids(cells.codes, cells.text, False))
         return self._names.take(rows).to_numpy(zero_copy_only=False)

@@ -15,6 +15,7 @@ from rowtensor.lowlevel import as_int
 
 from .._cache import cached
 from .._columns.dataset import Dataset
+from .._columns.pairs import PairSchema
 from .._columns.table import ColumnName
 from .._metrics import ndcg_at_k, recall_at_k
 from .._notices import notify
@@ -63,9 +64,12 @@ class RankingModel(UserItemModel):
         """The `n` best items for a new user who has met `items`, as rows of `item` and `score`.
 
         The model doesn't change. If it knows none of the `items`, the result is the most popular ones.
-        `among` and `exclude` are those of `recommend`.
+        A table of them may show dislikes, as in `fit`. `among` and `exclude` are those of `recommend`.
         """
         n, allowed, met = self._length(n), self._filter(among, exclude), self._known_items(items, "items")
+        if (is_dislike := cast(PairSchema, self.schema_).disliked_in(items)) is not None:
+            disliked = np.intersect1d(met, self._query("item", items, "items", quiet=True)[1][is_dislike])
+            allowed, met = allowed.without(disliked), np.setdiff1d(met, disliked)
         if len(met):
             row = np.zeros(len(met), np.int64)
             lists = pairs_matrix(row, met, (1, len(self._items)))

@@ -35,6 +35,12 @@ class Filter(NamedTuple):
     among: np.ndarray | None = None
     exclude: np.ndarray | None = None
 
+    def without(self, rows: np.ndarray) -> Filter:
+        """This filter, with these item rows left out too."""
+        if self.among is not None:
+            return Filter(among=np.setdiff1d(self.among, rows))
+        return Filter(exclude=rows if self.exclude is None else np.append(self.exclude, rows))
+
 
 ANY_ITEM = Filter()
 
@@ -160,11 +166,10 @@ class UserItemModel(Model):
         return self._seen
 
     def _filter(self, among: Any, exclude: Any) -> Filter:
-        banned = None if exclude is None else self._known_items(exclude, "exclude", quiet=True)
-        if among is None:
-            return Filter(exclude=banned)
-        rows = self._known_items(among, "among")
-        return Filter(among=rows if banned is None else np.setdiff1d(rows, banned))
+        allowed = ANY_ITEM if among is None else Filter(among=self._known_items(among, "among"))
+        return (
+            allowed if exclude is None else allowed.without(self._known_items(exclude, "exclude", quiet=True))
+        )
 
     def _known_items(self, ids: Any, argument: str, quiet: bool = False) -> np.ndarray:
         """The distinct rows of the ids in an `argument`, with a notice of unknown ones."""
@@ -198,9 +203,10 @@ class UserItemModel(Model):
         self, role: str, ids: Any, argument: str, fallback: str | None = None, quiet: bool = False
     ) -> tuple[Any, np.ndarray]:
         """One id or several as an array, and their rows."""
-        if (row := (self._users if role == "user" else self._items).row(ids)) is not None:
+        known = self._users if role == "user" else self._items
+        if (row := known.row(ids)) is not None:
             return np.array([ids]), np.array([row])
-        given = ids_in(ids, argument, role, self.columns_[role])
+        given = ids_in(ids, argument, role, self.columns_[role], known)
         rows = self._rows(role, Column(given).ids(), quiet=quiet, fallback=fallback)
         return given.infer_objects().array, rows
 

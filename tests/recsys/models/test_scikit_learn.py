@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 from sparse_grad.recsys import ALS, BPR, DLRM, FactorizationMachine, MatrixFactorization, TwoTower
 from tests.recsys import samples
 
 selection = pytest.importorskip("sklearn.model_selection")
+metrics = pytest.importorskip("sklearn.metrics")
 pytestmark = pytest.mark.filterwarnings("ignore::sparse_grad.recsys.DataWarning")
 
 PLAYS, CLICKS = samples.plays(50, 40, 6), samples.clicks(400)[0]
@@ -41,3 +43,22 @@ def test_click_models_are_classifiers():
     np.testing.assert_array_equal(
         chances, np.column_stack([1 - model.predict(features), model.predict(features)])
     )
+
+
+@pytest.mark.parametrize("classes", [[-1, 1], ["no", "yes"], [False, True]])
+def test_classes_are_the_labels_of_training(classes, tmp_path):
+    features, labels = CLICKS.drop(columns="click"), np.array(classes)[CLICKS["click"]]
+    FactorizationMachine(epochs=1).fit(features, labels).save(tmp_path / "model")
+    assert (model := FactorizationMachine.load(tmp_path / "model")).classes_.tolist() == classes
+    theirs = metrics.get_scorer("neg_log_loss")(model, features, labels)
+    assert -theirs == pytest.approx(model.evaluate(features, labels)["logloss"])
+
+
+def test_ratings_are_a_regression():
+    assert pytest.importorskip("sklearn.base").is_regressor(MatrixFactorization())
+
+
+def test_folds_of_a_matrix_are_refused_since_each_numbers_its_users_from_zero():
+    matrix = scipy.sparse.csr_array((np.ones(len(PLAYS)), (PLAYS["user"], PLAYS["item"])))
+    with pytest.raises(TypeError, match="score takes no sparse matrix"):
+        selection.cross_val_score(BPR(epochs=1), matrix, cv=2, error_score="raise")

@@ -1,0 +1,141 @@
+"""What kind of feature a column is taken for, and which columns are no features."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from sparse_grad.recsys import DataWarning, FactorizationMachine
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+RNG = np.random.default_rng(0)
+N = 300
+CLICK = 1 * (RNG.random(N) < 0.3)
+BASE = pd.DataFrame({"click": CLICK, "site": RNG.choice(list("abcd"), N)})
+TAGS = [[f"tag {k}" for k in RNG.choice(12, RNG.integers(1, 4), replace=False)] for _ in range(N)]
+HISTORIES = [RNG.choice(50, RNG.integers(1, 6), replace=False).tolist() for _ in range(N)]
+VECTORS = RNG.normal(size=(N, 5)).round(4).astype(np.float32)
+
+
+def prepared(cells, **settings):
+    rows = FactorizationMachine(**settings).prepare(BASE.assign(x=cells))
+    return rows.schema.features["x"], rows.features["x"]
+
+
+def as_sets(lists):
+    return [set(filter(None, cell.split("|"))) for cell in lists.text.take(lists.codes).to_pylist()]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        list,
+        tuple,
+        set,
+        np.array,
+        repr,
+        "|".join,
+        ",".join,
+        ", ".join,
+        "; ".join,
+        lambda tags: repr(tuple(tags)),
+        lambda tags: str(np.array(tags)),
+        lambda tags: "{" + ",".join(f'"{tag}"' for tag in tags) + "}",
+    ],
+)
+def test_tags(spell):
+    kind, lists = prepared([spell(tags) for tags in TAGS])
+    assert kind.endswith("list")
+    assert as_sets(lists) == [set(tags) for tags in TAGS]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        list,
+        repr,
+        lambda ids: str(np.array(ids)),
+        lambda ids: " ".join(map(str, ids)),
+        lambda ids: ",".join(map(str, ids)),
+    ],
+)
+def test_histories_of_ids(spell):
+    kind, lists = prepared([spell(ids) for ids in HISTORIES])
+    assert kind.endswith("list")
+    assert as_sets(lists) == [set(map(str, ids)) for ids in HISTORIES]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Paris, France", "Lyon, France", "Turin, Italy"],
+        ["Smith, John", "Lee, Ann", "Madonna"],
+        ["New York", "Oslo"],
+    ],
+)
+def test_a_name_with_a_comma_or_a_space_is_one_category(names):
+    assert prepared(RNG.choice(names, N))[0] == "categorical"
+
+
+def test_categorical_keeps_text_whole():
+    assert prepared([", ".join(tags) for tags in TAGS], categorical="x")[0] == "categorical"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        list(VECTORS),
+        VECTORS.tolist(),
+        [str(row) for row in VECTORS],
+        [repr(row) for row in VECTORS],
+        [str(row) for row in VECTORS.tolist()],
+        *([mark.join(map(str, row)) for row in VECTORS] for mark in ", |;"),
+        pd.arrays.ArrowExtensionArray(pa.array(VECTORS.tolist(), pa.list_(pa.float32(), 5))),
+        pd.arrays.ArrowExtensionArray(pa.FixedShapeTensorArray.from_numpy_ndarray(VECTORS)),
+    ],
+    ids=range(11),
+)
+def test_vectors(cells):
+    kind, vectors = prepared(cells)
+    assert kind == "vector"
+    np.testing.assert_allclose(vectors, VECTORS, rtol=1e-5)
+
+
+def test_a_missing_vector_is_allowed_and_a_damaged_one_is_not():
+    assert np.isnan(prepared([None, *VECTORS[1:]])[1][0]).all()
+    for damaged in (VECTORS[0, :4], np.array([np.inf, 0, 0, 0, 0])):
+        with pytest.raises(ValueError, match=r"row 0: .* in column 'x' is not a vector of 5"):
+            prepared([damaged, *VECTORS[1:]])
+    with pytest.raises(ValueError, match="column 'x' is not a vector"):
+        prepared([str(RNG.normal(size=2000))] * (N - 1) + [str(np.ones(2000) / 3)])
+
+
+LATER = CLICK * (RNG.random(N) < 0.7)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("conversion", LATER),
+        ("is_purchase", LATER == 1),
+        ("revenue", LATER * RNG.lognormal(size=N)),
+        ("dwell_seconds", np.where(CLICK, RNG.integers(1, 99, N), np.nan)),
+        ("order_id", np.where(LATER, RNG.integers(10**6, size=N), -1)),
+    ],
+)
+def test_an_outcome_of_the_click_is_left_out(name, cells):
+    table = BASE.assign(**{name: cells})
+    with pytest.warns(DataWarning, match=f"leaving out '{name}'"):
+        assert list(FactorizationMachine(label="click").prepare(table).features) == ["site"]
+    assert name in FactorizationMachine(label="click", categorical=name).prepare(table).features
+
+
+def test_any_other_column_that_only_clicks_have_gets_a_notice():
+    with pytest.warns(DataWarning, match="only clicked rows have a value in 'x'"):
+        assert prepared(LATER)[0] == "numeric"
+
+
+def test_a_purchase_in_the_past_is_a_feature():
+    table = BASE.assign(purchases=RNG.poisson(0.3 + CLICK))
+    assert "purchases" in FactorizationMachine().prepare(table).features
