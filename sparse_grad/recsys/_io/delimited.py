@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -170,13 +169,13 @@ def _rows(split: Split, lines: np.ndarray, layout: Layout, bad_rows: BadRows) ->
         advice = f"Quote a field that holds {separator!r}, or give {option('separator')}"
         bad_rows.add(lines[row.number - 1], f"{problem}. {advice}" + f"; {QUOTINGS}" * ('"' in row.text))
     table, lines = split.trimmed(), lines[split.fit]
-    unwanted = _rows_of(table, [""] * len(names))
-    if any(name and not name.isdigit() for name in names):
-        unwanted |= (headers := _rows_of(table, names))
-        for line in lines[headers]:
+    spellings = [spell(name) for name in names for spell in (str, str.lower, str.upper, str.title)]
+    if _made_of(table.select([0]), ["", *spellings]).any():
+        is_header = _made_of(table, spellings) & ~_made_of(table, ["", *filter(str.isdigit, names)])
+        for line in lines[is_header]:
             bad_rows.add(line, "the header comes again; delete that line")
-    if unwanted.any():
-        table, lines = table.filter(~unwanted), lines[~unwanted]
+        is_row = ~is_header & ~_made_of(table, [""])
+        table, lines = table.filter(is_row), lines[is_row]
     last = table[0][-1].as_py() if len(table) and len(names) > 1 else ""
     if _TOTAL.fullmatch(last) and pc.index(table[0], last).as_py() == len(table) - 1:
         bad_rows.add(lines[-1], f"{shown(last)} begins a row of totals; delete that line")
@@ -187,8 +186,7 @@ def _rows(split: Split, lines: np.ndarray, layout: Layout, bad_rows: BadRows) ->
     return Rows(table, lines)
 
 
-def _rows_of(table: pa.Table, cells: list[str]) -> np.ndarray:
-    """Which rows consist of `cells`."""
-    if not pc.any(pc.equal(table.columns[-1], cells[-1])).as_py():
-        return np.zeros(len(table), bool)
-    return np.array(reduce(pc.and_, map(pc.equal, table.columns, cells)))
+def _made_of(table: pa.Table, words: list[str]) -> np.ndarray:
+    """Which rows have one of the `words` in each cell."""
+    cells = pa.chunked_array([chunk for column in table.columns for chunk in column.chunks], pa.string())
+    return np.asarray(pc.is_in(cells, pa.array(words)), bool).reshape(table.num_columns, -1).all(0)

@@ -123,7 +123,8 @@ def _header_line(rows: dict[int, list[str]], width: int, source: str, must_exist
     numeric = max(map(_share_of_numbers, words.values()), default=0)
     if numbers := list(filter(_NUMBER.fullmatch, row)):  # as in "click,101,121", or in pandas's ",0,1"
         is_counting = len(numbers) > bool(row[0]) and numbers == [str(count) for count in range(len(numbers))]
-        may_be = is_counting or _has_usual_names(unique) or (numeric == 1 and len(set(row)) == len(row))
+        stands_out = len(set(row)) == len(row) and (numeric == 1 or (is_named and unique == row[:1]))
+        may_be = is_counting or stands_out or _has_usual_names(unique)
         is_sure = may_be and (is_named or (is_counting and not row[0]))
     else:
         may_be = width > 1 and not any(_is_like(top, cells) for top, cells in words.items())

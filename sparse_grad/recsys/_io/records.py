@@ -17,7 +17,7 @@ from .rows import Rows, check_shape
 from .text import COMMENT, Text
 
 # The start of a dict, a whole tuple, or a list above another.
-_PYTHON = r"""\{\s*u?'[^'\n]*'\s*:|\( *(u?['"]|[-\d.e]+ *,).*\),? *(\n|$)|\[[^\[{\n]+\],? *\n\["""
+_PYTHON = r"\{\s*u?'[^'\n]*'\s*:|\([^(),\n]*[(,].*\),? *(\n|$)|\[[^\[{\n]+\],? *\n\["
 
 
 class _Number(str):
@@ -41,7 +41,7 @@ def format_of(start: str) -> str | None:
         return "dicts"
     if re.match(r'\{\s*".*\},? *\n\s*[^\s\],}]', start):
         return "jsonl"
-    return "json" if re.match(r'\[\s*[-\d"{\[\]]|\{\s*("[^"\n]*"\s*:|\})', start) else None
+    return "json" if re.match(r'\[\s*[-\d"{(\[\]]|\{\s*("[^"\n]*"\s*:|\})', start) else None
 
 
 def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
@@ -59,36 +59,41 @@ def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
                         record = dict(zip(places, record, strict=True))
                     records[number] = dict(record.items())
                 except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
-                    text.bad_rows.add(number, f"{shown(line)} is not {meaning}")
+                    text.bad_rows.add(
+                        number, f"{shown(line)} is not {meaning}; mend it or give {option('format')}"
+                    )
         yield Rows(_table(list(records.values()), lines.nbytes, text.name), np.array(list(records), int))
 
 
 def read_json(text: Text) -> Iterator[Rows]:
-    """The rows of an array, perhaps the only one in an object; or an object of columns, as pandas writes."""
+    """One document, which is held whole."""
     try:
         document = _from_json(content := text.whole())
     except json.JSONDecodeError as error:
         raise ValueError(f"{text.name}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise ValueError(f"{text.name}: the JSON is nested too deeply") from None
-    records = [_as_dict(each) for each in (document if isinstance(document, list) else _records(document))]
+    rows = document if isinstance(document, list) else _records(_as_dict(document, "1"))
+    records = [dict(enumerate(row, 1)) if isinstance(row, list) else _as_dict(row, "1") for row in rows]
     yield Rows(_table(records, len(content), text.name))
 
 
-def _as_dict(record: Any) -> dict[Any, Any]:
-    if isinstance(record, list | tuple):
-        return dict(enumerate(record, 1))
-    return record if isinstance(record, dict) else {1: record}
+def _as_dict(record: Any, name: str) -> dict[Any, Any]:
+    return record if isinstance(record, dict) else {name: record}
 
 
-def _records(document: Any) -> list[Any]:
-    values = list((document := _as_dict(document)).values())
+def _records(document: dict[str, Any]) -> list[Any]:
+    """The rows in an object: its only array of rows, its entries if their keys are ids, or its columns."""
+    values = list(document.values())
     tables = [each for each in values if isinstance(each, list) and each and isinstance(each[0], dict | list)]
     if len(tables) == 1:
         names, widths = document.get("columns"), {isinstance(row, list) and len(row) for row in tables[0]}
         if isinstance(names, list) and names and widths == {len(names)}:
             return [dict(zip(map(str, names), row, strict=True)) for row in tables[0]]
         return tables[0]
+    longest = max((len(each) for each in values if isinstance(each, dict | list)), default=1)
+    if len(values) > longest and all(re.search(r"\d", key) for key in document):
+        return [{"id": key} | _as_dict(each, "value") for key, each in document.items()]
     if not all(isinstance(each, dict | list) for each in values):
         return [document]
     rows: dict[object, dict[str, Any]] = {}

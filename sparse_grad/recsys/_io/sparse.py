@@ -23,7 +23,7 @@ from .._notices import listed, notify, option, shown
 from .rows import Rows, check_shape
 from .text import NUMBER, Text
 
-_PAIRS = {"libsvm": rf"\w+:{NUMBER}", "libffm": rf"\w+:\w+:{NUMBER}"}
+_PAIRS = {"libsvm": rf"\w+:{NUMBER}", "libffm": rf"\w+:[\w.-]+:{NUMBER}"}
 _VW_HEAD = rf"(?:(?P<label>{NUMBER})\s+(?:(?P<weight>{NUMBER})\s+(?:(?P<base>{NUMBER})\s+)?)?)?"
 _VW_HEAD += r"(?:'(?P<tag>[^\s|]*)\s*|(?P<touching>[^\s|]*))"
 _VW_SPACE = rf"\|[^\s|:]*(?::{NUMBER})?(?:\s+[^\s|:][^\s|]*)*\s*"
@@ -37,12 +37,12 @@ _FLAGS_AS_COLUMNS = 500  # libsvm's indices of value 1 are amounts, unless there
 def format_of(lines: pa.Array) -> str | None:
     """The format that most of the `lines` have, if it is one of these."""
     for kind, pair in _PAIRS.items():
-        if matches(lines, rf"{NUMBER}(?:\s+{pair})+\s*(?:#.*)?").mean() > 0.5:
+        if matches(lines, rf"({NUMBER}|{pair})(\s+{pair})+\s*(#.*)?").mean() > 0.5:
             return kind
     # A table between bars has a first cell that touches its bar, or a space after every bar.
     head = r"((shared|[-+.\d][-+.,:\deE]*)\s+)+(\S+ ?)?|('\S* *)?|\S*\|\S* +[^|]* "
-    is_vw = matches(lines, rf"({head})\|\S* +[^\s|].*|\S*\|\S* +\pL\w*[:=]\S.*")
-    is_vw &= ~matches(lines, r".*\|\s.*\|(\s.*)?")
+    is_vw = matches(lines, rf"({head})\|(\S* |\S+\t) *[^\s|].*|\S*\|\S* +\pL\w*[:=]\S.*")
+    is_vw &= ~matches(lines, r".*\|\s.*\|(\s.*)?") | matches(lines, rf".*\s\pL\w*:{NUMBER}(\s.*)?")
     return "vw" if is_vw[0] and is_vw.mean() > 0.5 else None
 
 

@@ -37,13 +37,14 @@ class Text:
             self._file = io.TextIOWrapper(file, self._encoding, "surrogateescape")
         except LookupError:
             raise ValueError(f"unknown encoding {encoding!r}") from None
-        self.start = self._read(START).removeprefix("\ufeff")
+        self.start = self._read(START)
 
     def _read(self, size: int) -> str:
         try:
-            return self._file.read(size) + self._file.readline(LINE_LENGTH + 1)
+            text = self._file.read(size) + self._file.readline(LINE_LENGTH + 1)
         except UnicodeError as error:
             raise ValueError(f"{self.name}: {error}; mend the file or give {option('encoding')}") from None
+        return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files each bring their mark
 
     def _block(self, text: str, line: int) -> bytes:
         """`text`, which starts at `line`, in UTF-8. Lines that are not text are bad rows, and are emptied."""

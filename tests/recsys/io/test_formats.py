@@ -125,6 +125,12 @@ REFUSED = {
     "a lone surrogate": ('[{"user": "\\ud800"}]', "not text"),
     "code in a dict": ("{'user': 1}\n{'user': print(1)}\n", "line 2: .* not a Python dict"),
     "a short tuple": ("(1, 2, 3)\n(1, 2)\n", "line 2: .* tuple like the first"),
+    **{
+        f"a tuple such as {line}": (f"{line}\n" * 2, "line 1: .* tuple like the first.* --format")
+        for line in ("(A1,B2,3.0)", "(1L, 2L)", "(np.int64(1), 2)")
+    },
+    "a list of tuples": ("[(1, 2), (3, 4)]", "not valid JSON"),
+    "libffm without labels": ("0:1:1 1:5:1\n0:2:1 1:6:1\n", "line 1: .* libffm's 'label"),
     "an entry outside": (f"{BANNER} real general\n3 4 1\n4 1 5\n", "line 3: outside"),
     "complex entries": (f"{BANNER} complex general\n3 4 1\n3 1 5 1\n", "real Matrix Market"),
     **{
@@ -194,6 +200,23 @@ def test_a_pipe(tmp_path):
 def test_python_tuples(read):
     frame = read("(3, 'Up, again', 4.5),\n(u'007', \"it's\", None)\n")
     assert table_of(frame.fillna("-")) == [["1", "2", "3"], ["3", "Up, again", "4.5"], ["007", "it's", "-"]]
+
+
+@pytest.mark.parametrize("first", [None, True, (1, 2)])
+def test_a_tuple_may_start_with_any_literal(read, first):
+    assert read(f"{(first, 7)}\n(3, 8)\n")["2"].tolist() == ["7", "8"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "name", "cell"),
+    [("Up", "value", "Up"), (["a", "b"], "value", "['a', 'b']"), ({"year": 9}, "year", "9")],
+)
+def test_a_json_object_whose_keys_are_ids(read, entry, name, cell):
+    ids = ["tt07", "tt1", "tt3"]
+    assert table_of(read(json.dumps(dict.fromkeys(ids, entry)))) == [
+        ["id", name],
+        *([key, cell] for key in ids),
+    ]
 
 
 def test_a_json_list_keeps_its_numbers_apart_from_its_words(read):

@@ -55,6 +55,12 @@ CASES = {
             "field_w_list": [["a", "b"], ["c"]],
         },
     ),
+    "tabs": ("1\t|a\tx\n0\t|a\ty", {"label": ["1", "0"], "field_a_id": ["x", "y"]}),
+    "two bars without names": (
+        "1 | x:2 | y:3\n0 | x:4 | y:5",
+        {"label": ["1", "0"], "feature_x": ["2", "4"], "feature_y": ["3", "5"]},
+    ),
+    "libffm with words": ("1 ad:a-b:1\n0 ad:c.d:1", {"label": ["1", "0"], "field_ad_id": ["a-b", "c.d"]}),
     "ratings": (
         "5 |u 1 |i 7\n3 |u 2 |i 8",
         {"label": ["5", "3"], "field_u_id": ["1", "2"], "field_i_id": ["7", "8"]},
