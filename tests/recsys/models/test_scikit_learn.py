@@ -49,7 +49,8 @@ def test_click_models_are_classifiers():
 def test_classes_are_the_labels_of_training(classes, tmp_path):
     features, labels = CLICKS.drop(columns="click"), np.array(classes)[CLICKS["click"]]
     FactorizationMachine(epochs=1).fit(features, labels).save(tmp_path / "model")
-    assert (model := FactorizationMachine.load(tmp_path / "model")).classes_.tolist() == classes
+    model = FactorizationMachine.load(tmp_path / "model")
+    assert model.classes_.tolist() == classes
     theirs = metrics.get_scorer("neg_log_loss")(model, features, labels)
     assert -theirs == pytest.approx(model.evaluate(features, labels)["logloss"])
 
