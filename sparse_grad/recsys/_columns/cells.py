@@ -17,16 +17,14 @@ from .vocabulary import Ids
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", "-")
 """What stands in the place of a missing number, in lower case."""
 
-DISLIKES = ("dislike", "disliked", "thumbs down", "thumbs_down", "thumbsdown", "downvote", "hate")
-"""Words for a negative, in lower case."""
+DISLIKES = r"disliked?|thumbs?[ _-]?down|down[ _-]?voted?|hated?|not[ _-]?(interested|recommended)"
+"""What says that a user did not like an item, in any column."""
 
 ENOUGH_ROWS = 20
 """In fewer rows, values that are all distinct or all equal say nothing about a column."""
 
-_LABELS = dict.fromkeys(
-    ("true", "yes", "t", "y", "like", "liked", "thumbs up", "thumbs_up", "thumbsup", "upvote"), 1
-)
-_LABELS |= dict.fromkeys(("false", "no", "f", "n", *DISLIKES), 0)
+_YES = r"true|yes|t|y|liked?|(thumbs?[ _-]?)?up|up[ _-]?voted?|positive|recommended"
+_NO = rf"false|no|f|n|down|negative|{DISLIKES}"
 _LIKE_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
 _SPACES = " \u00a0\u202f'"
 
@@ -220,8 +218,8 @@ class Column:
         """The distinct values as numbers, with 1 and 0 for words such as "yes" and "no", and for 1 and -1."""
         numbers = self.parsed
         if not self.is_numeric and len(self.values) <= 100:
-            words = np.array([_LABELS.get(word.strip().lower(), np.nan) for word in self.text.to_pylist()])
-            numbers = np.where(np.isnan(words), numbers, words)
+            is_yes, is_no = (matches(self.text, rf"(?i)\s*({words})\s*") for words in (_YES, _NO))
+            numbers = np.select([is_yes, is_no], [1, 0], numbers)
         return numbers if (numbers == 0).any() else np.where(numbers == -1, 0, numbers)
 
     @property

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from .._notices import listed, notify, option
 from .dataset import Dataset
 from .kinds import GivenKinds, feature_values, given_kinds, kind_of
-from .leaks import follows_clicks, labels_among_features, outcomes
+from .leaks import gives_label_away, labels_among_features, outcomes
 from .roles import Wanted, find_roles, in_order_of, is_row_number, notify_of_positions, roles_again
 from .schema import Schema, target_column
 from .table import ColumnName, Table, are_unnamed
@@ -135,7 +135,7 @@ def _found_features(table: Table, names: list[str], clicked: np.ndarray) -> dict
             unused.append(name)
             continue
         features[name] = kind
-        if cells is not None and not _are_sparse_lines(table) and follows_clicks(cells, clicked):
+        if cells is not None and not _are_sparse_lines(table) and gives_label_away(cells, clicked):
             too_good.append(name)
     if unused:
         notify(

@@ -7,18 +7,18 @@ from contextlib import suppress
 
 import numpy as np
 
-from .._notices import listed, option
+from .._notices import listed, notify, option
 from .cells import DISLIKES, Column, matches
 from .names import names_dislikes, names_id, names_likes, rank_as
 from .ratings import has_code_of_minus_one
 from .table import Table
 
 _FEW_VALUES = 20
-_A_DISLIKE = rf"(?i)\s*({'|'.join(DISLIKES)})\s*"
+_A_DISLIKE = rf"(?i)\s*({DISLIKES})\s*"
 
 
-def dislike_columns(table: Table, taken: Collection[str], weight: str | None = None) -> list[str]:
-    """The columns that most surely show dislikes: by saying so, or else by a 0 or a negative number."""
+def dislike_columns(table: Table, taken: Collection[str], weight: str | None) -> tuple[list[str], list[str]]:
+    """The columns that show dislikes by saying so, and those that may by a 0 or a negative number."""
     outspoken, by_number = [], []
     for name in table.names:
         is_score = name == weight or names_likes(name) or _is_target(name)
@@ -32,16 +32,19 @@ def dislike_columns(table: Table, taken: Collection[str], weight: str | None = N
                 outspoken += [name] * _is_flag_or_words(cells)
             elif _has_negatives(cells, is_score, name == weight):
                 by_number.append(name)
-    return outspoken or by_number
+    return outspoken, by_number
 
 
 def dislike_column(table: Table, taken: Collection[str], weight: str | None) -> str | None:
     """The one column that shows dislikes, if there is any."""
-    if len(found := dislike_columns(table, taken, weight)) > 1:
+    outspoken, by_number = dislike_columns(table, taken, weight)
+    if len(found := outspoken or by_number) > 1:
         raise table.error(
             f"any of {listed(found)} could show dislikes; choose with {option('dislikes')}, or give "
             "--no-dislikes (dislikes=False) if every row is a like"
         )
+    if outspoken and by_number:
+        notify(f"rows with a 0 or less in {listed(by_number)} count as likes too; see {option('dislikes')}")
     return found[0] if found else None
 
 
@@ -67,5 +70,5 @@ def _has_negatives(cells: Column, is_score: bool, is_weight: bool) -> bool:
         return values.tolist() == [-1, 1]
     if len(values) and values[0] < 0:
         return not has_code_of_minus_one(values)
-    labels = set(cells.as_labels[~cells.is_missing])
+    labels = set(cells.as_labels[np.isfinite(cells.as_labels)])
     return not is_weight and (labels == {0, 1} or (labels == {0} and names_likes(cells.name)))

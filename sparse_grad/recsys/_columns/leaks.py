@@ -41,26 +41,28 @@ def labels_among_features(
     return copies + others
 
 
-def follows_clicks(cells: Column, clicked: np.ndarray) -> bool:
-    """Whether a column is 0, false or empty wherever there was no click, too often for chance."""
+def gives_label_away(cells: Column, clicked: np.ndarray) -> bool:
+    """Whether a column is 0, false or empty wherever there was no click, or is the label turned around."""
     is_nothing = cells.is_missing | (cells.as_labels == 0) | (cells.parsed == -1)
     labels = clicked[~cells.per_row(is_nothing, True)]
     rate, misses = np.mean(clicked == 1), np.count_nonzero(labels == 0)
+    if misses == len(labels) == np.count_nonzero(clicked == 0):
+        return bool(rate > 0 and (1 - rate) ** misses < _BY_CHANCE)
     allowed = _WITHOUT_A_CLICK * (1 - rate) * len(labels) * names_outcome(cells.name)
-    return bool(misses <= allowed and rate ** (len(labels) - misses) < _BY_CHANCE)
+    return bool(rate > 0 and misses <= allowed and rate ** (len(labels) - misses) < _BY_CHANCE)
 
 
 def outcomes(names: list[str]) -> list[str]:
-    """Of the columns that follow clicks, those that are named as what comes of one. All get a notice."""
+    """Of the columns that give the label away, those named as what comes of a click. All get a notice."""
     later = [name for name in names if names_outcome(name)]
     if later:
         notify(
-            f"leaving out {listed(later)}, which only clicked rows have, as an outcome of the click; if it "
-            f"is known beforehand, give {option('numeric')} or --categorical"
+            f"leaving out {listed(later)}, which gives the label away, as an outcome of the click; if it is "
+            f"known beforehand, give {option('numeric')} or --categorical"
         )
     if others := [name for name in names if name not in later]:
         notify(
-            f"only clicked rows have a value in {listed(others)}; if that is not known before the click, the "
+            f"a value in {listed(others)} gives the label away; if it is not known before the click, the "
             f"score is too good: give {option('ignore')}"
         )
     return later

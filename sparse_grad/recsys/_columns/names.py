@@ -12,16 +12,16 @@ _SYNONYMS = {
     "video content course recipe app title",
     "rating": "ratings score stars star rate overall vote grade bookrating movierating userrating "
     "starrating reviewscore",
-    "label": "labels click clicked isclick isclicked target y converted conversion",
+    "label": "labels click clk clicked isclick isclicked target y converted conversion",
 }
 _AMOUNTS = ("age", "count", "duration", "income", "length", "price", "tenure", "total", "weight", "year")
 _ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|num|number|names?)?|unnamed0|indexlevel0|no|nr")
 _TIME = re.compile(r"(.* )?(timestamp|tstamp|datetime|date|ts)( .*)?|(.* )?(unix|epoch).*|time|.+ed at")
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
-_LIKES = re.compile(r"(is|has|user)?(like[ds]?|thumbs?(up)?|recommended|votedup|upvoted?|feedback)")
+_LIKES = re.compile(r"(is|has|user)?(like[ds]?|thumbs?(up)?|recommended|votedup|upvoted?|feedback|sentiment)")
 _DISLIKES = re.compile(r"(is|has|user)?(dislike[ds]?|thumbs?down|downvoted?|hated?|notinterested)")
 _OUTCOMES = re.compile(
-    r"(conver|attribut|purchas|install|subscri|dwell|watch|finish|complet|transact|checkout|click).*"
+    r"(conver|attribut|purchas|install|subscri|dwell|watch|finish|complet|transact|checkout|(non?)?cl(ic)?k).*"
     r"|buy|bought|order(s|ed)?|sales?|revenue|profit|paid|pay(ment)?|cart|signup|(play|stay|view|read)(ed|time)?"
     r"|like[ds]?|shared?|follow(ed)?|comment(ed)?|forward(ed)?|book(ed|ing)"
 )

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from .._columns.cells import Column
 from .._columns.dislikes import dislike_columns
 from .._columns.names import names_dislikes
 from .._columns.ratings import has_scale, is_constant
@@ -61,10 +64,11 @@ def _fitting_kind(table: Table, settings: dict[str, Any]) -> str:
             return _FOR_CLICKS
         if len(ratings) > 1 or not has_ids:
             return _FOR_RATINGS
-        if ratings:
+        if ratings and not _is_in_words(table.sample[ratings[0]]):
             return _by_ratings(table, ratings[0], is_named=True)
 
-    dislikes = dislike_columns(table, list(ids.values()), weight)
+    outspoken, by_number = dislike_columns(table, list(ids.values()), weight)
+    dislikes = outspoken or by_number
     if len(dislikes) == 1 and not ids and weight is None and _is_label_of_likes(table, dislikes[0]):
         notify(f"taking the likes and dislikes in column {shown(dislikes[0])} as the label; see --model")
         settings["label"] = dislikes[0]
@@ -74,6 +78,11 @@ def _fitting_kind(table: Table, settings: dict[str, Any]) -> str:
             "no column is named like a rating, so every row counts as a positive; if one is, give --rating"
         )
     return _FOR_POSITIVES
+
+
+def _is_in_words(cells: Column) -> bool:
+    """Whether a column that is named like a rating holds "up" and "down", or the like."""
+    return cells.is_binary and bool(np.isnan(cells.parsed).all())
 
 
 def _is_label_of_likes(table: Table, name: str) -> bool:

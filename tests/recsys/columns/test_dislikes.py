@@ -40,6 +40,8 @@ def assert_left_out(model):
         ("rating", 1, -1),
         ("score", 2.5, -4),
         ("x", 1, -1),
+        ("vote", "up", "down"),
+        ("sentiment", "Positive", "Negative"),
         ("disliked", False, True),
         ("event", "view", "Thumbs down"),
     ],
@@ -110,6 +112,17 @@ def test_the_setting_settles_doubt():
 def test_what_is_no_dislike(column):
     table = ROWS.assign(**{name: np.resize(cells, len(ROWS)) for name, cells in column.items()})
     assert new().prepare(table).disliked is None
+
+
+def test_rows_that_may_be_dislikes_too_get_a_notice():
+    with pytest.warns(DataWarning, match="a 0 or less in 'clicked' count as likes too"):
+        assert (
+            new().prepare(ROWS.assign(hated=~LIKED, clicked=ROWS["user"] % 2)).columns["dislikes"] == "hated"
+        )
+
+
+def test_votes_in_words_are_no_ratings():
+    assert choose_model(ROWS.assign(vote=np.where(LIKED, "upvote", "downvote"))).label == "vote"
 
 
 def test_a_flag_of_dislikes_is_not_taken_for_clicks():

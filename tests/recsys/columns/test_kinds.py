@@ -118,6 +118,7 @@ LATER = CLICK * (RNG.random(N) < 0.7)
     ("name", "cells"),
     [
         ("conversion", LATER),
+        ("nonclk", 1 - CLICK),
         ("is_purchase", LATER == 1),
         ("revenue", LATER * RNG.lognormal(size=N)),
         ("dwell_seconds", np.where(CLICK, RNG.integers(1, 99, N), np.nan)),
@@ -132,7 +133,7 @@ def test_an_outcome_of_the_click_is_left_out(name, cells):
 
 
 def test_any_other_column_that_only_clicks_have_gets_a_notice():
-    with pytest.warns(DataWarning, match="only clicked rows have a value in 'x'"):
+    with pytest.warns(DataWarning, match="a value in 'x' gives the label away"):
         assert prepared(LATER)[0] == "numeric"
 
 
