@@ -189,4 +189,6 @@ def _rows(split: Split, lines: np.ndarray, layout: Layout, bad_rows: BadRows) ->
 def _made_of(table: pa.Table, words: list[str]) -> np.ndarray:
     """Which rows have one of the `words` in each cell."""
     cells = pa.chunked_array([chunk for column in table.columns for chunk in column.chunks], pa.string())
-    return np.asarray(pc.is_in(cells, pa.array(words)), bool).reshape(table.num_columns, -1).all(0)
+    return np.logical_and.reduce(
+        np.reshape(pc.is_in(cells, pa.array(words)).to_numpy(), (table.num_columns, -1))
+    )

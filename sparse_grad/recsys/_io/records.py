@@ -18,6 +18,7 @@ from .text import COMMENT, Text
 
 # The start of a dict, a whole tuple, or a list above another.
 _PYTHON = r"\{\s*u?'[^'\n]*'\s*:|\([^(),\n]*[(,].*\),? *(\n|$)|\[[^\[{\n]+\],? *\n\["
+_ID = re.compile(r"^\d|\d{3}|\d\D")  # unlike a name such as "C12"
 
 
 class _Number(str):
@@ -47,7 +48,8 @@ def format_of(start: str) -> str | None:
 def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
     """A row for each line. Of Python only literals are read; nothing is run."""
     decode = _from_json if are_json else ast.literal_eval
-    meaning, places = "a JSON object" if are_json else "a Python dict or a tuple like the first", list[int]()
+    meaning = "a JSON object" if are_json else "a Python dict or a tuple like the first"
+    meaning, places = f"{meaning}; mend it or give {option('format')}", list[int]()
     for lines, numbers in text.lines(r"[{(\[].*[})\]],?", meaning):
         records = {}
         with warnings.catch_warnings():
@@ -59,9 +61,7 @@ def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
                         record = dict(zip(places, record, strict=True))
                     records[number] = dict(record.items())
                 except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
-                    text.bad_rows.add(
-                        number, f"{shown(line)} is not {meaning}; mend it or give {option('format')}"
-                    )
+                    text.bad_rows.add(number, f"{shown(line)} is not {meaning}")
         yield Rows(_table(list(records.values()), lines.nbytes, text.name), np.array(list(records), int))
 
 
@@ -92,7 +92,7 @@ def _records(document: dict[str, Any]) -> list[Any]:
             return [dict(zip(map(str, names), row, strict=True)) for row in tables[0]]
         return tables[0]
     longest = max((len(each) for each in values if isinstance(each, dict | list)), default=1)
-    if len(values) > longest and all(re.search(r"\d", key) for key in document):
+    if len(values) > longest and all(map(_ID.search, document)) and "0" not in _as_dict(values[0], ""):
         return [{"id": key} | _as_dict(each, "value") for key, each in document.items()]
     if not all(isinstance(each, dict | list) for each in values):
         return [document]

@@ -105,6 +105,7 @@ def test_libsvm_gives_amounts_and_fields(read):
     assert table_of(read("1 1:1 2:1\n0 2:1\n"))[1:] == [["1", "1", "1"], ["0", "0", "1"]]
 
 
+@pytest.mark.filterwarnings("ignore:no row has 'feature_2'")
 def test_an_index_that_a_later_libsvm_file_lacks_is_zero(read):
     model = FactorizationMachine(epochs=2).fit(
         read("".join(f"{n % 2} 1:{n % 7} 2:{n % 2 * 3}\n" for n in range(50)))
@@ -207,16 +208,17 @@ def test_a_tuple_may_start_with_any_literal(read, first):
     assert read(f"{(first, 7)}\n(3, 8)\n")["2"].tolist() == ["7", "8"]
 
 
-@pytest.mark.parametrize(
-    ("entry", "name", "cell"),
-    [("Up", "value", "Up"), (["a", "b"], "value", "['a', 'b']"), ({"year": 9}, "year", "9")],
-)
-def test_a_json_object_whose_keys_are_ids(read, entry, name, cell):
-    ids = ["tt07", "tt1", "tt3"]
-    assert table_of(read(json.dumps(dict.fromkeys(ids, entry)))) == [
-        ["id", name],
-        *([key, cell] for key in ids),
-    ]
+@pytest.mark.parametrize(("entry", "name"), [("9", "value"), (["9"], "value"), ({"year": 9}, "year")])
+def test_a_json_object_whose_keys_are_ids(read, entry, name):
+    ids, cell = ["tt007", "1", "B0X"], "['9']" if entry == ["9"] else "9"
+    frame = read(json.dumps(dict.fromkeys(ids, entry)))
+    assert table_of(frame) == [["id", name], *([key, cell] for key in ids)]
+
+
+def test_json_columns_that_outnumber_their_rows_stay_columns(read):
+    frame = pd.DataFrame([["a", "b", "c"]])
+    assert table_of(read(frame.to_json())) == [["0", "1", "2"], ["a", "b", "c"]]
+    assert list(read(json.dumps(frame.add_prefix("C").to_dict("list")))) == ["C0", "C1", "C2"]
 
 
 def test_a_json_list_keeps_its_numbers_apart_from_its_words(read):
