@@ -93,6 +93,9 @@ def dates(column: Column) -> pd.DatetimeIndex:
     is_date = matches(text, DATE)
     text = _with_offsets(column, _month_first(column, pc.replace_substring_regex(text, f"^{_WEEKDAY}", "")))
     text = pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 ")  # as in a web server's log
+    # pandas is ten times as quick at ISO's order, in which it would take a month above 12 for the day.
+    text = pc.replace_substring_regex(text, r"^(\d\d?/\d\d?)/(\d{4})", r"\2/\1")
+    is_date = is_date & ~matches(text, r"\d{4}[-/. ](1[3-9]|[2-9]\d)\D.*")
     has_zones = bool(matches(text, r".*(:\d\d.*[-+]\d\d?(:?\d\d)?( \d{4})?|\d ?Z)").any())
     cells = pc.if_else(pa.array(is_date), text, None).to_pylist()
     parsed = pd.to_datetime(cells, format="mixed", errors="coerce", utc=has_zones)

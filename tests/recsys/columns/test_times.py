@@ -93,6 +93,7 @@ def test_zones(spell):
         (["20200101", "1500000000"], "another unit"),
         (["2020-01-01 10:00 IST", "2020-01-01 10:00 UTC"], "zone that is in doubt"),
         (["2020-01-01", "2020-02-30"], "is not a date"),
+        (["2020-01-02", "2020-13-01"], "is not a date"),
         (["2020-01-01", "soon"], "is not a date"),
         (["2020-01-01", ""], "is not a time"),
     ],
