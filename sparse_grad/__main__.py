@@ -159,6 +159,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--bins", metavar="N", type=int, help="the ranges that a number falls into (fm, dlrm)")
     train.add_argument("--weight", metavar="COLUMN", help="how much each row counts in training")
+    train.add_argument(
+        "--weight-power",
+        metavar="X",
+        type=float,
+        help="raise a pair's weight to this power, from 0 to 1 (als, bpr, two-tower)",
+    )
     for role in ("user", "item"):
         train.add_argument(
             f"--{role}-features",

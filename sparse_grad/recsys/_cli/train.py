@@ -22,7 +22,7 @@ from .plot import check_plot_path, plot_history
 
 _FEATURES = ("user_features", "item_features")
 _COLUMNS = (*ROLES, "categorical", "numeric", "ignore", "weight", "dislikes")
-_SETTINGS = ("seed", "epochs", "dim", "lr", "batch_size", "l2", "alpha", "prior", "bins")
+_SETTINGS = ("seed", "epochs", "dim", "lr", "batch_size", "l2", "alpha", "prior", "bins", "weight_power")
 _HELD_OUT = {"random": "a random fifth", "time": "the latest fifth"}
 
 

@@ -20,7 +20,7 @@ from .schema import Schema, target_column
 from .table import ColumnName, Table, are_unnamed
 from .times import is_time
 
-_OF_SPARSE_LINES = re.compile(r"(feature|field)_.+|label|weight|tag")
+_OF_SPARSE_LINES = re.compile(r"(feature|field)_.+|label|vw_(weight|base|tag)")
 _NO_FEATURES = ("label", "weight", "ignore")
 
 
@@ -48,14 +48,9 @@ class ClickSchema(Schema):
         if weight is not None:
             columns["weight"] = table.require(weight, "weight")
         kinds = given_kinds(table, given, {name: role for role, name in reversed(columns.items())})
-        if _are_sparse_lines(table):  # Vowpal Wabbit's importance and tag
-            if (
-                "weight" in table.names
-                and weight is None
-                and kinds.setdefault("weight", "weight") == "weight"
-            ):
-                columns["weight"] = "weight"
-            kinds.setdefault("tag", "ignore")
+        if "vw_weight" in table.names and weight is None and "vw_weight" not in kinds:
+            columns["weight"] = "vw_weight"
+        kinds = dict.fromkeys(("vw_weight", "vw_base", "vw_tag"), "ignore") | kinds
         amounts = frozenset(name for name, kind in kinds.items() if kind == "numeric")
 
         labels = target_column(table, y, columns.get("label"))
@@ -115,27 +110,29 @@ class ClickSchema(Schema):
             return {name: by_place[name] for name in self.features}
         found = {name: own for name, own in table.find_all(self.features).items() if own}
         if missing := [name for name in self.features if name not in found]:
-            if not _are_sparse_lines(table) or not all(map(_OF_SPARSE_LINES.fullmatch, missing)):
+            # A TableReader can be told the columns, but `read_table` gives only those that its file has.
+            is_of_read_table = table.name is None and table.frame.index.name == "line"
+            if not is_of_read_table or not _are_sparse_lines([*names, *missing]):
                 raise table.error(f"the model needs the missing columns {listed(missing)}")
             notify(f"no row has {listed(missing)}; taking that for 0 or for no value, as libsvm does")
         return found
 
 
-def _are_sparse_lines(table: Table) -> bool:
+def _are_sparse_lines(names: list[str]) -> bool:
     """Whether the columns are those that the reader gives for libsvm, libffm and Vowpal Wabbit."""
-    return table.frame.index.name == "line" and all(map(_OF_SPARSE_LINES.fullmatch, table.names))
+    return all(map(_OF_SPARSE_LINES.fullmatch, names))
 
 
 def _found_features(table: Table, names: list[str], clicked: np.ndarray) -> dict[str, str]:
     """The kinds of those columns that say something about a row before its label is known."""
-    features, unused, too_good = {}, [], []
+    features, unused, too_good, is_plain = {}, [], [], not _are_sparse_lines(table.names)
     for name in names:
         kind, cells = kind_of(table, name)
         if kind is None or (cells is not None and (is_row_number(cells) or is_time(cells))):
             unused.append(name)
             continue
         features[name] = kind
-        if cells is not None and not _are_sparse_lines(table) and gives_label_away(cells, clicked):
+        if cells is not None and is_plain and gives_label_away(cells, clicked):
             too_good.append(name)
     if unused:
         notify(

@@ -96,6 +96,7 @@ class UserItemModel(Model):
         queries *= _inverse_norms(queries)[:, None]
         itself, scale = self._neighbourhood()
         found, scores = self._rank(queries, itself, items, n, allowed, scale=scale)
+        scores = scores.clip(-1, 1)  # rounding may pass them
         if not known.all():
             found[~known], scores[~known] = self._rank_by(self._popularity(), n, allowed)[0], 0
         return self._as_table(("item", "similar"), given, found, scores)

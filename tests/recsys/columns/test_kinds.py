@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from sparse_grad.recsys import DataWarning, FactorizationMachine
+from sparse_grad.recsys import DataWarning, FactorizationMachine, TableReader
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -135,6 +135,16 @@ def test_an_outcome_of_the_click_is_left_out(name, cells):
 def test_any_other_column_that_only_clicks_have_gets_a_notice():
     with pytest.warns(DataWarning, match="a value in 'x' gives the label away"):
         assert prepared(LATER)[0] == "numeric"
+
+
+def test_a_table_is_not_taken_for_sparse_lines(tmp_path):
+    table = pd.DataFrame({"label": CLICK, "weight": VECTORS[:, 0], "feature_1": VECTORS[:, 1]})
+    table.to_csv(path := tmp_path / "table.csv", index=False)
+    schema = FactorizationMachine().prepare(TableReader(path).read()).schema
+    assert list(schema.features) == ["weight", "feature_1"]
+    table.drop(columns="feature_1").to_csv(path, index=False)
+    with pytest.raises(ValueError, match="missing columns 'feature_1'"):
+        schema.read(TableReader(path, columns=schema.names).read())
 
 
 def test_a_purchase_in_the_past_is_a_feature():
