@@ -92,7 +92,7 @@ def read_lists(table: Table, name: str, kind: str) -> Lists:
 def _joined(cell: Any) -> object:
     if not is_list(cell):
         return cell
-    values = cell.tolist() if hasattr(cell, "tolist") else cell
+    values = np.asarray(cell) if hasattr(cell, "__array__") else cell  # a tensor's elements print as tensors
     return _SEPARATOR.join(sorted(str(each) for each in values if each is not None))
 
 

@@ -78,6 +78,10 @@ def test_a_name_with_a_comma_or_a_space_is_one_category(names):
     assert prepared(RNG.choice(names, N))[0] == "categorical"
 
 
+def test_the_values_of_a_list_are_spelled_as_saved_models_have_them():
+    assert as_sets(prepared([np.float32([0.1, 2])] * N, categorical="x")[1])[0] == {"0.1", "2.0"}
+
+
 def test_categorical_keeps_text_whole():
     assert prepared([", ".join(tags) for tags in TAGS], categorical="x")[0] == "categorical"
 
