@@ -29,10 +29,11 @@ def settled(batches: Iterable[Rows], given: str | None, separator: str | None, s
         # Semicolons are what spreadsheets write where the point groups thousands.
         signs = ".," if of_file == "," else "." if separator == ";" and not of_file else ","
         for place in _amounts(table, signs):
-            name, cells = table.field(place).name, table[place].fill_null("")
-            of_column[name] = of_column.get(name) or decimal_mark(pc.unique(cells))
-            if not (doubtful := matches(cells, rf"{_SIGN}[1-9]\d{{0,2}}[{signs}]\d{{3}}")).any():
+            name, distinct = table.field(place).name, pc.unique(cells := table[place].fill_null(""))
+            of_column[name] = of_column.get(name) or decimal_mark(distinct)
+            if not matches(distinct, pattern := rf"{_SIGN}[1-9]\d{{0,2}}[{signs}]\d{{3}}").any():
                 continue
+            doubtful = matches(cells, pattern)
             if mark := of_column[name] or of_file:
                 plain = pc.replace_substring(cells, "." if mark == "," else ",", "")
                 plain = pc.replace_substring_regex(plain, "(,.*)", r"\10")  # one more digit, a zero

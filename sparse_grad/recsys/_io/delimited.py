@@ -87,22 +87,22 @@ class Split:
             lines, offsets = (each.take(np.cumsum(spans) - spans, mode="clip") for each in (lines, offsets))
         self.lines, self.offsets, self.fit, self.spans = lines, offsets, fit[:-1], spans[:-1]
         self._table, self.misfits = (table[:-1], misfits) if fit[-1] else (table, misfits[:-1])
-        self._dialect, self._data, self.rest = dialect, data, data[self.offsets[-1] :]
+        self._dialect, self.data, self.rest = dialect, data, data[self.offsets[-1] :]
 
     def trimmed(self) -> pa.Table:
         """The rows that fit."""
         columns, mark, separator = self._table.columns, self._dialect.mark, self._dialect.separator
-        if mark != separator and b'"' in self._data:
+        if mark != separator and b'"' in self.data:
             columns = [pc.replace_substring(cells, mark, separator) for cells in columns]
-        if not self._data.isascii() or any(each in self._data for each in b' \t"' if each != ord(mark)):
+        if not self.data.isascii() or any(each in self.data for each in b' \t"' if each != ord(mark)):
             columns = [pc.utf8_trim_whitespace(cells) for cells in columns]
         return pa.table(columns, self._table.column_names)
 
-    def strays(self, is_last: bool) -> np.ndarray:
+    def strays(self, must_close: bool) -> np.ndarray:
         """The rows in which a quote opens a field that doesn't end at a quote. Arrow lets those pass."""
         at, is_stray = self.offsets[:-1][self.fit] + 1, (self.spans > 1) & ~self.fit
         # Each field must be as long as its cell, with the quotes that the cell needs.
-        for cells in self._table.columns if self._dialect.quoting == "csv" and b'"' in self._data else ():
+        for cells in self._table.columns if self._dialect.quoting == "csv" and b'"' in self.data else ():
             is_quoted = self._bytes.take(at, mode="clip") == ord('"')
             at += pc.binary_length(cells).to_numpy() + 1
             if is_quoted.any():
@@ -110,31 +110,21 @@ class Split:
                 last, after = self._bytes.take([at - 2, at - 1], mode="clip")
                 ends = np.isin(last, list(b'" ')) & np.isin(after, [ord("\n"), ord(self._dialect.mark)])
                 is_stray[self.fit] |= is_quoted & ~ends
-        return np.flatnonzero(np.append(is_stray, is_last and bool(self.rest)))
+        return np.flatnonzero(np.append(is_stray, must_close and bool(self.rest)))
 
 
 def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
     """The rows below the heading, trimmed, and without those that are blank."""
-    rest, line, has_notified = b"", 0, False
+    rest, line, has_notified = b"", 0, False  # a row whose quote is still open, and where it starts
     # Each block costs some calls for each column, so it should hold many rows.
     for block, first in chain(text.blocks(layout.skipped, len(layout.names) << 13), [(b"", 0)]):
         data, line = rest + layout.dialect.marked(block), line if rest else first
-        is_last = not first or (len(data) > LINE_LENGTH and bool(rest))
-        if not data or data.isspace() or (rest and not is_last and b'"' not in block):
+        must_close = not first or (len(data) > LINE_LENGTH and bool(rest))
+        if not data or data.isspace() or (rest and not must_close and b'"' not in block):
             rest = rest and data
             continue
-        for _ in range(_ROUNDS):
-            if not len(strays := (split := Split(data, layout.dialect, len(layout.names))).strays(is_last)):
-                break
-            mended = bytearray(data)
-            for stray, start in zip(line + split.lines[strays], split.offsets[strays], strict=True):
-                text.bad_rows.add(stray, _STRAY)
-                end = data.index(b"\n", start)
-                mended[start:end] = b" " * (end - start)
-            data = bytes(mended)
-        else:
-            raise ValueError(f"{text.name}, line {stray}: {_STRAY}")
-        for offset, is_sure in _swallowed(split, data, layout):
+        split = _without_strays(data, line, layout, must_close, text)
+        for offset, is_sure in _swallowed(split, layout):
             problem = f"{text.name}, line {line + offset}: {_SWALLOWED}"
             if is_sure and not trusts_quotes:
                 raise ValueError(f"{problem}; give 'csv' if the field is right")
@@ -145,11 +135,25 @@ def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
         rest, line = split.rest, line + split.lines[-1]
 
 
-def _swallowed(split: Split, data: bytes, layout: Layout) -> list[tuple[int, bool]]:
+def _without_strays(data: bytes, line: int, layout: Layout, must_close: bool, text: Text) -> Split:
+    """Each line with a stray quote is a bad row. If it is skipped, the lines after it are split again."""
+    for _ in range(_ROUNDS):
+        split, mended = Split(data, layout.dialect, len(layout.names)), bytearray(data)
+        if not len(strays := split.strays(must_close)):
+            return split
+        for stray, start in zip(line + split.lines[strays], split.offsets[strays], strict=True):
+            text.bad_rows.add(stray, _STRAY)
+            end = data.index(b"\n", start)
+            mended[start:end] = b" " * (end - start)
+        data = bytes(mended)
+    raise ValueError(f"{text.name}, line {stray}: {_STRAY}")
+
+
+def _swallowed(split: Split, layout: Layout) -> list[tuple[int, bool]]:
     """Two stray quotes make a valid field of the rows between them. Where one may be, and if that is sure."""
     if split.spans.max(initial=0) < 2:
         return []
-    lines = pc.split_pattern(pa.array([data[: split.offsets[-1]]], pa.string()), "\n").flatten()
+    lines = pc.split_pattern(pa.array([split.data[: split.offsets[-1]]], pa.string()), "\n").flatten()
     mark, firsts = layout.dialect.mark, split.lines[:-1]
     is_row = (fits := pc.count_substring(lines, mark).to_numpy() == len(layout.names) - 1).copy()
     # In prose a space and a word follow each separator.
@@ -157,7 +161,8 @@ def _swallowed(split: Split, data: bytes, layout: Layout) -> list[tuple[int, boo
     is_row[firsts] = False
     rows, fitting = (np.add.reduceat(each, firsts, dtype=int) for each in (is_row, fits))
     all_fit = (fitting >= split.spans) & (split.spans > 1)
-    is_sure = (2 * rows >= split.spans) & ((rows >= _BEYOND_CHANCE) | (all_fit & (data.count(b'"') == 2)))
+    is_lone_pair = all_fit & (split.data.count(b'"') == 2)
+    is_sure = (2 * rows >= split.spans) & ((rows >= _BEYOND_CHANCE) | is_lone_pair)
     return [(firsts[row], is_sure[row]) for row in np.flatnonzero(all_fit | (rows > 0))]
 
 
@@ -189,6 +194,5 @@ def _rows(split: Split, lines: np.ndarray, layout: Layout, bad_rows: BadRows) ->
 def _made_of(table: pa.Table, words: list[str]) -> np.ndarray:
     """Which rows have one of the `words` in each cell."""
     cells = pa.chunked_array([chunk for column in table.columns for chunk in column.chunks], pa.string())
-    return np.logical_and.reduce(
-        np.reshape(pc.is_in(cells, pa.array(words)).to_numpy(), (table.num_columns, -1))
-    )
+    is_word = pc.is_in(cells, pa.array(words)).to_numpy()
+    return is_word.reshape(table.num_columns, -1).all(0)

@@ -31,7 +31,7 @@ def find_layout(text: Text, separator: str | None, header: bool | None, quoting:
     check_shape(0, width := _usual_width(lines, dialect)[0], 0, source)
     # Files with tabs or "::" are often written with no quoting at all. A stray quote shows it.
     may_be_unquoted = not quoting and dialect.separator in ("\t", "::") and not lines[0].startswith('"')
-    if may_be_unquoted and len(_split(lines, dialect, width).strays(is_last=len(lines) < HEAD_LINES)):
+    if may_be_unquoted and len(_split(lines, dialect, width).strays(must_close=len(lines) < HEAD_LINES)):
         dialect = dialect._replace(quoting="unquoted")
     rows = _rows(lines, dialect, width)
     line = 0 if header is False or not rows else _header_line(rows, width, source, must_exist=bool(header))

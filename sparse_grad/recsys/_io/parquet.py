@@ -22,7 +22,7 @@ def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
         source = stored if stored.read(4) == MAGIC else io.BytesIO(file.read())
         try:
             parquet = pyarrow.parquet.ParquetFile(source, pre_buffer=False)
-            about, schema, done = parquet.metadata, parquet.schema_arrow, 0
+            about, schema, done, decoded = parquet.metadata, parquet.schema_arrow, 0, 0
             check_shape(about.num_rows // 5, about.num_columns, size := source.seek(0, io.SEEK_END), "it")
             unpacked = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
             check_expansion(size, unpacked, "it")
@@ -32,6 +32,7 @@ def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
             places.sort(key=lambda place: schema.names[place] not in index)
             for batch in parquet.iter_batches(use_threads=False):
                 batch.validate(full=True)
+                check_expansion(size, decoded := decoded + batch.nbytes, "it")  # repeated text is stored once
                 table = pa.table(batch).select(places).replace_schema_metadata()
                 for each in (each for each in ranges if str(each["name"]) not in schema.names):
                     if len(ids := range(each["start"], each["stop"], each["step"])) == about.num_rows:

@@ -53,10 +53,8 @@ def read_table(
 ) -> pd.DataFrame:
     """Read a file of ratings, interactions or clicks, compressed or not, into a data frame for the models.
 
-    `path` may also be a directory of parts, as Spark writes. `format` is "csv" for any delimited text,
-    "unquoted" if its quotes are ordinary characters, "escaped" if a backslash escapes them, "parquet",
-    "json", "jsonl", "dicts", "mtx", "libsvm", "libfm", "libffm", "vw", "netflix" or "lists". It is found from
-    the file unless given, and so are `separator`, `header` (whether there is one), `encoding` and `decimal`.
+    `path` may also be a pipe, or a directory of parts. `format` ("csv", "parquet", "jsonl", "libsvm", ...),
+    `separator`, `header` (whether there is one), `encoding` and `decimal` are found unless they are given.
 
     The cells of a text file stay text, so ids keep their leading zeros and all their digits; the models
     convert the columns that they use as numbers. With `typed`, a column of numbers or dates is given as such,
@@ -106,7 +104,7 @@ class TableReader:
     @cached_property
     def schema(self) -> pa.Schema:
         """The columns of the first rows, which every batch has."""
-        return self._first.spread_over(self.columns or (), self._first.places(0)).schema
+        return self._first.spread(self._first.table, self.columns or (), self._first.places(0)).schema
 
     @property
     def skipped_rows(self) -> int:
@@ -115,7 +113,8 @@ class TableReader:
 
     def __iter__(self) -> Iterator[Table]:
         for rows, index in self._batches():
-            if (table := rows.spread_over(names := self.schema.names, index)).schema != self.schema:
+            table = rows.spread(rows.table, names := self.schema.names, index)
+            if table.schema != self.schema:
                 if late := [name for name in table.column_names if name not in names]:
                     notify(f"{self._name}: {listed(late)} is left out, since the first rows lack it")
                 table = self._joined([self.schema.empty_table(), table]).select(names)
@@ -126,7 +125,7 @@ class TableReader:
         tables, indexes = zip(*((rows.table, index) for rows, index in self._batches()), strict=True)
         index, names = indexes[0].append(list(indexes[1:])), set().union(*(t.schema.names for t in tables))
         check_shape(len(index), len(names), sum(table.nbytes for table in tables), self._name)
-        table = self._first._replace(table=self._joined(tables)).spread_over(self.columns or (), index)
+        table = self._first.spread(self._joined(tables), self.columns or (), index)
         pa.default_memory_pool().release_unused()
         return self._table(table, index)
 

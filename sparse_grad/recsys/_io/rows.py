@@ -17,11 +17,14 @@ _ALWAYS_ALLOWED = 1 << 28
 
 
 class Rows(NamedTuple):
-    """A batch, and the line of each row if it has lines. `spread` gives named features their columns."""
+    """A batch, and the line of each row if it has lines.
+
+    `spread(table, columns, places)` puts any named features in `columns`, or in their own if these name none.
+    """
 
     table: pa.Table
     lines: np.ndarray | None = None
-    spread: Callable[[pa.Table, Sequence[str], pd.Index], pa.Table] | None = None
+    spread: Callable[[pa.Table, Sequence[str], pd.Index], pa.Table] = lambda table, *_: table
 
     def places(self, done: int) -> pd.Index:
         """The lines, or else the count of each row after those that are `done`."""
@@ -29,10 +32,6 @@ class Rows(NamedTuple):
             return pd.RangeIndex(done + 1, done + len(self.table) + 1, name="row")
         is_range = (np.diff(self.lines) == 1).all()  # which takes no memory
         return pd.Index(range(self.lines[0], self.lines[-1] + 1) if is_range else self.lines, name="line")
-
-    def spread_over(self, columns: Sequence[str], places: pd.Index) -> pa.Table:
-        """The table, with any named features in `columns`, or in their own if these name none."""
-        return self.spread(self.table, columns, places) if self.spread else self.table
 
 
 def check_shape(n_rows: int, n_columns: int, stored: int, source: str) -> None:

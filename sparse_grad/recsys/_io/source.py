@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import io
-import os
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -57,26 +56,35 @@ class _Counted(io.RawIOBase):
 @contextmanager
 def opened(name: str) -> Iterator[io.BufferedReader]:
     """The content of a file or a pipe, however it is packed and whatever it is called."""
+    with open(name, "rb") as file:
+        if file.seekable():  # a start that expands too much is refused before any rows are held
+            with _unpacked(file, name) as content:
+                while content.read(START) and file.tell() <= START:
+                    pass
+            file.seek(0)
+        with _unpacked(file, name) as content:
+            yield content
 
+
+@contextmanager
+def _unpacked(file: IO[bytes], name: str) -> Iterator[io.BufferedReader]:
     def unpack(size: int) -> bytes:
         try:
             data = stream.read(size)
         except Exception as error:  # each codec has classes of its own
             raise ValueError(f"{name}: the packed data is damaged or cut short ({shown(error)})") from None
-        check_expansion(os.path.getsize(name) or stored.count, unpacked.count + len(data), name)
+        check_expansion(file.tell() if file.seekable() else stored.count, unpacked.count + len(data), name)
         return data
 
-    with open(name, "rb") as file:
-        packed = io.BufferedReader(stored := _Counted(file.read))
-        magic = packed.peek()[:4]
-        if magic == b"\xd0\xcf\x11\xe0":
-            raise ValueError(f"{name} is an Excel workbook; save it as CSV")
-        if magic == b"PK\x03\x04":
-            stream = _only_member(file if file.seekable() else io.BytesIO(packed.read()), name)
-        else:
-            stream = xopen(packed, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(magic) else None)
-        with stream:
-            yield io.BufferedReader(unpacked := _Counted(unpack), START)
+    packed = io.BufferedReader(stored := _Counted(file.read))
+    if (magic := packed.peek()[:4]) == b"\xd0\xcf\x11\xe0":
+        raise ValueError(f"{name} is an Excel workbook; save it as CSV")
+    if magic == b"PK\x03\x04":
+        stream = _only_member(file if file.seekable() else io.BytesIO(packed.read()), name)
+    else:
+        stream = xopen(packed, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(magic) else None)
+    with stream:
+        yield io.BufferedReader(unpacked := _Counted(unpack), START)
 
 
 def _only_member(file: IO[bytes], name: str) -> IO[bytes]:

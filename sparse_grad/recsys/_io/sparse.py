@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns.cells import matches
-from .._notices import listed, notify, option, shown
+from .._notices import notify, shown
 from .rows import Rows, check_shape
 from .text import NUMBER, Text
 
@@ -28,7 +29,7 @@ _VW_HEAD = rf"(?:(?P<label>{NUMBER})\s+(?:(?P<weight>{NUMBER})\s+(?:(?P<base>{NU
 _VW_HEAD += r"(?:'(?P<tag>[^\s|]*)\s*|(?P<touching>[^\s|]*))"
 _VW_SPACE = rf"\|[^\s|:]*(?::{NUMBER})?(?:\s+[^\s|:][^\s|]*)*\s*"
 _KEY = r"^(?:(?P<space>[^|:]*)(?::(?P<scale>[^|]*))?\|)?(?:(?P<key>[^:=]+)[=:])?(?P<name>.*)"
-_VW = "Vowpal Wabbit's 'label |namespace name:value ...'; its multiclass and bandit labels are not read"
+_VW = "Vowpal Wabbit's 'label |namespace name:value ...'; its lists of labels and bandit labels are not read"
 _RATINGS = {"label": "rating", "field_1_id": "user", "field_2_id": "item"}
 _DEFAULTS = {"label": "", "weight": "1", "base": "0", "tag": ""}
 _FLAGS_AS_COLUMNS = 500  # libsvm's indices of value 1 are amounts, unless there are more
@@ -90,16 +91,14 @@ def _lists(features: pa.Array, starts: pa.Array) -> dict[str, pa.ListArray]:
 
 def _spread(table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str, source: str) -> pa.Table:
     """The label and the like, and the features in `columns`, or in their own if these name none."""
-    entries, labels = _Entries(table), pc.unique(table["label"])
+    entries = _Entries(table)
     are_ratings = kind == "libsvm" and {"user", "item"} <= set(columns)
     names = [name for name in (_RATINGS if are_ratings else columns) if re.match("feature_|field_", name)]
     if not names:
         names = _columns(entries, kind, source)
-        if are_ratings := kind == "libsvm" and ["label", *names] == list(_RATINGS) and len(labels) > 2:
+        are_pairs = kind == "libsvm" and ["label", *names] == list(_RATINGS)
+        if are_ratings := are_pairs and len(pc.unique(table["label"])) > 2:
             notify(f"{source}: taking the target as a rating, and the indices as a user and an item")
-        if kind == "vw" and len(names) != 2 and len(labels) > 1 and matches(labels, r"[1-9]\d*").all():
-            advice = f"If this is a table between bars, give {option('separator')}"
-            raise ValueError(f"{source}: {listed(labels, 3)} are not labels of clicks in {_VW}. {advice}")
     check_shape(len(table), len(names), table.nbytes, f"{source}, with a column for each amount")
     cells = {}
     for name in table.schema.names:
@@ -121,7 +120,7 @@ class _Entries:
         space = pc.utf8_ltrim(pc.replace_substring(_join(space, "^", key, "^"), "^^", "^"), "^")
         amounts = _join("feature_", space, name).dictionary_encode()
         firsts = np.unique(amounts.indices, return_index=True)[1]  # keys may differ only in their scale
-        self.names, self.spaces = name.take(firsts), space.take(firsts).dictionary_encode()
+        self.names, self.spaces = name.take(firsts), space.take(firsts).dictionary_encode().to_pandas().array
         self.amounts, self.feature = amounts.dictionary, np.asarray(amounts.indices.take(keys.indices))
         self.n_rows = len(table)
         self.row = np.arange(len(table), dtype=np.int32).repeat(pc.list_value_length(table["keys"]))
@@ -132,9 +131,8 @@ class _Entries:
             self.value = (numbers := pc.multiply(numbers, scales.take(keys.indices))).cast(pa.large_string())
         self.is_zero, self.is_one = (np.asarray(numbers) == each for each in (0, 1))
 
-    def by_space(self, some: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        for code, each in _groups(some, np.asarray(self.spaces.indices)[self.feature[some]]).items():
-            yield self.spaces.dictionary[code].as_py(), each
+    def by_space(self, some: np.ndarray) -> dict[Any, Any]:
+        return _groups(some, self.spaces[self.feature[some]])
 
     def places(self, some: np.ndarray) -> np.ndarray:
         """Where each of `some` entries comes among those of its row, from 1."""
@@ -142,17 +140,16 @@ class _Entries:
         return np.arange(1, len(some) + 1) - starts.repeat(np.diff(starts, append=len(some)))
 
 
-def _groups(entries: np.ndarray, keys: np.ndarray) -> dict[int, np.ndarray]:
-    order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # by radix
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    return dict(zip(keys[order[starts]].tolist(), np.split(entries[order], starts[1:]), strict=False))
+def _groups(entries: np.ndarray, keys: Any) -> dict[Any, Any]:
+    return pd.Index(entries).groupby(keys)  # type: ignore[attr-defined]
 
 
 def _columns(entries: _Entries, kind: str, source: str) -> list[str]:
     """Columns with room for all `entries`. Categories are names that have no value, or exclude each other."""
+    check_shape(0, len(entries.spaces.categories), 0, f"{source}, with a column for each namespace and key")
     amounts, fields = list[str](), list[str]()
     has_value = np.bincount(entries.feature[~entries.is_flag], minlength=len(entries.names)) > 0
-    for space, each in entries.by_space(np.arange(len(entries.row))):
+    for space, each in entries.by_space(np.arange(len(entries.row))).items():
         features = pd.unique(entries.feature[each])
         is_one_of_many = bool(space) and len(features) > 1 and np.diff(entries.row[each]).all()
         named = features[:0] if is_one_of_many else features[has_value[features]]
@@ -178,14 +175,14 @@ def _cells(entries: _Entries, columns: list[str], lines: pd.Index, source: str) 
     is_amount = np.asarray(pc.is_in(entries.amounts, pa.array(columns, pa.string())))[entries.feature]
     amounts = _groups(np.flatnonzero(is_amount), entries.feature[is_amount])
     placed, wanted = {entries.amounts[code].as_py(): each for code, each in amounts.items()}, set(columns)
-    for space, each in entries.by_space(np.flatnonzero(~is_amount)):
+    for space, each in entries.by_space(np.flatnonzero(~is_amount)).items():
         each = each if (single := f"field_{space[:-1]}_id") in wanted else each[entries.is_flag[each]]
         places = {1: each} | _groups(each, entries.places(each).clip(max=len(columns) + 1))
         placed |= {f"field_{space}{place}_id": part for place, part in places.items()}
         placed |= {single: places[1], f"feature_{space}*": places[1], f"field_{space[:-1]}_list": each}
     cells, is_lost = {}, ~entries.is_zero
     for name in columns:
-        each, is_field = placed.get(name, entries.row[:0]), name.startswith("field_")
+        each, is_field = np.asarray(placed.get(name, ()), int), name.startswith("field_")
         values = entries.names.take(entries.feature[each]) if is_field else entries.value.take(each)
         counts, is_lost[each] = np.bincount(entries.row[each], minlength=len(lines)), False
         if is_field and name.endswith("_list"):

@@ -91,18 +91,14 @@ class Text:
         Of the others, blank lines and comments are passed over, and the rest are bad rows: not `meaning`.
         """
         for data, first in self.blocks(after):
-            fits = matches(lines := pc.utf8_trim_whitespace(lines_of(data)), pattern)
+            starts = np.flatnonzero(np.frombuffer(b"\n" + data, np.uint8) == ord("\n")).astype(np.int32)
+            lines = pa.StringArray.from_buffers(len(starts) - 1, pa.py_buffer(starts), pa.py_buffer(data))
+            fits = matches(lines := pc.utf8_trim_whitespace(lines), pattern)
             others = np.flatnonzero(~fits)
             for offset in others[~matches(lines.take(others), f"({COMMENT})?")].tolist():
                 self.bad_rows.add(first + offset, f"{shown(lines[offset])} is not {meaning}")
             if fits.any():
                 yield lines.filter(fits), first + np.flatnonzero(fits)
-
-
-def lines_of(data: bytes) -> pa.Array:
-    """The lines in `data`, each with its line feed."""
-    starts = np.flatnonzero(np.frombuffer(b"\n" + data, np.uint8) == ord("\n")).astype(np.int32)
-    return pa.StringArray.from_buffers(len(starts) - 1, pa.py_buffer(starts), pa.py_buffer(data))
 
 
 def _encoding_of(start: bytes, name: str) -> str:

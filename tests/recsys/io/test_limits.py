@@ -35,6 +35,7 @@ for path in sys.argv[2:]:
 def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
     cases = {
         "limit of expansion": gzip.compress(CLEAN) + gzip.compress(b"\n" * 10**7) * 100,
+        "expansion is 300 times": gzip.compress(CLEAN) + gzip.compress(b"1,2,3\n" * 10**6) * 60,
         "line 1002: longer than the limit": gzip.compress(CLEAN) + gzip.compress(b"x" * 10**7) * 25,
         "line 1002: 4 field": CLEAN + b"1,2,3,4\n" * 2_000_000,
         "line 1002: a quote opens": CLEAN + b'1,2,"3\n' + b"1,2,3\n" * 5_000_000,
@@ -44,6 +45,7 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
         "expands from": b"".join(b"1 %d:0.5\n" % (n % 15_000) for n in range(100_000)),
         "say 4,000,000,000": b"%%MatrixMarket matrix coordinate real general\n9 9 4000000000\n1 1 1\n",
         "for each amount: more columns": b"".join(b"1 |a x:2 %d:2\n" % n for n in range(30_000)),
+        "namespace and key: more columns": b"".join(b"1 |a k%d=x\n" % n for n in range(30_000)),
         "2 rows": b"\n".join(
             [b",".join(b"c%d" % n for n in range(2000)), b"1," * 1999 + b"1"]
             + [b""] * 10**6
@@ -63,13 +65,19 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
 def test_batches_of_a_pipe_stay_under_the_cap(tmp_path):
     (path := tmp_path / "clean").write_bytes(CLEAN)
     program = UNDER_A_CAP.replace("len(read_table(path))", "sum(map(len, TableReader(path)))")
-    program = program.replace("recsys import read_table", "recsys._io.reader import TableReader, read_table")
+    program = program.replace("recsys import read_table", "recsys import TableReader, read_table")
     rows = (b"1,2," + b"3" * 995 + b"\n") * 300_000
     command = [sys.executable, "-c", program, path, "/dev/stdin"]
     assert (
         subprocess.check_output(command, input=CLEAN + rows, cwd=Path(__file__).parents[3])
         == b"301000 rows\n"
     )
+
+
+def test_text_that_parquet_stores_once_counts_each_time(read, monkeypatch):
+    monkeypatch.setattr("sparse_grad.recsys._io.rows._ALWAYS_ALLOWED", 1 << 20)
+    with pytest.raises(ValueError, match="limit of expansion"):
+        read(pd.DataFrame({"item": ["x" * 1000] * 5000}).to_parquet())
 
 
 def test_the_work_grows_linearly_with_the_columns(read):

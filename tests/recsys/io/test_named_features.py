@@ -124,9 +124,9 @@ def test_features_without_a_column_displace_none_and_get_a_notice(read_over):
 
 @pytest.mark.parametrize(
     "heads",
-    [("1", "3"), ("1:0.5 2:1", "1:2 3:0"), ("1:2:0.4", "2:0:0.5"), ("1,3", "2"), ("shared", "0:1:0.5")],
-    ids=["multiclass", "costs", "bandit", "several labels", "actions"],
+    [("1:0.5 2:1", "1:2 3:0"), ("1:2:0.4", "2:0:0.5"), ("1,3", "2"), ("shared", "0:1:0.5")],
+    ids=["costs", "bandit", "several labels", "actions"],
 )
 def test_other_labels_are_refused_by_name(read, heads):
-    with pytest.raises(ValueError, match=r"Vowpal Wabbit's .* multiclass and bandit labels"):
+    with pytest.raises(ValueError, match=r"Vowpal Wabbit's .* lists of labels and bandit labels"):
         read("".join(f"{head} |f a b:2 c d\n" for head in heads))
