@@ -31,7 +31,7 @@ _VW_SPACE = rf"\|[^\s|:]*(?::{NUMBER})?(?:\s+[^\s|:][^\s|]*)*\s*"
 _KEY = r"^(?:(?P<space>[^|:]*)(?::(?P<scale>[^|]*))?\|)?(?:(?P<key>[^:=]+)[=:])?(?P<name>.*)"
 _VW = "Vowpal Wabbit's 'label |namespace name:value ...'; its lists of labels and bandit labels are not read"
 _RATINGS = {"label": "rating", "field_1_id": "user", "field_2_id": "item"}
-_DEFAULTS = {"label": "", "weight": "1", "base": "0", "tag": ""}
+_DEFAULTS = {"label": "", "vw_weight": "1", "vw_base": "0", "vw_tag": ""}
 _FLAGS_AS_COLUMNS = 500  # libsvm's indices of value 1 are amounts, unless there are more
 
 

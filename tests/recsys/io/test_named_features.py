@@ -3,16 +3,16 @@
 import pyarrow as pa
 import pytest
 
-from sparse_grad.recsys import DataWarning, TableReader
+from sparse_grad.recsys import DataWarning, FactorizationMachine, TableReader
 
 CASES = {
     "the head of a line": (
         "1 2.5 0.1 'a |x:1 v:2\n-1 b|x v:3\n-1 3 |x v:4\n|x v:5\n1|x v:6",
         {
             "label": ["1", "-1", "-1", "", ""],
-            "weight": ["2.5", "1", "3", "1", "1"],
-            "base": ["0.1", "0", "0", "0", "0"],
-            "tag": ["a", "b", "", "", "1"],  # what touches the bar is the tag
+            "vw_weight": ["2.5", "1", "3", "1", "1"],
+            "vw_base": ["0.1", "0", "0", "0", "0"],
+            "vw_tag": ["a", "b", "", "", "1"],  # what touches the bar is the tag
             "feature_x^v": ["2", "3", "4", "5", "6"],
         },
     ),
@@ -130,3 +130,13 @@ def test_features_without_a_column_displace_none_and_get_a_notice(read_over):
 def test_other_labels_are_refused_by_name(read, heads):
     with pytest.raises(ValueError, match=r"Vowpal Wabbit's .* lists of labels and bandit labels"):
         read("".join(f"{head} |f a b:2 c d\n" for head in heads))
+
+
+def test_a_click_model_takes_the_importance_as_a_weight_and_the_tag_as_no_feature(read):
+    def rate(importance):
+        lines = (f"{n % 2} {importance if n % 2 else 1} 'row{n % 2} |a x{n % 3}\n" for n in range(600))
+        frame = read("".join(lines))
+        return FactorizationMachine(epochs=10).fit(frame).predict(frame)
+
+    assert rate(1) == pytest.approx(0.5, abs=0.1)
+    assert rate(4) == pytest.approx(0.8, abs=0.1)
