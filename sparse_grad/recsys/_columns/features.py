@@ -5,32 +5,42 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from scipy.special import xlogy
 
+from .._notices import shown
 from .cells import Column
 from .lists import Lists, split_lists
 from .vocabulary import Ids, Vocabulary
 
 _QUANTILES = 64
+_LEAST_TAIL = 30  # rows
+_LEAST_EVIDENCE = 8  # a log of a likelihood ratio: four standard deviations
+_MOST_DEVIATIONS = 6
+_BLOCK_ROWS = 4096
 
 
 class Inputs(NamedTuple):
     """`ids` is (rows, fields), rows of one table; `ranks` is (rows, numeric fields), from -1 to 1.
 
-    `bags` has a matrix for each field of lists, with each row's weights for the rows of that table.
+    `bags` has a matrix for each field of lists, with each row's weights for the rows of that table. `dense`
+    has an array for each field of vectors, with the weights for its `Encoder.vector_rows`.
     """
 
     ids: np.ndarray
     ranks: np.ndarray
     bags: tuple[scipy.sparse.csr_array, ...] = ()
+    dense: tuple[np.ndarray, ...] = ()
 
     def part(self, rows: slice | np.ndarray) -> Inputs:
         """The inputs of some rows."""
-        return Inputs(self.ids[rows], self.ranks[rows], tuple(each[rows] for each in self.bags))
+        bags, dense = (tuple(each[rows] for each in field) for field in (self.bags, self.dense))
+        return Inputs(self.ids[rows], self.ranks[rows], bags, dense)
 
 
 class _Categories:
@@ -79,8 +89,51 @@ class _Values:
         return scipy.sparse.csr_array((weights, (owners, rows)), shape=(len(lengths), n_columns))[lists.codes]
 
 
+class _Vectors:
+    """One table row per element, which the element weighs once it is standardized."""
+
+    def __init__(self, means: np.ndarray, scales: np.ndarray) -> None:
+        self.means, self.scales, self.size = means, scales, len(means)
+
+    @classmethod
+    def of(cls, vectors: np.ndarray) -> _Vectors:
+        is_present = _are_present(vectors)[:, None]
+        if not is_present.any():
+            return cls(*np.zeros((2, vectors.shape[1])))
+        means = vectors.mean(axis=0, dtype=np.float64, where=is_present)
+        deviations = vectors.std(axis=0, dtype=np.float64, where=is_present)
+        return cls(means, 1 / np.where(deviations > 1e-6 * np.abs(means), deviations, np.inf))
+
+    def weights(self, vectors: np.ndarray, name: str) -> np.ndarray:
+        """Rows of a length near 1, so that a field weighs the same at any width. Missing ones are zeros."""
+        if vectors.shape[1] not in (0, self.size):
+            raise ValueError(
+                f"column {shown(name)} holds vectors of {vectors.shape[1]:,} numbers, but the model was "
+                f"trained on vectors of {self.size:,}"
+            )
+        weights, rows = np.zeros((len(vectors), self.size), np.float32), np.flatnonzero(_are_present(vectors))
+        for start in range(0, len(rows), _BLOCK_ROWS):
+            block = rows[start : start + _BLOCK_ROWS]
+            scores = np.clip((vectors[block] - self.means) * self.scales, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+            weights[block] = scores / self.size**0.5
+        return weights
+
+
+class _Presence:
+    """For a field of vectors: one table row for those that are there, and one for a missing one."""
+
+    size = 2
+
+    def rows(self, vectors: np.ndarray) -> np.ndarray:
+        return (~_are_present(vectors)).astype(np.int64)
+
+
+def _are_present(vectors: np.ndarray) -> np.ndarray:
+    return ~np.isnan(vectors[:, :1]).all(axis=1)
+
+
 class _Amounts:
-    """One table row per range of equal frequency, and one for a missing value.
+    """One table row per range of equal frequency, more in a tail that matters, and one for a missing value.
 
     Only the order of the numbers matters, so neither their unit nor a long tail needs care.
     """
@@ -89,14 +142,16 @@ class _Amounts:
         self.edges, self.quantiles, self.size = edges, quantiles, len(edges) + 2
 
     @classmethod
-    def of(cls, values: np.ndarray, bins: int) -> _Amounts:
+    def of(cls, values: np.ndarray, labels: np.ndarray, bins: int) -> _Amounts:
         present = np.sort(values[~np.isnan(values)]) if not np.isnan(values).all() else np.zeros(1)
         edges = present[(len(present) - 1) * np.arange(1, bins) // bins]
         # A value that fills a range has it alone, or a rare flag would share a row with its opposite.
         below = present[np.maximum(np.searchsorted(present, edges[edges == present[-1]]) - 1, 0)]
-        return cls(
-            np.union1d(edges, below), present[(len(present) - 1) * np.arange(_QUANTILES + 1) // _QUANTILES]
-        )
+        if len(edges := np.union1d(edges, below)):
+            low, high = values <= edges[0], values > edges[-1]
+            tails = _tail_edges(values[low], labels[low], -1) + _tail_edges(values[high], labels[high], 1)
+            edges = np.union1d(edges, tails)
+        return cls(edges, present[(len(present) - 1) * np.arange(_QUANTILES + 1) // _QUANTILES])
 
     def snapped(self, values: np.ndarray) -> np.ndarray:
         """Undo a trip through float32, in training or since, which would put an edge on its wrong side."""
@@ -123,6 +178,27 @@ class _Amounts:
         return np.where(np.isnan(values), 0, twice / len(self.quantiles) - 1)
 
 
+def _tail_edges(values: np.ndarray, labels: np.ndarray, outwards: int) -> list[float]:
+    """Edges at a half, a quarter and so on of an outer range, wherever the click rate beyond is another."""
+    ordered, edges = np.sort(values)[::-outwards], []
+    count = len(values)
+    while (count := count // 2) >= _LEAST_TAIL:
+        is_beyond = (values > ordered[count]) == (outwards > 0)
+        gain = (
+            _log_likelihood(labels[is_beyond]) + _log_likelihood(labels[~is_beyond]) - _log_likelihood(labels)
+        )
+        if gain > _LEAST_EVIDENCE:
+            edges.append(ordered[count])
+            values, labels = values[is_beyond], labels[is_beyond]
+    return edges
+
+
+def _log_likelihood(labels: np.ndarray) -> float:
+    """That of the labels under their own click rate."""
+    counts = np.bincount(labels > 0)
+    return float(xlogy(counts, counts / max(len(labels), 1)).sum())
+
+
 def _as_ids(values: Ids | np.ndarray) -> Ids:
     return values if isinstance(values, Ids) else Column(pd.Series(values)).categories()
 
@@ -140,17 +216,31 @@ def _are_codes(values: np.ndarray, ranges: np.ndarray, labels: np.ndarray) -> bo
     return bool((sums**2 - squares).sum() > 3 * np.sqrt(max(2 * (squares**2 - fourths).sum(), 1e-9)))
 
 
-class Encoder:
-    """The fields of a click model, each with its own rows of one table."""
+_Single = _Categories | _Amounts | _Presence  # the fields in which a row has one table row
 
-    _lists: Sequence[tuple[str, _Values]] = ()  # for models that were stored without them
+
+def _checksum(inputs: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(inputs, "<f4" if inputs.dtype.kind == "f" else "<i4").data)
+
+
+class Encoder:
+    """The fields of a model, each with its own rows of one table: single values, lists, then vectors."""
+
+    # For models that were stored without them.
+    _lists: Sequence[tuple[str, _Values]] = ()
+    _vectors: Sequence[tuple[str, _Vectors]] = ()
 
     def __init__(
-        self, fields: list[tuple[str, _Categories | _Amounts]], lists: list[tuple[str, _Values]]
+        self,
+        fields: Sequence[tuple[str, _Single]],
+        lists: Sequence[tuple[str, _Values]],
+        vectors: Sequence[tuple[str, _Vectors]],
     ) -> None:
-        self._fields, self._lists = fields, lists
-        self._offsets = np.cumsum([0] + [field.size for _, field in [*fields, *lists]])
-        self.n_rows, self.n_fields = int(self._offsets[-1]), len(fields) + len(lists)
+        self._fields, self._lists, self._vectors = fields, lists, vectors
+        self._offsets = np.cumsum(
+            [0] + [field.size for part in (fields, lists, vectors) for _, field in part]
+        )
+        self.n_rows, self.n_fields = int(self._offsets[-1]), len(self._offsets) - 1
         self.n_amounts = sum(isinstance(field, _Amounts) for _, field in fields)
         uses = Counter(name for name, _ in fields)
         self.numeric_categories = sorted(name for name, count in uses.items() if count > 1)
@@ -165,27 +255,26 @@ class Encoder:
         min_count: int,
     ) -> Encoder:
         """Learn the fields. Numeric columns not `certain` to be amounts may also become categories."""
-        fields: list[tuple[int, str, _Categories | _Amounts]] = []
-        lists = [
-            (name, _Values.of(values, min_count))
-            for name, values in columns.items()
-            if isinstance(values, Lists)
-        ]
+        fields: list[tuple[str, _Single]] = []
+        lists, vectors = [], []
         for name, values in columns.items():
             if isinstance(values, Lists):
-                continue
-            kinds: list[_Categories | _Amounts] = []
-            if not isinstance(values, Ids):
-                kinds.append(_Amounts.of(values, bins))
-            if isinstance(values, Ids) or (
-                name not in certain and _are_codes(values, kinds[0].rows(values), labels)
-            ):
-                kinds.append(_Categories.of(_as_ids(values), min_count))
-            fields += [(zlib.crc32(field.rows(values).astype("<i4").data), name, field) for field in kinds]
+                lists.append((name, _Values.of(values, min_count)))
+            elif isinstance(values, Ids):
+                fields.append((name, _Categories.of(values, min_count)))
+            elif values.ndim == 2:
+                fields.append((name, _Presence()))
+                vectors.append((name, _Vectors.of(values)))
+            else:
+                fields.append((name, amounts := _Amounts.of(values, labels, bins)))
+                if name not in certain and _are_codes(values, amounts.rows(values), labels):
+                    fields.append((name, _Categories.of(_as_ids(values), min_count)))
         # Ordered by content, so that neither the order nor the names of the columns affect the model.
+        vectors.sort(key=lambda entry: _checksum(entry[1].means))
         return cls(
-            [(name, field) for _, name, field in sorted(fields, key=lambda entry: entry[0])],
+            sorted(fields, key=lambda entry: _checksum(entry[1].rows(columns[entry[0]]))),
             sorted(lists, key=lambda entry: entry[1].size),
+            vectors,
         )
 
     def __call__(self, columns: Mapping[str, Any]) -> Inputs:
@@ -200,17 +289,25 @@ class Encoder:
                 next(unfilled)[:] = field.ranks(values)
             ids[:, position] = field.rows(values) + self._offsets[position]
         places = zip(self._lists, self._offsets[len(self._fields) :], strict=False)
+        bags = tuple(field.bags(columns[name], at, self.n_rows) for (name, field), at in places)
         return Inputs(
-            ids, ranks, tuple(field.bags(columns[name], at, self.n_rows) for (name, field), at in places)
+            ids, ranks, bags, tuple(field.weights(columns[name], name) for name, field in self._vectors)
         )
 
     def as_bags(self, columns: Mapping[str, Any]) -> scipy.sparse.csr_array:
         """All fields as one matrix of weights for the table's rows. Each field has an equal share of 1."""
-        ids, _, bags = self(columns)
-        parts = np.ones(ids.size, np.float32), ids.ravel(), np.arange(len(ids) + 1) * ids.shape[1]
-        return (
-            sum(bags, scipy.sparse.csr_array(parts, shape=(len(ids), self.n_rows))) / self.n_fields
-        ).astype(np.float32)
+        ids, _, bags, dense = self(columns)
+        starts = np.arange(len(ids) + 1, dtype=np.int32 if ids.size < 2**31 else np.int64) * ids.shape[1]
+        parts = np.ones(ids.size, np.float32), ids.ravel(), starts
+        matrix = sum(bags, scipy.sparse.csr_array(parts, shape=(len(ids), self.n_rows)))
+        if dense:
+            blocks = [matrix[:, : self.vector_rows()[0][0]], *map(scipy.sparse.csr_array, dense)]
+            matrix = scipy.sparse.hstack(blocks, format="csr")
+        return (matrix / self.n_fields).astype(np.float32)
+
+    def vector_rows(self) -> list[np.ndarray]:
+        """For each field of vectors, the table rows of its elements. They are the table's last rows."""
+        return [np.arange(*ends) for ends in pairwise(self._offsets[self.n_fields - len(self._vectors) :])]
 
     def rare_rows(self) -> np.ndarray:
         """For each field with single values, the table row of its rare and new ones; -1 for numbers."""
@@ -229,30 +326,39 @@ class Encoder:
 
     def state(self) -> list[dict[str, Any]]:
         """The fields, for a checkpoint."""
-        return [
-            {"column": name, "categories": field.vocabulary.state(), "rare_share": field.rare_share}
-            if isinstance(field, _Categories)
-            else {"column": name, "edges": field.edges, "quantiles": field.quantiles}
-            for name, field in self._fields
-        ] + [{"column": name, "values": field.vocabulary.state()} for name, field in self._lists]
+        parts = self._fields, self._lists, self._vectors
+        return [{"column": name, **_state_of(field)} for part in parts for name, field in part]
 
     @classmethod
     def from_state(cls, state: list[dict[str, Any]]) -> Encoder:
         """The reverse of `state`."""
+        fields = [(entry["column"], _field_of(entry)) for entry in state]
         return cls(
-            [
-                (
-                    entry["column"],
-                    _Categories(Vocabulary.from_state(entry["categories"]), entry.get("rare_share", 1.0)),
-                )
-                if "categories" in entry
-                else (entry["column"], _Amounts(entry["edges"], entry["quantiles"]))
-                for entry in state
-                if "values" not in entry
-            ],
-            [
-                (entry["column"], _Values(Vocabulary.from_state(entry["values"])))
-                for entry in state
-                if "values" in entry
-            ],
+            [(name, field) for name, field in fields if isinstance(field, _Single)],
+            [(name, field) for name, field in fields if isinstance(field, _Values)],
+            [(name, field) for name, field in fields if isinstance(field, _Vectors)],
         )
+
+
+def _state_of(field: _Single | _Values | _Vectors) -> dict[str, Any]:
+    match field:
+        case _Categories():
+            return {"categories": field.vocabulary.state(), "rare_share": field.rare_share}
+        case _Amounts():
+            return {"edges": field.edges, "quantiles": field.quantiles}
+        case _Presence():
+            return {"presence": True}
+        case _Values():
+            return {"values": field.vocabulary.state()}
+        case _Vectors():
+            return {"means": field.means, "scales": field.scales}
+
+
+def _field_of(state: dict[str, Any]) -> _Single | _Values | _Vectors:
+    if "categories" in state:
+        return _Categories(Vocabulary.from_state(state["categories"]), state.get("rare_share", 1.0))
+    if "values" in state:
+        return _Values(Vocabulary.from_state(state["values"]))
+    if "means" in state:
+        return _Vectors(state["means"], state["scales"])
+    return _Presence() if "presence" in state else _Amounts(state["edges"], state["quantiles"])

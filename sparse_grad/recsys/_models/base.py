@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -31,7 +32,7 @@ from .._columns.times import time_column
 from .._notices import notify
 from .scores import Assessment, NothingToScoreError, Scorer, assessed
 from .training import Run, agreed, has_stalled
-from .tuning import is_usual
+from .tuning import Ladders, is_usual
 
 M = TypeVar("M", bound="Model")
 
@@ -60,8 +61,9 @@ class Model(Caching, ABC):
 
     With `epochs=None`, `fit` sets `validation_fraction` of its rows aside and trains on the rest until
     `patience` epochs bring no gain on them, or for `max_epochs`. Then it trains afresh on all rows, for the
-    number of epochs that did best. With a number of `epochs` it only does the last. `seed` fixes the result.
-    `weight` names a column that says how much each row counts in training.
+    number of epochs that did best. Some models also choose other settings by trials on those rows, to suit
+    the ones that are given, `epochs` among them. `seed` fixes the result. `weight` names a column that says
+    how much each row counts in training.
 
     After `fit`: `network_` is the `sg.nn.Module`, `epochs_` the number of epochs that it was trained for,
     `history_` each epoch's loss and validation metrics, `schema_` what the columns meant, and `columns_` the
@@ -83,6 +85,7 @@ class Model(Caching, ABC):
     _watched: ClassVar[tuple[str, int]]  # the metric that stops training, and its sign as a loss
     _metrics: ClassVar[tuple[str, ...]]
     _baseline: ClassVar[str]  # what a model has to beat, in words
+    _least_gain: ClassVar[float] = 1e-3  # relative, from one trial to the next
     _kinds: ClassVar[dict[str, type[Model]]] = {}
 
     @property
@@ -108,7 +111,7 @@ class Model(Caching, ABC):
 
     @property
     def settings_(self) -> dict[str, Any]:
-        """The settings that were trained with, given or chosen."""
+        """The settings that were trained with, given or chosen. With them, `fit` needs no trials."""
         return self._fitted_settings | {"epochs": self.epochs_}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -313,9 +316,12 @@ class Model(Caching, ABC):
 
     def _fit(self, data: Dataset, progress: bool, distributed: bool) -> None:
         self.history_: list[dict[str, float]] = []
-        epochs = self.epochs or self._search(
-            data, Run(self.max_epochs, "early stopping" * progress, distributed)
-        )
+        ladders, epochs = self._open_ladders(data), self.epochs
+        if ladders or epochs is None:
+            title = "trials" if epochs else "early stopping"
+            epochs = self._search(
+                data, ladders, Run(epochs or self.max_epochs, title * progress, distributed)
+            )
         self._train_on_all(data, Run(epochs, "training" * progress, distributed))
 
     def _train_on_all(self, data: Dataset, run: Run) -> None:
@@ -345,33 +351,51 @@ class Model(Caching, ABC):
 
         return Validation(training, metrics)
 
-    def _search(self, data: Dataset, run: Run) -> int:
-        """The number of epochs that does best on a validation part of `data`."""
+    def _ladders(self, data: Dataset) -> Ladders:
+        """What this model chooses by trials, apart from the epochs."""
+        return {}
+
+    def _open_ladders(self, data: Dataset) -> Ladders:
+        """Take the first value of each ladder, and return those that have more."""
+        ladders = self._ladders(data)
+        vars(self).update({name: values[0] for name, values in ladders.items()})
+        return {name: values for name, values in ladders.items() if len(values) > 1}
+
+    def _search(self, data: Dataset, ladders: Ladders, run: Run) -> int:
+        """Keep the values that do best on a validation part of `data`, and return the epochs to train for."""
         if (validation := self._start_validating(data)) is None:
+            if self.epochs:
+                return self.epochs
             epochs = min(_EPOCHS_WITHOUT_VALIDATION, run.epochs)
             notify(f"too few rows to validate on; training for {epochs} epochs")
             return epochs
-        self.history_, watched = self._choose_curve(validation, run)
-        return int(np.argmin(watched)) + 1
 
-    def _choose_curve(self, validation: Validation, run: Run) -> Curve:
-        """The curve to take the epochs from. A model that tries several settings keeps the best here."""
-        return self._curve(validation, run)
-
-    def _best_curve(
-        self, validation: Validation, run: Run, settle: Callable[[int], None], trials: int
-    ) -> Curve:
-        """Try the settings that `settle` makes of 0, 1, 2, ... while they gain, and keep the best."""
-        curves: list[Curve] = []
-        for step in range(max(trials, 1)):
-            settle(step)
+        def trial() -> Curve:
             self.network_ = self._new_network(np.random.default_rng(self.seed))
-            curve = self._curve(validation, run)
-            if curves and has_stalled([min(curves[-1].watched), min(curve.watched)], patience=1):
-                break
-            curves.append(curve)
-        settle(len(curves) - 1)
-        return curves[-1]
+            return self._last_score(validation, run) if self.epochs else self._curve(validation, run)
+
+        best = self._ascend(ladders, trial)
+        self.history_ = best.history
+        return self.epochs or int(np.argmin(best.watched)) + 1
+
+    def _ascend(self, ladders: Ladders, trial: Callable[[], Curve]) -> Curve:
+        """Go up one ladder after the other while the `trial` gains, and return the best one."""
+        best = trial()
+        for name, values in ladders.items():
+            for kept, value in pairwise(values):
+                setattr(self, name, value)
+                curve = trial()
+                if has_stalled([min(best.watched), min(curve.watched)], 1, self._least_gain):
+                    setattr(self, name, kept)
+                    break
+                best = curve
+        return best
+
+    def _last_score(self, validation: Validation, run: Run) -> Curve:
+        """Train for all the epochs, and score only the result."""
+        metric, sign = self._watched
+        list(self._train(validation.training, run))
+        return Curve([], [agreed(sign * validation.metrics()[metric], run.distributed)])
 
     def _curve(self, validation: Validation, run: Run) -> Curve:
         """Train until the validation rows gain no more."""

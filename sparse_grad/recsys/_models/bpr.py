@@ -20,6 +20,7 @@ from .tuning import UsualInt, is_usual
 
 _SIGNS = np.array([1, -1], np.float32)
 _MOST_CANDIDATES = 32
+_CRUSHED = 1e-3  # a tenth of where the elements start
 _STEPS_PER_EPOCH, _LARGEST_BATCH = 64, 16_384
 _NEW_USER_STEPS, _NEW_USER_BATCH = 60, 128
 
@@ -34,6 +35,9 @@ class BPR(RankingModel):
 
     Dislikes are not learned, and stay out of that user's lists. They are a matrix's entries below 0, or the
     rows that a column marks so. `dislikes` names that column if it is unusual, or is False if there is none.
+
+    A pair counts by its rows' total `weight`, to the power `weight_power`. That is 1, unless the weights have
+    a long tail as play counts do; then trials choose it, from 0 upwards.
 
     Each positive is set against the highest-scoring of `candidates` random items, and the three vectors'
     squared norms are penalised with the weight `l2`. By default there are up to 32 candidates, and fewer if
@@ -51,10 +55,11 @@ class BPR(RankingModel):
 
     _kind = "bpr"
     _counts_repeats = True
+    _least_gain = 0.02  # two runs differ by about that much anyway
 
     @property
     def settings_(self) -> dict[str, Any]:
-        """The settings that were trained with, given or chosen."""
+        """The settings that were trained with, given or chosen. With them, `fit` needs no trials."""
         return super().settings_ | {"candidates": self._candidates(), "batch_size": self._batch_size()}
 
     def _new_network(self, rng: np.random.Generator) -> Factors:
@@ -88,6 +93,11 @@ class BPR(RankingModel):
 
         optimizer = sg.optim.RowWiseAdagrad(net.parameters(), lr=self.lr / 2 if run.resumes else self.lr)
         return train_epochs(Task(loss, optimizer, batch, len(users)), self._batch_size(), self.seed, run)
+
+    def _fit(self, data: Dataset, progress: bool, distributed: bool) -> None:
+        super()._fit(data, progress, distributed)
+        if np.abs(self._item_vectors()).max() < _CRUSHED:
+            self._notify_crushed(self.l2, "a lower one")
 
     def _batch_size(self) -> int:
         size = self._fitted_settings["batch_size"]

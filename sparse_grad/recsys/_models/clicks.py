@@ -19,11 +19,11 @@ from .._columns.features import Encoder, Inputs
 from .._columns.table import ColumnName, Table
 from .._metrics import auc, log_loss
 from .._notices import notify, shown
-from .base import Curve, Model, Validation
+from .base import Model
 from .category_dropout import CategoryDropout
 from .scores import Scorer
 from .training import Run, Task, train_epochs
-from .tuning import UsualFloat, UsualInt, is_usual
+from .tuning import Ladders, UsualFloat, UsualInt, is_usual
 from .vectors import squared_norm
 
 _BLOCK_ROWS = 4096
@@ -36,38 +36,40 @@ _ROWS_TO_CHOOSE = 1500  # with fewer, the validation rows would choose a prior b
 class ClickNetwork(sg.nn.Module):
     """A logistic regression, plus the interactions that a subclass computes from a vector per field."""
 
+    vector_rows: Sequence[np.ndarray] = ()  # for models that were stored without them
+
     def __init__(self, encoder: Encoder, dim: int, rng: np.random.Generator, init: float = 0.01) -> None:
         self.vectors = sg.nn.Embedding(encoder.n_rows, dim, init=init, seed=rng)
         self.weights = sg.Parameter(np.zeros(encoder.n_rows, np.float32))
         self.slopes = sg.Parameter(np.zeros(encoder.n_amounts, np.float32))
         self.bias = sg.Parameter(np.zeros((), np.float32))
+        self.vector_rows = encoder.vector_rows()
 
     @abstractmethod
     def interactions(self, vectors: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         """One logit per row, from (rows, fields, dim) and (rows, numeric fields)."""
 
-    def look_up(self, ids: np.ndarray, bags: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-        """Each field's vector and weight. Those of a list are the mean of its values'."""
-        vectors, weights = self.vectors(ids), self.weights[ids]
-        if not bags:
-            return vectors, weights
+    def look_up(
+        self, ids: np.ndarray, bags: Sequence[Any], dense: Sequence[Any]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each field's vector and weight. A list takes the mean of its rows, and a vector a weighted sum."""
 
-        def means(table: sg.Parameter) -> list[np.ndarray]:
-            return [
-                sg.embedding_bag(table, bag.indices, bag.indptr, weights=bag.data)[:, None] for bag in bags
-            ]
+        def fields(table: sg.Parameter, singles: np.ndarray) -> np.ndarray:
+            sums = [sg.embedding_bag(table, bag.indices, bag.indptr, weights=bag.data) for bag in bags]
+            sums += [each @ table[rows] for each, rows in zip(dense, self.vector_rows, strict=True)]
+            return np.concatenate([singles, *(each[:, None] for each in sums)], 1) if sums else singles
 
-        return np.concatenate([vectors, *means(self.vectors.weight)], 1), np.concatenate(
-            [weights, *means(self.weights)], 1
-        )
+        return fields(self.vectors.weight, self.vectors(ids)), fields(self.weights, self.weights[ids])
 
     def logits(self, vectors: np.ndarray, weights: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         """The logits for rows already looked up."""
         return self.bias + weights.sum(axis=1) + ranks @ self.slopes + self.interactions(vectors, ranks)
 
-    def forward(self, ids: np.ndarray, ranks: np.ndarray, bags: Sequence[Any] = ()) -> np.ndarray:
+    def forward(
+        self, ids: np.ndarray, ranks: np.ndarray, bags: Sequence[Any] = (), dense: Sequence[Any] = ()
+    ) -> np.ndarray:
         """The logit of a click for each row."""
-        return self.logits(*self.look_up(ids, bags), ranks)
+        return self.logits(*self.look_up(ids, bags, dense), ranks)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -124,7 +126,7 @@ class ClickModel(Model):
 
     @property
     def settings_(self) -> dict[str, Any]:
-        """The settings that were trained with, given or chosen."""
+        """The settings that were trained with, given or chosen. With them, `fit` needs no trials."""
         return super().settings_ | {name: self._chosen(name) for name in _LOOSER}
 
     def __sklearn_tags__(self) -> Any:
@@ -139,12 +141,10 @@ class ClickModel(Model):
         value = self._fitted_settings[name]
         return value * _LOOSER[name] ** self._loosening if is_usual(value) else value
 
-    def _choose_curve(self, validation: Validation, run: Run) -> Curve:
-        def settle(step: int) -> None:
-            self._loosening = step
-
-        may_choose = is_usual(self.prior) and len(validation.training) >= _ROWS_TO_CHOOSE
-        return self._best_curve(validation, run, settle, 3 if may_choose else 1)
+    def _ladders(self, data: Dataset) -> Ladders:
+        is_open = any(is_usual(getattr(self, name)) for name in _LOOSER)
+        has_rows = len(data) * (1 - self.validation_fraction) >= _ROWS_TO_CHOOSE
+        return {"_loosening": range(3 if is_open and has_rows else 1)}
 
     def _encoded(self, data: Dataset, quiet: bool = False) -> Inputs:
         inputs = self._encoder(data.features)
@@ -177,6 +177,8 @@ class ClickModel(Model):
         listed_rows = np.concatenate([inputs.ids.ravel(), *(bag.indices for bag in inputs.bags)])
         counts: np.ndarray = np.bincount(listed_rows, minlength=self._encoder.n_rows)
         del listed_rows
+        vector_rows = np.concatenate([np.zeros(0, int), *self._encoder.vector_rows()])
+        counts[vector_rows] = len(labels)
         dropout = CategoryDropout(self._encoder.rare_rows(), counts, len(labels), self.seed)
         counts = counts + dropout.counts
         # Each of a value's n rows carries 1/n of its prior, so a step only touches the rows of its batch.
@@ -192,17 +194,21 @@ class ClickModel(Model):
             return np.sum(shares[ids] * (prior * squared_norm(vectors) + self.linear_prior * weights**2)) / 2
 
         def batch(rows: np.ndarray, _: np.random.Generator) -> tuple[Any, ...]:
-            ids, ranks, bags = inputs.part(rows)
-            return dropout(ids, rows), ranks, bags, labels[rows], row_weights[rows]
+            ids, *others = inputs.part(rows)
+            return dropout(ids, rows), *others, labels[rows], row_weights[rows]
 
         def loss(
-            ids: np.ndarray, ranks: np.ndarray, bags: Any, labels: np.ndarray, weight: np.ndarray
+            ids: np.ndarray, ranks: np.ndarray, bags: Any, dense: Any, labels: np.ndarray, weight: np.ndarray
         ) -> np.ndarray:
-            vectors, weights = net.look_up(ids, bags)
+            vectors, weights = net.look_up(ids, bags, dense)
             logits = net.logits(vectors, weights, ranks)
             total = np.sum(weight * sg.losses.binary_cross_entropy(logits, labels, reduction="none"))
-            if not bags:
+            if not bags and not dense:
                 return (total + penalty(vectors, weights, ids)) / max(len(labels), 1)
+            if dense:  # every row uses all of these
+                total += len(labels) * penalty(
+                    net.vectors(vector_rows), net.weights[vector_rows], vector_rows
+                )
             used = np.concatenate([ids.ravel(), *(bag.indices for bag in bags)])
             return (total + penalty(net.vectors(used), net.weights[used], used)) / max(len(labels), 1)
 

@@ -27,11 +27,13 @@ class FactorizationMachine(ClickModel):
     columns are features, apart from row numbers, timestamps and those in `ignore`; `categorical` and
     `numeric` settle their kind, and `features_` tells it after `fit`. `evaluate` gives `auc` and `logloss`.
 
-    Numbers are cut into `bins` ranges of equal frequency, and categories with fewer than `min_count` rows
-    share one vector. A vector's squared norm is penalised with `prior` times the number of fields, and a
-    squared weight with `linear_prior`. Their rates, `lr` and `linear_lr`, are divided by the root of the
-    number of fields. Unless `prior` is given, early stopping also tries lower ones; a lower one comes
-    with a wider `dim` and a higher `lr`, unless those are given. `Model` describes the other settings.
+    Numbers are cut into `bins` ranges of equal frequency, and the two outer ones further where the click
+    rate changes within them. Categories with fewer than `min_count` rows share one vector. A vector's squared
+    norm is penalised with `prior` times the number of fields, and a squared weight with `linear_prior`. Their
+    rates, `lr` and `linear_lr`, are divided by the root of the number of fields.
+
+    Trials on the validation rows lower `prior`, widen `dim` and raise `lr` while that gains. Any of the three
+    that is given stays as it is. `Model` describes the other settings.
     """
 
     _kind = "fm"

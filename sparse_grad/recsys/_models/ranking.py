@@ -18,11 +18,13 @@ from .._columns.dataset import Dataset
 from .._columns.pairs import PairSchema
 from .._columns.table import ColumnName
 from .._metrics import ndcg_at_k, recall_at_k
-from .._notices import notify
+from .._notices import notify, option, shown
 from .._top_k import pairs_matrix, top_k
+from .counts import POWERS, are_counts, pair_weights
 from .least_squares import Weighting, fold_in, gram
 from .scores import NothingToScoreError, Scorer
 from .training import Run
+from .tuning import Ladders
 from .user_item import ANY_ITEM, Filter, UserItemModel, pairs_state
 
 R = TypeVar("R", bound="RankingModel")
@@ -48,6 +50,7 @@ class RankingModel(UserItemModel):
     """
 
     dislikes: ColumnName | bool = True
+    weight_power: float | None = None
 
     _target = None
     _watched = ("ndcg@10", -1)
@@ -57,6 +60,12 @@ class RankingModel(UserItemModel):
     _counts_repeats: ClassVar[bool] = False  # whether a pair weighs by its rows, if they have no weights
     _strengths = cast(np.ndarray | None, None)  # the weight of each entry of `_seen`; None for all 1
     _disliked = cast(scipy.sparse.csr_array | None, None)
+    _weight_power = 1.0
+
+    @property
+    def settings_(self) -> dict[str, Any]:
+        """The settings that were trained with, given or chosen. With them, `fit` needs no trials."""
+        return super().settings_ | {"weight_power": self._weight_power}
 
     def recommend_for(
         self, items: Any, n: int = 10, *, among: Any = None, exclude: Any = None
@@ -105,12 +114,38 @@ class RankingModel(UserItemModel):
         earlier, settings = self._all_pairs(), self.get_params()
         self._users, self._items = self._users.extended(rows.users), self._items.extended(rows.items)
         self._note_pairs(rows, earlier)
-        self.set_params(**self._fitted_settings)._grow()
+        self.set_params(**self._fitted_settings)._grow(earlier)
         list(self._train(rows, Run(epochs, "training" * progress, distributed, resumes=True)))
         self._forget()
         return self.set_params(**settings)
 
-    def _grow(self) -> None:
+    def _ladders(self, data: Dataset) -> Ladders:
+        if self.weight_power is not None:
+            return {"_weight_power": [float(self.weight_power)]}
+        is_weighted = data.weights is not None or self._counts_repeats
+        if not (is_weighted and are_counts(pair_weights(data))):
+            return {"_weight_power": [1.0]}
+        if data.weights is not None:
+            notify(
+                f"the weights in column {shown(data.columns['weight'])} have a long tail, as counts do, so "
+                "they are damped as far as the validation rows favour; to take them as they are, give "
+                "--weight-power 1 (weight_power=1 in Python)"
+            )
+        return {"_weight_power": POWERS}
+
+    @staticmethod
+    def _notify_crushed(l2: float, better: str) -> None:
+        notify(
+            f"a penalty of {l2:g} shrinks the vectors to nearly zero, so scores and similar items mean "
+            f"little; leave {option('l2')} unset, or give {better}"
+        )
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if (self.weight_power or 0) > 1:
+            raise ValueError(f"weight_power must be from 0 to 1, got {self.weight_power!r}")
+
+    def _grow(self, earlier: scipy.sparse.csr_array) -> None:
         """Replace `network_` by one that fits the ids, and holds the old one's rows."""
         old, self.network_ = (
             self.network_,
@@ -179,14 +214,14 @@ class RankingModel(UserItemModel):
         )
 
     def _pairs(self) -> scipy.sparse.csr_array:
-        """The pairs to train on: those whose weight is not 0."""
+        """The pairs to train on: those whose weight is not 0, with that weight to the `weight_power`."""
         pairs = self._all_pairs()
         if not pairs.data.all():
             pairs = pairs.copy()
             pairs.eliminate_zeros()
         if not pairs.nnz:
             raise ValueError("every row that is left to train on has a weight of 0")
-        return pairs
+        return pairs if self._weight_power == 1 else _to_the_power(pairs, self._weight_power)
 
     def _new_user(self, items: np.ndarray) -> np.ndarray:
         """A vector for a user who has met these item rows, by least squares whatever trained the items."""
@@ -263,12 +298,17 @@ class RankingModel(UserItemModel):
         return Scorer(lambda: metrics(self._best(users, n)[0]), lambda: metrics(self._most_popular(users, n)))
 
     def _state(self) -> dict[str, Any]:
-        chosen = {"dim": self._width(), "strengths": self._strengths}
+        chosen = {"dim": self._width(), "strengths": self._strengths, "weight_power": self._weight_power}
         dislikes = {} if self._disliked is None else {"disliked": pairs_state(self._disliked)}
         return super()._state() | chosen | dislikes
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
         self._chosen_dim, self._strengths = int(state.get("dim", 0)), state.get("strengths")
+        self._weight_power = float(state.get("weight_power", 1))
         self._disliked = self._saved_pairs(state["disliked"]) if "disliked" in state else None
         self._all_pairs()  # checks that the weights fit the pairs
+
+
+def _to_the_power(pairs: scipy.sparse.csr_array, power: float) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((pairs.data**power, pairs.indices, pairs.indptr), shape=pairs.shape)

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+Ladders: TypeAlias = dict[str, Sequence[Any]]
+"""For attributes of a model, the values to try in turn while they gain. The first stands without trials."""
 
 _LEAST_GAIN = 0.003  # less is noise
 _LONGEST_STEP = 4

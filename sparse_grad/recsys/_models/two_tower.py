@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 import sparse_grad as sg
+from sparse_grad import distributed as dist
 
 from .._cache import cached
 from .._columns.dataset import Dataset
@@ -18,11 +19,12 @@ from .._columns.side_tables import Features, kinds_by_table
 from .._columns.table import ColumnName, as_table
 from .._columns.vocabulary import Vocabulary
 from .._notices import notify
-from .base import Curve, Validation
+from .counts import pair_weights
 from .least_squares import Alternation, Weighting, starting_rows
 from .ranking import RankingModel
-from .towers import Tower, Towers, unit
+from .towers import Tower, Towers
 from .training import Run, Task, train_epochs
+from .tuning import Ladders
 
 _PER_EXAMPLE = 8  # a user's items that share one product with the negatives
 _START_EPOCHS = 3
@@ -58,6 +60,7 @@ class TwoTower(RankingModel):
     ignore: Sequence[ColumnName] = ()
 
     _kind = "two-tower"
+    _temperature = 0.0
     _features = cast(dict[str, Features], {})  # by role
 
     def fit(
@@ -97,12 +100,15 @@ class TwoTower(RankingModel):
 
     @property
     def settings_(self) -> dict[str, Any]:
-        """The settings that were trained with, given or chosen."""
+        """The settings that were trained with, given or chosen. With them, `fit` needs no trials."""
         return super().settings_ | {"dim": self._width(), "temperature": self._temperature}
 
     def _train(self, data: Dataset, run: Run) -> Generator[float, None, None]:
         net, pairs, temperature = self.network_, self._pairs(), self._temperature
-        self._place_ids(pairs, run)
+        if not run.resumes:
+            self._place_all(pairs, run)
+        if run.distributed:  # the start comes from BLAS, which may round differently on another machine
+            dist.broadcast_parameters(net.parameters())
         users, items, weights = _examples(pairs, np.random.default_rng(self.seed))
         met = np.flatnonzero(np.bincount(pairs.indices))  # the others would only ever be pushed down
         n_negatives = min(self.negatives, len(met))
@@ -132,15 +138,9 @@ class TwoTower(RankingModel):
         task = Task(loss, sg.optim.RowWiseAdagrad(groups), batch, len(users))
         return train_epochs(task, max(self.batch_size // _PER_EXAMPLE, 1), self.seed, run)
 
-    def _place_ids(self, pairs: scipy.sparse.csr_array, run: Run) -> None:
-        """Give a start to the ids that have pairs and no vector: at first, all of them."""
+    def _place_all(self, pairs: scipy.sparse.csr_array, run: Run) -> None:
+        """Start the vectors from a short run of ALS, and the biases from popularity."""
         net, per_item = self.network_, np.bincount(pairs.indices, minlength=pairs.shape[1])
-        if run.resumes:
-            for tower, other, lists in (net.users, net.items, pairs), (net.items, net.users, pairs.T.tocsr()):
-                own = tower.own.weight.data[:-1]
-                new = np.flatnonzero(~own.any(axis=1))
-                own[new] = unit(lists[new] @ other(np.arange(lists.shape[1])))
-            return
         usual, dim = Weighting.usual(pairs), self._width()
         items = starting_rows(np.random.default_rng(self.seed), (len(per_item), dim))
         confidences = usual.confidences(pairs / pairs.data.mean())
@@ -152,20 +152,25 @@ class TwoTower(RankingModel):
         users, items = solver.tables()
         net.users.point_at(users, np.diff(pairs.indptr) > 0)
         net.items.point_at(items, per_item > 0)
-        popularity = np.log(np.maximum(per_item, 1))
-        net.item_bias.data[:-1] = np.where(per_item, popularity - popularity[per_item > 0].mean(), 0)
+        net.start_at_popularity(per_item)
 
-    def _fit(self, data: Dataset, progress: bool, distributed: bool) -> None:
-        self._temperature = float(self.temperature or 0.11)
-        super()._fit(data, progress, distributed)
+    def _grow(self, earlier: scipy.sparse.csr_array) -> None:
+        """Also start the new ids near where training would take them, which a few epochs can't do."""
+        super()._grow(earlier)
+        net, pairs = self.network_, self._pairs()
+        new_users, new_items = net.users.unplaced(), net.items.unplaced()
+        net.users.place(new_users, pairs, net.items)
+        net.items.place(new_items, pairs.T.tocsr(), net.users)
+        net.users.place(new_users, pairs, net.items)  # now by their new items too
+        net.follow_popularity(earlier, pairs, self._temperature, self.seed)
 
-    def _choose_curve(self, validation: Validation, run: Run) -> Curve:
-        usual, trials = self._temperature, min(_TRIAL_PAIRS // self._seen.nnz, 4)
-
-        def settle(step: int) -> None:
-            self._temperature = usual * 1.6**step
-
-        return self._best_curve(validation, run, settle, 1 if self.temperature else trials)
+    def _ladders(self, data: Dataset) -> Ladders:
+        if self.temperature:
+            temperatures = [float(self.temperature)]
+        else:
+            trials = _TRIAL_PAIRS / (len(pair_weights(data)) * (1 - self.validation_fraction))
+            temperatures = [0.11 * 1.6**step for step in range(int(np.clip(trials, 1, 4)))]
+        return {"_temperature": temperatures} | super()._ladders(data)
 
     def _take_features(self, rows: Dataset, users: Any, items: Any) -> None:
         """Learn the tables of features that are given, or in a trained model, update them."""
@@ -197,8 +202,10 @@ class TwoTower(RankingModel):
 
     def _new_network(self, rng: np.random.Generator) -> Towers:
         def tower(role: str) -> Tower:
-            ids, features = getattr(self, f"_{role}s"), self._features.get(role)
-            return Tower(len(ids), None if features is None else features.bags_for(ids), self._width())
+            ids = getattr(self, f"_{role}s")
+            if (features := self._features.get(role)) is None:
+                return Tower(len(ids), None, self._width())
+            return Tower(len(ids), features.bags_for(ids), self._width(), features.encoder.vector_rows())
 
         return Towers(tower("user"), tower("item"))
 
@@ -217,14 +224,7 @@ class TwoTower(RankingModel):
         return vector / np.float32(max(float(np.linalg.norm(vector)), 1e-30) * self._temperature)
 
     def _trust(self) -> np.ndarray:
-        bags = self._network.items.bags
-        return (
-            super()._trust()
-            if bags is None
-            else np.maximum(
-                super()._trust(), np.diff(bags.indptr)[:-1].clip(0, 1) / np.float32(2), dtype=np.float32
-            )
-        )
+        return np.maximum(super()._trust(), self._network.items.described()[:-1] / np.float32(2))
 
     def _check_settings(self) -> None:
         super()._check_settings()

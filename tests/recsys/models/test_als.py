@@ -57,9 +57,10 @@ def test_trials_choose_what_is_unset_and_the_choice_repeats(tmp_path):
     assert Model.load(tmp_path / "model").settings_ == model.settings_
     pd.testing.assert_frame_equal(ALS(**model.settings_).fit(training).recommend(3), model.recommend(3))
     assert model.get_params() == ALS().get_params()
-    assert ALS(alpha=7).fit(training).settings_.items() >= {"alpha": 7, "item_discount": 0}.items()
+    assert ALS(alpha=7, l2=1).fit(training).settings_.items() >= {"alpha": 7, "item_discount": 0}.items()
 
 
+@pytest.mark.filterwarnings("ignore:a penalty of 1e.09")
 @pytest.mark.parametrize("settings", [{}, {"l2": 0, "dim": 50}, {"l2": 1e9}])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_degenerate_problems_stay_finite(settings, rows):

@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 from sparse_grad.recsys import DLRM, DataWarning, FactorizationMachine, auc, read_table
 from tests.recsys import samples
 
 SMALL = samples.clicks(300)[0]
+NO_TRIALS = {"prior": 5.0, "dim": 8, "lr": 0.1}
 
 
 @pytest.mark.parametrize("kind", [FactorizationMachine, DLRM])
@@ -154,9 +156,7 @@ def test_strong_interactions_get_a_weaker_prior_unless_it_is_given(tmp_path):
     training, test = samples.split(
         pd.DataFrame({f"f{n}_id": ids for n, ids in enumerate(fields)} | {"y": labels})
     )
-    chosen, given = (
-        FactorizationMachine(max_epochs=4, **more).fit(training) for more in ({}, {"prior": 5.0})
-    )
+    chosen, given = (FactorizationMachine(max_epochs=4, **more).fit(training) for more in ({}, NO_TRIALS))
     assert chosen.settings_["prior"] < given.settings_["prior"] == 5
     assert chosen.settings_["dim"] > given.settings_["dim"] == 8
     assert chosen.settings_["lr"] > given.settings_["lr"] == 0.1
@@ -196,3 +196,22 @@ def test_weights_count_as_rows_and_are_no_feature():
     model = FactorizationMachine(epochs=10, weight="views", linear_prior=0).fit(data)
     assert model.features_ == {"site": "categorical"}
     np.testing.assert_allclose(model.predict({"site": ["a", "b"]}), [0.75, 0.25], atol=0.04)
+
+
+@pytest.mark.parametrize(("kind", "sign"), [(FactorizationMachine, 1), (FactorizationMachine, -1), (DLRM, 1)])
+def test_probabilities_follow_the_tail_of_a_number(kind, sign):
+    rng = np.random.default_rng(0)
+    rate = expit(rng.normal(-4, 1.8, 30_000))
+    data = pd.DataFrame({"past_rate": sign * rate, "click": rng.random(30_000) < rate})
+    predicted, top = (
+        kind(epochs=6, **NO_TRIALS).fit(data).predict(data),
+        rate > np.quantile(rate, 0.99),
+    )
+    assert predicted[top].mean() == pytest.approx(rate[top].mean(), rel=0.2)
+
+
+def test_a_tail_that_says_nothing_gets_no_more_ranges():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"price": rng.lognormal(size=20_000), "click": rng.random(20_000) < 0.1})
+    model = FactorizationMachine(epochs=1, bins=4, **NO_TRIALS).fit(data)
+    assert len(model.network_.weights) == 4 + 1  # the last is for a missing value

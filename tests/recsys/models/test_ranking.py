@@ -126,3 +126,16 @@ def test_one_query_through_the_sketch_is_exact(monkeypatch):
         model.users_.tolist().index(2)
     )
     assert model.recommend(2, 1)["item"][0] == last
+
+
+@pytest.mark.parametrize(("kind", "l2"), [(ALS, 100), (ALS, 1e4), (ALS, 1e9), (BPR, 10)])
+def test_a_crushing_penalty_is_reported_and_cosines_stay_cosines(kind, l2):
+    with pytest.warns(DataWarning, match="shrinks the vectors to nearly zero"):
+        model = kind(**SETTINGS[kind] | {"l2": l2}).fit(PLAYS)
+    assert model.similar_items(model.items_)["score"].abs().max() <= 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_usual_penalty_is_not_reported(kind):
+    assert kind(**SETTINGS[kind] | {"epochs": 1}).fit(PLAYS).epochs_ == 1

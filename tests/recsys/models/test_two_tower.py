@@ -66,3 +66,18 @@ def test_partial_fit_takes_the_features_of_new_items():
 def test_useless_features_are_refused(table, message):
     with pytest.raises(ValueError, match=message):
         TwoTower(epochs=1).fit(PLAYS, item_features=table)
+
+
+def test_partial_fit_ranks_new_items_as_a_fresh_model_does():
+    rng = np.random.default_rng(0)
+    user = rng.integers(300, size=4000)
+    data = pd.DataFrame({"user": user, "item": 3 * (rng.geometric(0.05, 4000) % 90) + user % 3})
+    training, test = samples.split(data.drop_duplicates())
+    is_new, is_asked_new = (rows["item"] // 3 % 4 == 1 for rows in (training, test))
+    settings = {"dim": 8, "epochs": 1, "temperature": 0.3}
+    fresh = TwoTower(**settings).fit(training)
+    grown = TwoTower(**settings).fit(training[~is_new]).partial_fit(training[is_new])
+    with pytest.warns(DataWarning, match="leave out"):
+        new, whole = (grown.score(rows) / fresh.score(rows) for rows in (test[is_asked_new], test))
+    assert 0.85 < new < 1.3  # more would be at the old items' cost
+    assert whole > 0.95
