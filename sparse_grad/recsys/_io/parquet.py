@@ -16,7 +16,7 @@ MAGIC = b"PAR1"
 
 
 def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
-    """The columns with their own types. An index that pandas saved comes first, if it has a name."""
+    """The columns with their own types. An index that pandas saved comes first, unless it only counts."""
     with open(name, "rb") if Path(name).is_file() else io.BytesIO() as stored:
         # The list of contents is at the end, so what is packed or piped has to be held whole.
         source = stored if stored.read(4) == MAGIC else io.BytesIO(file.read())
@@ -28,8 +28,7 @@ def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
             check_expansion(size, unpacked, "it")
             index = (schema.pandas_metadata or {}).get("index_columns", [])
             ranges = [each for each in index if isinstance(each, dict) and each["name"] is not None]
-            places = [k for k, each in enumerate(schema.names) if not each.startswith("__index_level_")]
-            places.sort(key=lambda place: schema.names[place] not in index)
+            places = sorted(range(len(schema)), key=lambda place: schema.field(place).name not in index)
             for batch in parquet.iter_batches(use_threads=False):
                 batch.validate(full=True)
                 check_expansion(size, decoded := decoded + batch.nbytes, "it")  # repeated text is stored once

@@ -226,9 +226,10 @@ def test_a_json_list_keeps_its_numbers_apart_from_its_words(read):
 
 
 @pytest.mark.parametrize("ids", [pd.RangeIndex(5, 140_005, 2), pd.Index([7, 1, 3])], ids=["range", "column"])
-def test_an_index_in_parquet_comes_first_if_it_has_a_name(read, ids):
+def test_an_index_in_parquet_comes_first_unless_it_only_counts(read, ids):
     films = pd.DataFrame({"minutes": 90}, ids)
-    assert list(read(films.to_parquet())) == ["minutes"]
+    stored = [] if isinstance(ids, pd.RangeIndex) else ["__index_level_0__"]
+    assert list(read(films.to_parquet())) == [*stored, "minutes"]
     assert table_of(read(films.rename_axis("item").to_parquet())) == [
         ["item", "minutes"],
         *([k, 90] for k in ids),
