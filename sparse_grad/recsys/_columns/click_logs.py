@@ -15,6 +15,8 @@ from .._notices import listed, notify, option
 from .dataset import Dataset
 from .kinds import GivenKinds, feature_values, given_kinds, kind_of
 from .leaks import gives_label_away, labels_among_features, outcomes
+from .lists import is_list
+from .names import names_outcome
 from .roles import Wanted, find_roles, in_order_of, is_row_number, notify_of_positions, roles_again
 from .schema import Schema, target_column
 from .table import ColumnName, Table, are_unnamed
@@ -128,10 +130,16 @@ def _found_features(table: Table, names: list[str], clicked: np.ndarray) -> dict
     features, unused, too_good, is_plain = {}, [], [], not _are_sparse_lines(table.names)
     for name in names:
         kind, cells = kind_of(table, name)
-        if kind is None or (cells is not None and (is_row_number(cells) or is_time(cells))):
+        if (
+            kind is None
+            or name.startswith("__index_level_")
+            or (cells is not None and (is_row_number(cells) or is_time(cells)))
+        ):
             unused.append(name)
             continue
         features[name] = kind
+        if cells is None and names_outcome(name):
+            cells = table.column_of(table.frame[name].map(lambda cell: len(cell) if is_list(cell) else 0))
         if cells is not None and is_plain and gives_label_away(cells, clicked):
             too_good.append(name)
     if unused:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class Dataset:
         return len(next(iter(self.features.values()), self.users))
 
     def __getitem__(self, rows: Any) -> Dataset:
+        if isinstance(rows, Integral):
+            raise TypeError(f"a Dataset takes a mask, positions or a slice, got {rows!r}")
         by_row = {name: values[rows] for name in _BY_ROW if (values := getattr(self, name)) is not None}
         return replace(
             self, features={name: values[rows] for name, values in self.features.items()}, **by_row

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from .._notices import option, shown
 from .cells import Column, matches
-from .lists import LIST_KINDS, has_list_cells, kind_of_list_text, read_lists
+from .lists import LIST_KINDS, has_list_cells, kind_of_list_text, kind_of_short_ids, read_lists
 from .names import names_id
 from .table import ColumnName, Table
 from .vectors import holds_vectors, read_vectors
@@ -29,8 +29,10 @@ def given_kinds(table: Table, given: GivenKinds, taken: Mapping[str, str]) -> di
         for name in (table.require(name, kind) for name in names):
             if kinds.setdefault(name, kind) != kind:
                 raise table.error(f"column {shown(name)} is given as both {kinds[name]} and {kind}")
-            if kind == "categorical" and has_list_cells(table.frame[name]):
-                kinds[name] = "list"
+            if kind != "ignore" and has_list_cells(table.frame[name]):
+                kinds[name] = "list" if kind == "categorical" else "vector"
+            elif kind == "numeric" and matches(table.sample[name].text, r"(?s)\[.*\]").any():
+                kinds[name] = "vector"
     return kinds
 
 
@@ -42,10 +44,12 @@ def kind_of(table: Table, name: str) -> tuple[str | None, Column | None]:
     if len(column.values) + (column.codes.min() < 0) < 2:
         return None, column
     if not isinstance(table.frame[name].dtype, pd.CategoricalDtype) and _holds_amounts(column):
-        return "numeric", column
+        return kind_of_short_ids(column) or "numeric", column
     if column.values.dtype.kind in "biufmM":
         return "categorical", column
-    return "vector" if holds_vectors(table, name) else kind_of_list_text(column) or "categorical", column
+    return "vector" if holds_vectors(table, name, column) else kind_of_list_text(
+        column
+    ) or "categorical", column
 
 
 def feature_values(table: Table, name: str, kind: str) -> Any:

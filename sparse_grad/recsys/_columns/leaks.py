@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._notices import listed, notify, option
-from .cells import Column
+from .cells import ENOUGH_ROWS, Column
 from .lists import has_list_cells
 from .names import names_outcome, rank_as
 from .table import ColumnName, Table
 
 _BY_CHANCE = 1e-6
+_FEW_VALUES = 5
 _WITHOUT_A_CLICK = 0.05  # of an outcome's rows: some buy after only seeing an advertisement
 
 
@@ -42,12 +43,14 @@ def labels_among_features(
 
 
 def gives_label_away(cells: Column, clicked: np.ndarray) -> bool:
-    """Whether a column is 0, false or empty wherever there was no click, or is the label turned around."""
+    """Whether a column is 0, false or empty wherever there was no click, or has a few values that decide."""
     is_nothing = cells.is_missing | (cells.as_labels == 0) | (cells.parsed == -1)
     labels = clicked[~cells.per_row(is_nothing, True)]
     rate, misses = np.mean(clicked == 1), np.count_nonzero(labels == 0)
-    if misses == len(labels) == np.count_nonzero(clicked == 0):
-        return bool(rate > 0 and (1 - rate) ** misses < _BY_CHANCE)
+    if len(cells.values) <= _FEW_VALUES and min(np.sum(clicked == 0), np.sum(clicked == 1)) >= ENOUGH_ROWS:
+        yes, no = (np.bincount(cells.codes + 1, clicked == label) for label in (1, 0))
+        if not (yes * no).any():
+            return True
     allowed = _WITHOUT_A_CLICK * (1 - rate) * len(labels) * names_outcome(cells.name)
     return bool(rate > 0 and misses <= allowed and rate ** (len(labels) - misses) < _BY_CHANCE)
 

@@ -13,14 +13,22 @@ from .cells import Column, matches
 from .table import Table
 from .vocabulary import Ids
 
-LIST_KINDS = {"list": "", "semicolon list": ";", "comma list": ",", "space list": " "}
-"""What stands between the values in a list of each kind, besides bars."""
+LIST_KINDS = {
+    "list": "",
+    "semicolon list": "[;\uff1b]",
+    "comma list": "[,\uff0c\u3001]",
+    "caret list": r"\^",
+    "slash list": "/",
+    "space list": " ",
+}
+"""The pattern of what stands between the values in a list of each kind, besides bars."""
 
 _SEPARATOR = "|"
 _BRACKETED = r"(?s)\[.*\]"  # as pandas writes a list to CSV
 _SPACED_IDS = r"\[? *[\w-]*\d[\w-]*(\s+[\w-]*\d[\w-]*)* *\]?"
 _LEAST_SHARE = 0.05  # of rows with a separator; in fewer it is more likely a part of some names
 _SAMPLE_CELLS = 20_000
+_DISTINCT_LISTS = 60
 
 
 class Lists(Ids):
@@ -54,21 +62,40 @@ def kind_of_list_text(cells: Column) -> str | None:
 
     if cells.name.endswith(":token_seq"):  # RecBole's, with spaces between them
         return "list"
-    if not is_usual(r"(?s).*\|.*"):
-        sample = cells.text.filter(pa.array(~cells.is_missing))[:_SAMPLE_CELLS]
-        if is_usual(r"(?s).*\w\s+\w.*") and matches(sample, _SPACED_IDS).all():
-            return "space list" if is_usual(_BRACKETED) or _values_move(sample, "space list") else None
-        if not is_usual(_BRACKETED):
-            kinds = (
-                kind for kind in ("semicolon list", "comma list") if is_usual(f"(?s).*{LIST_KINDS[kind]}.*")
-            )
-            return next((kind for kind in kinds if _values_move(sample, kind)), None)
-    return "list"
+    if is_usual(r"(?s).*\|.*"):
+        return "list"
+    sample = cells.text.filter(pa.array(~cells.is_missing))[:_SAMPLE_CELLS]
+    if is_usual(r"(?s).*\w\s+\w.*") and matches(sample, _SPACED_IDS).all():
+        return "space list" if is_usual(_BRACKETED) or _values_move(sample, "space list") else None
+    if is_usual(_BRACKETED):
+        return "list"
+    kinds = (kind for kind, mark in LIST_KINDS.items() if mark and is_usual(f"(?s).*{mark}.*"))
+    return next((kind for kind in kinds if _values_move(sample, kind)), None)
+
+
+def kind_of_short_ids(cells: Column) -> str | None:
+    """The kind of list in a column such as "101 205" or "101,205", which would pass for numbers."""
+    if cells.is_numeric or len(cells.values) < _DISTINCT_LISTS:
+        return None
+    sample = cells.text.filter(pa.array(~cells.is_missing))[:_SAMPLE_CELLS]
+    for kind, mark in (("comma list", ","), ("space list", " ")):
+        # Among so many numbers, some would have a group that starts with 0.
+        has_several = matches(sample, rf"[1-9]\d*({mark}[1-9]\d\d)+")
+        if (
+            has_several.sum() >= _DISTINCT_LISTS
+            and (has_several | matches(sample, r"\d+")).all()
+            and _values_move(sample, kind)
+        ):
+            return kind
+    return None
 
 
 def _values_move(text: pa.Array, kind: str) -> bool:
     """Whether values come at different places in their cells, as tags do and "Paris, France" doesn't."""
     values, owners = split_lists(Lists(np.arange(len(text)), _with_bars(text, kind), False))
+    is_prose = len(values.text) > len(text) / 2 or matches(text, r"(?s).*\d[/:]\d.*").any()  # or dates
+    if kind in ("slash list", "space list") and is_prose and not matches(text, _SPACED_IDS).all():
+        return False
     places = np.arange(len(owners)) - np.searchsorted(owners, owners)
     moves = pd.Series(places).groupby(values.codes).transform("nunique").to_numpy() > 1
     has_several = np.bincount(owners, minlength=len(text)) > 1
@@ -97,8 +124,8 @@ def _joined(cell: Any) -> object:
 
 
 def _with_bars(text: pa.Array, kind: str) -> pa.Array:
-    if mark := LIST_KINDS[kind]:  # perhaps a tuple, a set or one of PostgreSQL's arrays
-        bare = pc.replace_substring_regex(text, r"(?s)^[\[({](.*)[\])}]$", r"\1")
+    if mark := LIST_KINDS[kind]:  # perhaps a tuple, a set, or an array of R or PostgreSQL
+        bare = pc.replace_substring_regex(text, r"(?s)^(?:c\(|[\[({])(.*)[\])}]$", r"\1")
         return pc.replace_substring_regex(bare, rf"""^\s*['"]|['"]$|['"]?\s*{mark}\s*['"]?""", _SEPARATOR)
     between = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
     between = pc.replace_substring_regex(between, r"""['"]?,\s*['"]?|['"]\s+['"]""", _SEPARATOR)

@@ -15,15 +15,21 @@ _SYNONYMS = {
     "label": "labels click clk clicked isclick isclicked target y converted conversion",
 }
 _AMOUNTS = ("age", "count", "duration", "income", "length", "price", "tenure", "total", "weight", "year")
-_ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|num|number|names?)?|unnamed0|indexlevel0|no|nr")
+_ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|nr|num|number|names?)?|unnamed0|indexlevel0|no|nr")
+_EXPORT_INDEX = re.compile(
+    r"|index|level_0|Unnamed: 0(\.\d+)?|__index_level_\d+__|rownames|X(\.1)?|\.\.\.1|_c0"
+)
 _TIME = re.compile(r"(.* )?(timestamp|tstamp|datetime|date|ts)( .*)?|(.* )?(unix|epoch).*|time|.+ed at")
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
-_LIKES = re.compile(r"(is|has|user)?(like[ds]?|thumbs?(up)?|recommended|votedup|upvoted?|feedback|sentiment)")
+_LIKES = re.compile(
+    r"(is|has|user|do)?(like[ds]?|thumbs?(up)?|recommend(ed)?|votedup|upvoted?|feedback|sentiment|reaction"
+    r"|preference|confidence)"
+)
 _DISLIKES = re.compile(r"(is|has|user)?(dislike[ds]?|thumbs?down|downvoted?|hated?|notinterested)")
 _OUTCOMES = re.compile(
     r"(conver|attribut|purchas|install|subscri|dwell|watch|finish|complet|transact|checkout|(non?)?cl(ic)?k).*"
     r"|buy|bought|order(s|ed)?|sales?|revenue|profit|paid|pay(ment)?|cart|signup|(play|stay|view|read)(ed|time)?"
-    r"|like[ds]?|shared?|follow(ed)?|comment(ed)?|forward(ed)?|book(ed|ing)"
+    r"|like[ds]?|shared?|follow(ed)?|comment(ed)?|forward(ed)?|book(ed|ing)|event|action|behaviou?r"
 )
 
 
@@ -61,8 +67,18 @@ def names_row_number(name: str) -> bool:
 
 
 def names_export_index(name: str) -> bool:
-    """Whether `name` is what pandas or R leaves above its index. A file's column of no name is called "1"."""
-    return simplified(name) in ("", "0", "1", "index", "unnamed0", "indexlevel0", "rownames")
+    """Whether `name` is what pandas, R or Spark calls an index that had no name."""
+    return _EXPORT_INDEX.fullmatch(name) is not None
+
+
+def names_clicks(name: str) -> bool:
+    """Whether `name` is that of a column that says if an item was clicked when it was shown."""
+    return rank_as("label", name) is not None and not simplified(name).startswith("conver")
+
+
+def names_vector(name: str) -> bool:
+    """Whether `name` has a word for a vector."""
+    return any(re.fullmatch(r"emb(ed(ding)?)?s?|vec(tor)?s?", word) for word in _words(name))
 
 
 def names_likes(name: str) -> bool:
@@ -90,7 +106,7 @@ def names_id(name: str) -> bool:
     if declared := _RECBOLE_TYPE.search(name):
         return declared[1] == "token"
     words = _words(name)
-    if words and words[-1] in ("id", "code", "zip", "category"):
+    if words and words[-1] in ("id", "ids", "code", "zip", "category"):
         return True
     if words and words[-1] in _AMOUNTS:  # "user (age)"
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._notices import notify, shown
+from .cells import Column
 from .dataset import Dataset
 from .dislikes import are_dislikes, dislike_column
-from .id_columns import is_table
+from .id_lists import is_table
 from .matrices import MATRIX
 from .ratings import notify_of_odd_ratings
 from .roles import Wanted, find_roles, notify_of_positions, roles_again
@@ -42,12 +43,10 @@ class PairSchema(Schema):
         notify_of_positions(table, columns, wanted)
         if weight is not None:
             columns["weight"] = table.require(weight, "weight")
-        if not isinstance(dislikes, bool):
-            columns["dislikes"] = table.require(dislikes, "dislikes")
-        elif dislikes and (
-            found := _found_dislikes(table, [columns["user"], columns["item"]], columns.get("weight"))
-        ):
-            columns["dislikes"] = found
+        if not isinstance(dislikes, bool | None):
+            columns["dislikes"] = _announced(table, table.require(dislikes, "dislikes"))
+        elif dislikes and (found := dislike_column(table, columns, None)):
+            columns["dislikes"] = _announced(table, found)
         return cls(names=table.names, columns=columns, target=target, finds_dislikes=dislikes is True)
 
     def _read(
@@ -62,18 +61,20 @@ class PairSchema(Schema):
             ratings.reject(np.abs(ratings.numbers()) > 1e30, "is too large for a rating")
             notify_of_odd_ratings(ratings, training=purpose == "training")
             return replace(rows, targets=ratings.per_row(ratings.parsed, np.nan))
-        if name := self._dislikes_in(table, columns.values(), given.get("dislikes")):
-            return replace(rows, columns=columns | {"dislikes": name}, disliked=are_dislikes(table[name]))
+        if name := self._dislikes_in(table, columns, given.get("dislikes")):
+            return replace(rows, columns=columns | {"dislikes": name}, disliked=_disliked_rows(table[name]))
         return rows
 
     def disliked_in(self, history: Any) -> np.ndarray | None:
         """For each row of a visitor's table of items, whether it is a dislike. None if no column says."""
         if not is_table(history):
             return None
-        name = self._dislikes_in(table := as_table(history), [self.columns["item"]])
-        return are_dislikes(table[name]) if name and len(table.names) > 1 else None
+        name = self._dislikes_in(table := as_table(history), {"item": self.columns["item"]})
+        return _disliked_rows(table[name]) if name and len(table.names) > 1 else None
 
-    def _dislikes_in(self, table: Table, ids: Collection[str], given: ColumnName | None = None) -> str | None:
+    def _dislikes_in(
+        self, table: Table, ids: Mapping[str, str], given: ColumnName | None = None
+    ) -> str | None:
         """The column of dislikes in another table, whose columns of `ids` are known."""
         if given is not None:
             return table.require(given, "dislikes")
@@ -82,16 +83,24 @@ class PairSchema(Schema):
                 return table.names[self.names.index(trained)]
             if found := table.find(trained, by_position=False):
                 return found
-        is_new = table.names is not self.names  # training's own table has been searched
+        if not self.finds_dislikes or table.names is self.names:  # training's own table has been searched
+            return None
         weight = table.find(self.columns["weight"]) if "weight" in self.columns else None
-        return _found_dislikes(table, ids, weight) if self.finds_dislikes and is_new else None
+        found = dislike_column(table, {**ids, **({"weight": weight} if weight else {})}, self.names)
+        return found and _announced(table, found)
 
 
-def _found_dislikes(table: Table, ids: Collection[str], weight: str | None) -> str | None:
-    if name := dislike_column(table, ids, weight):
-        where = "the matrix has" if table.name == MATRIX else f"column {shown(name)} shows"
+def _disliked_rows(cells: Column) -> np.ndarray:
+    return cells.per_row(are_dislikes(cells), False)
+
+
+def _announced(table: Table, name: str) -> str:
+    """`name`, after a notice of the dislikes in that column."""
+    if (values := are_dislikes(cells := table[name])).any():
+        example = f"{shown(cells.text[values.argmax()])} in column {shown(name)}"
         notify(
-            f"{where} {are_dislikes(table[name]).sum():,} dislike(s), which are not learned as likes and "
-            "stay out of the lists; if every row is a like, give --no-dislikes (dislikes=False in Python)"
+            f"{cells.counts[values].sum():,} of {len(table):,} rows are dislikes, such as "
+            f"{'a negative entry' if table.name == MATRIX else example}; they are not learned as likes, and "
+            "stay out of the lists. If every row is a like, give --no-dislikes (dislikes=False in Python)"
         )
     return name

@@ -11,9 +11,9 @@ import scipy.sparse
 
 from .._notices import listed, notify, option, shown
 from .features import Encoder
-from .id_columns import with_ids_first
 from .kinds import GivenKinds, feature_values, given_kinds, kind_of
 from .lists import Lists, split_lists
+from .side_ids import with_ids_first
 from .table import Table, are_unnamed
 from .vocabulary import Ids, Vocabulary
 
@@ -36,6 +36,7 @@ class Features(NamedTuple):
         kinds = {column: kind for column, kind in found.items() if kind and kind != "ignore"}
         ids, values = _read(table, kinds, {column: column for column in kinds})
         owners = (vocabulary := Vocabulary.of(ids)).rows(ids)
+        _refuse_long_form(table, owners, kinds)
         kinds = {column: kind for column, kind in kinds.items() if _is_shared(values[column], owners)}
         if not kinds:
             first = shown(table.names[0])
@@ -104,6 +105,20 @@ def _read(table: Table, kinds: dict[str, str], sources: dict[str, str]) -> tuple
     if len(Vocabulary.of(ids)) < len(ids):
         notify(f"{table.name}: ids repeat in column {shown(table.names[0])}; each gets the mean of its rows")
     return ids, values
+
+
+def _refuse_long_form(table: Table, owners: np.ndarray, kinds: dict[str, str]) -> None:
+    """Where every id has a row for every tag, only the amounts beside the tags tell the ids apart."""
+    n_ids = owners.max() + 1
+    if len(owners) == len(table) >= 2 * n_ids > 2 and "numeric" in kinds.values():
+        for name in (name for name in kinds if kinds[name] in ("categorical", "numeric")):
+            cells = table[name]
+            if (
+                len(cells.values) * n_ids
+                == len(table)
+                == len(np.unique(cells.codes * np.int64(n_ids) + owners))
+            ):
+                raise table.error(f"each id has a row for each {shown(name)}; give each of those a column")
 
 
 def _is_shared(values: Any, owners: np.ndarray) -> bool:

@@ -26,10 +26,12 @@ _IN_WORDS = (
 _WHOLE_MONTH = rf"(?:19|20)\d\d-(?:0\d|1[0-2])|{_MONTH},? \d{{4}}"
 _CLOCK = r"(?:[,:]?[ T].*|:\d\d:.*)?"
 DATE = rf"(?:{_WEEKDAY})?(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_IN_WORDS}){_CLOCK}|{_WHOLE_MONTH}"
+_LIKE_A_CATEGORY = rf"{_WHOLE_MONTH}|\d\d?\.\d\d?\.\d\d"
 
 _COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){0,2})?"
 _DAY_OR_MONTH = r"(0?[1-9]|[12]\d|3[01])(0[1-9]|[12]\d|3[01])"
-_COMPACT_YEAR_LAST = rf"{_DAY_OR_MONTH}((?:19|20)\d\d)(?:([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
+_COMPACT_CLOCK = r"(?:([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
+_COMPACT_YEAR_LAST = rf"{_DAY_OR_MONTH}((?:19|20)\d\d){_COMPACT_CLOCK}"
 _EPOCH_SECONDS = (7.8e8, 2.2e9)  # 1995 to 2039
 _UNITS = (1, 1e3, 1e6, 1e9)
 
@@ -76,8 +78,8 @@ def _is_time_in(table: Table, name: str) -> bool:
 
 
 def holds_dates(column: Column) -> bool:
-    """Whether each value that is not missing is spelled as a date."""
-    return _all_match(column, DATE)
+    """Whether each value that is not missing is spelled as a date, and not also as a cohort or a version."""
+    return _all_match(column, DATE) and not _all_match(column, _LIKE_A_CATEGORY)
 
 
 def _all_match(column: Column, pattern: str) -> bool:
@@ -111,6 +113,10 @@ def _month_first(column: Column, text: pa.Array) -> pa.Array:
     if (has_short_year := matches(text, rf"\d\d-\d\d-\d\d{_CLOCK}")).any():
         column.refuse(has_short_year, f"may have its year first or last; {_ISO}")
     day_first = bool((first > 12).any() or (matches(text, r"\d\d?\.\d.*").any() and (second <= 12).all()))
+    if day_first and _all_match(column, rf"\d\d[/.]\d\d?[/.](0?\d|[12]\d|3[01]){_CLOCK}"):
+        last = pc.extract_regex(column.text, r"^\d+.\d+.(?P<c>\d+)").field("c")
+        if len(pc.unique(last)) > len(np.unique(first)):  # days take more values than years
+            column.refuse(is_year_last, f"may have its year first or last; {_ISO}")
     if (first != second).any() and day_first == (second > 12).any():
         column.refuse(is_year_last, f"may have its day or its month first; {_ISO}")
     return pc.replace_substring_regex(
@@ -135,7 +141,10 @@ def _with_offsets(column: Column, text: pa.Array) -> pa.Array:
 def moments(table: Table, name: str) -> np.ndarray:
     """For each row a number that rises with its time."""
     cells, sample = table.frame[name], table.sample[name]
-    if sample.values.dtype.kind != "M" and np.isfinite(sample.parsed).any() and not _spells_dates(sample):
+    is_typed = sample.values.dtype.kind == "M"
+    if not is_typed and _may_end_in_a_short_year(sample):
+        sample.refuse(~sample.is_missing, f"may have its day, its month or its year first; {_ISO}")
+    if not is_typed and np.isfinite(sample.parsed).any() and not _all_match(sample, _COMPACT_YEAR_LAST):
         numbers = _integers(cells)
         if numbers is None:
             column = table[name]
@@ -143,24 +152,30 @@ def moments(table: Table, name: str) -> np.ndarray:
         _check_unit(table, name, numbers)
         return numbers
     column = table[name]
-    is_typed = column.values.dtype.kind == "M"
     column.reject(column.is_missing & (not is_typed), "is not a time", nulls=True)
-    if not is_typed and _all_match(column, rf"{_DAY_OR_MONTH}\d\d"):
-        column.refuse(~column.is_missing, f"may have its day, its month or its year first; {_ISO}")
     return column.per_row(column.values.argsort().argsort() if is_typed else dates(column).asi8, 0)  # type: ignore[attr-defined]
 
 
-def _spells_dates(column: Column) -> bool:
-    """Whether numbers may be dates that don't start with their year, and so don't rise with the time."""
-    has_six_digits = bool(matches(column.text, r"\d{6}").any())  # a spreadsheet's days have five
-    return _all_match(column, _COMPACT_YEAR_LAST) or (
-        has_six_digits and _all_match(column, rf"{_DAY_OR_MONTH}\d\d")
+def _may_end_in_a_short_year(column: Column) -> bool:
+    """Whether digits such as 310121 may be a day, a month and a year, and so not rise with the time."""
+    if not _all_match(column, rf"{_DAY_OR_MONTH}\d\d{_COMPACT_CLOCK}") or _all_match(
+        column, _COMPACT_YEAR_LAST
+    ):
+        return False
+    digits = column.text.filter(pa.array(~column.is_missing))
+    if (width := pc.max(pc.utf8_length(digits)).as_py()) % 2:  # such as a spreadsheet's days, which have five
+        return False
+    digits = pc.utf8_lpad(digits, width, "0")
+    first, second, third = (
+        np.unique(pc.utf8_slice_codeunits(digits, at, at + 2).cast(pa.int8())) for at in (0, 2, 4)
     )
+    has_year_first = second[-1] <= 12 and third[0] >= 1 and third[-1] <= 31 and len(first) < len(third)
+    return bool(len(first) > 1 and min(first[-1], second[-1]) <= 12 and not has_year_first)
 
 
 def _integers(cells: pd.Series) -> np.ndarray | None:
     """Timestamps seldom repeat, so a Column of them would be large, and floats would lose nanoseconds."""
-    if cells.dtype.kind in "Ui" and not cells.hasnans:
+    if cells.dtype.kind in "Ui" and not cells.hasnans and not isinstance(cells.dtype, pd.SparseDtype):
         with suppress(pa.ArrowInvalid):
             return np.asarray(pa.array(cells.array).cast(pa.int64()))
     return None
@@ -174,7 +189,12 @@ def _epoch_units(numbers: np.ndarray) -> np.ndarray:
 
 def _check_unit(table: Table, name: str, numbers: np.ndarray) -> None:
     """Refuse seconds among milliseconds, or dates among either: their order is not that of the times."""
-    ends = table.column_of(table.frame[name].iloc[np.array([np.nanargmin(numbers), np.nanargmax(numbers)])])
+    if not (could_be := numbers > 1e7).any():  # a 0 may stand for an unknown time
+        return
+    least = numbers.min(where=could_be, initial=np.nanmax(numbers))
+    ends = table.column_of(
+        table.frame[name].iloc[np.array([(numbers == least).argmax(), np.nanargmax(numbers)])]
+    )
     if (matches(ends.text, _COMPACT_DATE) | (_epoch_units(ends.parsed) > 0)).all() and ends.parsed[
         -1
     ] > 50 * ends.parsed[0]:

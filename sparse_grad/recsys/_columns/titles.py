@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from .._notices import shown
 from .cells import Column
-from .id_columns import ids_in, with_ids_first
+from .id_lists import ids_in
+from .side_ids import with_ids_first
 from .table import as_table
 from .vocabulary import Ids, Vocabulary
 
@@ -21,6 +23,8 @@ class Titles:
     """
 
     def __init__(self, data: Any, model: Any) -> None:
+        if not hasattr(model, "items_"):
+            raise ValueError(f"model must be a trained model of users and items, got {shown(model, 30)}")
         self._column = model.columns_["item"]
         known = Vocabulary.of(Column(pd.Series(model.items_)).categories())
         table = with_ids_first(as_table(data, "titles"), "item", self._column, known)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._notices import option, shown
-from .cells import matches
+from .cells import Column, matches
 from .lists import has_list_cells, is_list
+from .names import names_id, names_vector
 from .table import Table
 
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf))"
@@ -17,21 +20,31 @@ _BETWEEN = r"[\s,;|]+"
 _WRAPPING = r"dtype=[\w.]+|(np\.)?(float\d+|array|tensor)\(|[\[\](){}]"
 _ABRIDGED = r"(?s)(\w+\()?\[[\s\[]*[-+]?\d.*[\s,]\.\.\.[\s,].*\].*"  # as NumPy prints a long array
 _SAMPLE_ROWS = 200
+_FEW_NUMBERS = 20
 
 
-def holds_vectors(table: Table, name: str) -> bool:
-    """Whether the cells are lists of numbers that are amounts, and not the ids of a history or of tags."""
-    cells = table.sample.frame[name].dropna()
+def holds_vectors(table: Table, name: str, text: Column | None = None) -> bool:
+    """Whether lists, or a column of `text`, hold amounts, and not the ids of a history or of tags."""
+    cells = (
+        table.frame[name].dropna() if text is None else pd.Series(text.values[~text.is_missing], name=name)
+    )
     sample = table.with_frame(cells.iloc[:: len(cells) // _SAMPLE_ROWS + 1].to_frame())
-    if not has_list_cells(cells) and matches(sample[name].text, _ABRIDGED).any():
+    if text is not None and matches(sample[name].text, _ABRIDGED).any():
         return True  # to be refused
     numbers, lengths = _numbers(sample, name)
     if (is_read := lengths > 0).sum() < max(0.9 * np.count_nonzero(lengths), 1) or lengths.max() < 2:
         return False
-    numbers = numbers[np.isfinite(numbers)]
+    if names_vector(name) or names_id(name):
+        return names_vector(name)
+    n_values, has_fractions = len(np.unique(numbers)), bool((numbers[np.isfinite(numbers)] % 1).any())
     if np.ptp(lengths[is_read]):  # unless a few sizes or the like come again and again
-        return bool((numbers % 1).any() and len(np.unique(numbers)) > len(numbers) / 2)
-    return bool((numbers % 1).any() or (numbers < -1).any() or np.isin(numbers, (0, 1)).all())
+        return has_fractions and n_values > len(numbers) / 2
+    if has_fractions:
+        return bool(lengths.max() > 3 or n_values > _FEW_NUMBERS)
+    # Whole numbers may be quantized. Ids are seldom small and negative, and don't repeat but for a padding.
+    ordered = np.sort(numbers.reshape(is_read.sum(), -1))
+    repeats = ((np.diff(ordered) == 0) & (ordered[:, 1:] != 0)).any(axis=1).mean() > 0.5
+    return bool(np.abs(numbers).max() < 256 and (numbers.min() < -1 or numbers.max() <= 1 or repeats))
 
 
 def read_vectors(table: Table, name: str) -> np.ndarray:
@@ -66,13 +79,11 @@ def _numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
 def _numbers_in_lists(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     parts, lengths = [np.zeros(0, np.float32)], np.zeros(len(table), np.int64)
     for row, cell in enumerate(table.frame[name]):
-        if not is_list(cell):
-            lengths[row] = 0 if pd.isna(cell) else -1
-        elif isinstance(cell, set | frozenset) or (numbers := np.asarray(cell)).dtype.kind not in "biuf":
-            lengths[row] = -1
-        else:
-            parts.append(numbers.astype(np.float32).ravel())
-            lengths[row] = numbers.size
+        lengths[row] = -1 if is_list(cell) or not pd.isna(cell) else 0
+        if is_list(cell):
+            with suppress(TypeError, ValueError):  # words, or a set
+                parts.append(np.asarray(cell, np.float32).ravel())
+                lengths[row] = len(parts[-1])
     return np.concatenate(parts), lengths
 
 

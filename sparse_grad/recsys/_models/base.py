@@ -37,6 +37,7 @@ from .tuning import Ladders, is_usual
 M = TypeVar("M", bound="Model")
 
 _FORMAT_VERSION = 1
+_FOR_COLUMNS = ("user", "item", "rating", "label", "weight", "dislikes", *KIND_SETTINGS)
 _VALIDATION_ROWS = (20, 200_000)  # fewer say nothing, and more add nothing
 _EPOCHS_WITHOUT_VALIDATION = 10
 
@@ -144,11 +145,15 @@ class Model(Caching, ABC):
         model._check_settings()
         if not len(table := table_for(self._target, data, y)):
             raise table.error("data has no rows")
-        schema = model._choose_schema(table, y)
+        settings = {name: value for name, value in model._fitted_settings.items() if name in _FOR_COLUMNS}
+        schema = replace(model._choose_schema(table, y), settings=settings)
         if time is True:
             time = time_column(table, list(schema.columns.values()))
         return schema.read(
-            table, y, columns=schema.columns | ({} if time is False else {"time": time}), purpose="training"
+            table,
+            y,
+            columns=schema.columns | ({} if time is False or time is None else {"time": time}),
+            purpose="training",
         )
 
     def fit(
@@ -180,6 +185,9 @@ class Model(Caching, ABC):
         model = replace(self)
         model._check_settings()
         rows = data if isinstance(data, Dataset) else self.prepare(data, y)
+        for name, value in rows.schema.settings.items():
+            if (own := model._fitted_settings.get(name, value)) != value:
+                raise ValueError(f"data was prepared with {name}={value!r}, but this model has {own!r}")
         model.schema_ = rows.schema
         return model, model._fitting(rows, y if rows is data else None, "training")
 
@@ -189,6 +197,8 @@ class Model(Caching, ABC):
         """`data` as the trained model reads it."""
         self._check_fitted()
         if isinstance(data, Dataset):
+            if columns:
+                raise ValueError(f"columns must be None with a Dataset, which has its own, got {columns!r}")
             return self._fitting(data, y, purpose)
         return self.schema_.read(data, y, columns=columns, purpose=purpose)
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._columns.cells import Column
-from .._columns.dislikes import dislike_columns
+from .._columns.dislikes import are_dislikes, dislike_columns
 from .._columns.names import names_dislikes
 from .._columns.ratings import has_scale, is_constant
-from .._columns.roles import guess_label, guess_roles, usual
+from .._columns.roles import find_roles, guess_label, guess_roles, usual
 from .._columns.table import Table, as_table
 from .._notices import listed, notify, shown
 from .base import Model
@@ -25,7 +25,9 @@ def choose_model(data: Any, kind: str | None = None, **settings: Any) -> Model:
     "als". The other kinds are "two-tower", "bpr" and "dlrm". A DataWarning tells of any doubt.
     """
     if kind is None:
-        kind = _fitting_kind(as_table(data), settings)
+        given = {name: value for name, value in settings.items() if value is not None}
+        kind = _fitting_kind(as_table(data), given)
+        settings |= given
     if kind not in Model._kinds:
         raise ValueError(f"kind must be one of {listed(sorted(Model._kinds))}, got {kind!r}")
     model = Model._kinds[kind]()  # type: ignore[call-arg]
@@ -41,7 +43,7 @@ def _fitting_kind(table: Table, settings: dict[str, Any]) -> str:
         return _FOR_CLICKS
     if "rating" in settings:
         return _FOR_RATINGS
-    if settings.keys() & {"alpha", "dislikes"}:
+    if settings.keys() & {"alpha", "dislikes", "weight_power"}:
         return _FOR_POSITIVES
     weight = table.find(settings["weight"]) if "weight" in settings else None
     ids: dict[str, str] = {
@@ -67,8 +69,13 @@ def _fitting_kind(table: Table, settings: dict[str, Any]) -> str:
         if ratings and not _is_in_words(table.sample[ratings[0]]):
             return _by_ratings(table, ratings[0], is_named=True)
 
-    outspoken, by_number = dislike_columns(table, list(ids.values()), weight)
-    dislikes = outspoken or by_number
+    pair = (
+        guess_roles(table, ids)
+        if table.is_unnamed
+        else find_roles(table, {role: ids.get(role) for role in ("user", "item")})
+    )
+    outspoken, by_number = dislike_columns(table, pair | ({"weight": weight} if weight else {}))
+    dislikes = [name for name in outspoken or by_number if are_dislikes(table[name]).any()]
     if len(dislikes) == 1 and not ids and weight is None and _is_label_of_likes(table, dislikes[0]):
         notify(f"taking the likes and dislikes in column {shown(dislikes[0])} as the label; see --model")
         settings["label"] = dislikes[0]

@@ -101,14 +101,14 @@ class ClickModel(Model):
         return self._predict(self._encoded(self._rows_of(data, None, "predicting")))
 
     def predict_proba(self, data: Any) -> np.ndarray:
-        """For each row the probabilities of `classes_`: no click, and a click."""
+        """For each row the probabilities of `classes_`."""
         clicks = self.predict(data)
-        return np.column_stack([1 - clicks, clicks])
+        return np.column_stack([1 - clicks, clicks])[:, np.argsort(self._click_schema.classes)]
 
     @property
     def classes_(self) -> np.ndarray:
-        """The labels that `fit` saw, as the columns of `predict_proba` have them."""
-        return np.array(self._click_schema.classes)
+        """The labels that `fit` saw, in ascending order, as scikit-learn needs."""
+        return np.sort(self._click_schema.classes)
 
     @property
     def features_(self) -> dict[str, str]:

@@ -15,6 +15,7 @@ from rowtensor.lowlevel import as_int
 
 from .._cache import cached
 from .._columns.dataset import Dataset
+from .._columns.names import names_clicks
 from .._columns.pairs import PairSchema
 from .._columns.table import ColumnName
 from .._metrics import ndcg_at_k, recall_at_k
@@ -163,9 +164,11 @@ class RankingModel(UserItemModel):
     def _note_pairs(self, data: Dataset, earlier: scipy.sparse.csr_array | None = None) -> None:
         (users, items), shape = self._pair_rows(data), (len(self._users) + 1, len(self._items))
         weights = np.ones(len(users), np.float32) if data.weights is None else data.weights
-        self._note_dislikes(users, items, data.disliked, None if earlier is None else self._disliked)
+        self._note_dislikes(data, users, items, earlier)
+        if data.disliked is not None:
+            users, items, weights = (each[~data.disliked] for each in (users, items, weights))
         if earlier is None:
-            self._chosen_dim = int(np.clip(2 ** round(np.log2(len(users) / 12) / 2), 16, 256))
+            self._chosen_dim = int(np.clip(2 ** round(np.log2(max(len(users), 1) / 12) / 2), 16, 256))
         else:
             old = earlier.tocoo()
             users, items, weights = (
@@ -174,7 +177,7 @@ class RankingModel(UserItemModel):
                 np.append(old.data, weights),
             )
         if self._disliked is not None:
-            if not (liked := ~self._disliked[users, items]).any():
+            if not len(users) or not (liked := ~self._disliked[users, items]).any():
                 raise ValueError("every row is a dislike, so there are no likes to learn from")
             users, items, weights = users[liked], items[liked], weights[liked]
         pairs = scipy.sparse.csr_array((weights, (users, items)), shape=shape)
@@ -188,18 +191,26 @@ class RankingModel(UserItemModel):
         self._strengths = pairs.data if counts else None
 
     def _note_dislikes(
-        self,
-        users: np.ndarray,
-        items: np.ndarray,
-        disliked: np.ndarray | None,
-        earlier: scipy.sparse.csr_array | None,
+        self, data: Dataset, users: np.ndarray, items: np.ndarray, earlier: scipy.sparse.csr_array | None
     ) -> None:
-        """Set `_disliked`. A dislike outweighs the other rows of its pair, such as the view before it."""
-        users, items = (rows[:0] if disliked is None else rows[disliked] for rows in (users, items))
-        if earlier is not None:
-            users, items = np.append(earlier.tocoo().row, users), np.append(earlier.indices, items)
-        shape = (len(self._users) + 1, len(self._items))
-        self._disliked = pairs_matrix(users, items, shape) if len(users) else None
+        """Set `_disliked`. A dislike outweighs its pair's other rows, but a mere lack of a click doesn't."""
+        before = None if earlier is None else self._disliked
+        self._disliked, shape = None, (len(self._users) + 1, len(self._items))
+        if before is None and data.disliked is None:
+            return
+
+        def pairs(rows: np.ndarray, old: scipy.sparse.csr_array | None) -> scipy.sparse.csr_array:
+            if old is None:
+                return pairs_matrix(users[rows], items[rows], shape)
+            return pairs_matrix(
+                np.append(old.tocoo().row, users[rows]), np.append(old.indices, items[rows]), shape
+            )
+
+        is_dislike = np.zeros(len(users), bool) if data.disliked is None else data.disliked
+        disliked = pairs(is_dislike, before)
+        if names_clicks((self.columns_ | data.columns).get("dislikes", "")):
+            disliked = disliked > pairs(~is_dislike, earlier)
+        self._disliked = disliked if disliked.nnz else None
 
     @cached
     def _met(self) -> scipy.sparse.csr_array:

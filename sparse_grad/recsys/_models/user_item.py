@@ -17,7 +17,7 @@ from rowtensor.lowlevel import factors
 from .._cache import cached
 from .._columns.cells import Column
 from .._columns.dataset import Dataset
-from .._columns.id_columns import ids_in
+from .._columns.id_lists import ids_in
 from .._columns.pairs import PairSchema
 from .._columns.table import ColumnName, Table
 from .._columns.vocabulary import Ids, Vocabulary

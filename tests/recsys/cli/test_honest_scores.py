@@ -188,5 +188,5 @@ def test_only_entries_above_zero_are_likes():
 
     with pytest.raises(ValueError, match=r"NaN at \(1, 2\)"):
         recsys.BPR(epochs=1).fit(matrix(np.nan))
-    with pytest.warns(recsys.DataWarning, match="the matrix has 1 dislike"):
+    with pytest.warns(recsys.DataWarning, match="1 of 3 rows are dislikes, such as a negative entry"):
         assert recsys.BPR(epochs=1).fit(matrix(-1)).recommend(1)["item"].tolist() == [0]

@@ -42,7 +42,9 @@ def test_selected_rows_train_like_the_rows_of_the_table(frame, kind):
 
 def test_rows_that_were_prepared_for_another_model_are_refused():
     rows = recsys.MatrixFactorization().prepare(RATINGS)
-    for model in (recsys.ALS(), recsys.FactorizationMachine(), recsys.MatrixFactorization(weight="rating")):
+    with pytest.raises(ValueError, match="prepared with weight=None, but this model has 'rating'"):
+        recsys.MatrixFactorization(weight="rating").fit(rows)
+    for model in (recsys.ALS(), recsys.FactorizationMachine()):
         with pytest.raises(ValueError, match="not prepared for training"):
             model.fit(rows)
     with pytest.raises(ValueError, match="y must be None"):

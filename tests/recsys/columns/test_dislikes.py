@@ -18,7 +18,7 @@ OTHERS = pd.DataFrame(
 DISLIKES = pd.concat([LIKES, OTHERS]).drop_duplicates(keep=False).groupby("user").head(2)
 ROWS = pd.concat([LIKES, DISLIKES], ignore_index=True)
 LIKED = np.arange(len(ROWS)) < len(LIKES)
-SETTINGS = {ALS: {"alpha": 5, "l2": 5}, BPR: {}, TwoTower: {}}
+SETTINGS = {ALS: {"alpha": 5, "l2": 5}, BPR: {}, TwoTower: {"temperature": 0.1}}
 
 
 def new(kind=ALS, **settings):
@@ -40,6 +40,9 @@ def assert_left_out(model):
         ("rating", 1, -1),
         ("score", 2.5, -4),
         ("x", 1, -1),
+        ("value", 3, -5),
+        ("doRecommend", True, False),
+        ("event_category", "like", "dislike"),
         ("vote", "up", "down"),
         ("sentiment", "Positive", "Negative"),
         ("disliked", False, True),
@@ -47,7 +50,7 @@ def assert_left_out(model):
     ],
 )
 def test_dislikes_change_no_score_and_leave_the_lists(name, like, dislike):
-    with pytest.warns(DataWarning, match=f"column '{name}' shows 120 dislike"):
+    with pytest.warns(DataWarning, match=f"120 of 480 rows are dislikes, such as .* in column '{name}'"):
         model = new().fit(ROWS.assign(**{name: np.where(LIKED, like, dislike)}))
     np.testing.assert_array_equal(model.predict(ROWS), new().fit(LIKES).predict(ROWS))
     assert_left_out(model)
@@ -101,13 +104,21 @@ def test_the_setting_settles_doubt():
     assert_left_out(new(dislikes="a").fit(table))
     np.testing.assert_array_equal(new(dislikes=False).fit(table).predict(ROWS), new().fit(ROWS).predict(ROWS))
     with pytest.raises(ValueError, match="every row is a dislike"):
-        new().fit(ROWS.assign(liked=0))
+        new().fit(ROWS.assign(disliked=1))
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "column",
-    [{"rating": [-1, 1, 3, 5]}, {"rating": [0, 1, 3, 5]}, {"dislikes": [0, 1, 7, 90]}, {"on_phone": [0, 1]}],
+    [
+        {"rating": [-1, 1, 3, 5]},
+        {"rating": [0, 1, 3, 5]},
+        {"dislikes": [0, 1, 7, 90]},
+        {"on_phone": [0, 1]},
+        {"like": [0] * 9 + [1]},
+        {"likes": [0]},
+        {"gender": ROWS["user"] % 2 * 2 - 1},
+    ],
 )
 def test_what_is_no_dislike(column):
     table = ROWS.assign(**{name: np.resize(cells, len(ROWS)) for name, cells in column.items()})
@@ -123,6 +134,37 @@ def test_rows_that_may_be_dislikes_too_get_a_notice():
 
 def test_votes_in_words_are_no_ratings():
     assert choose_model(ROWS.assign(vote=np.where(LIKED, "upvote", "downvote"))).label == "vote"
+
+
+def test_a_third_column_without_a_name():
+    with pytest.warns(DataWarning, match="no names"):
+        assert_left_out(new().fit(ROWS.assign(rating=np.where(LIKED, 2, -2)).to_numpy()))
+
+
+def test_a_flag_that_is_given_marks_the_dislikes():
+    assert_left_out(new(dislikes="hidden").fit(ROWS.assign(hidden=1 * ~LIKED)))
+
+
+def test_negative_weights():
+    plays = np.where(LIKED, np.resize([1, 2, 3, 5], len(ROWS)), -1)
+    assert_left_out(new(weight="plays").fit(ROWS.assign(plays=plays)))
+    model = new(weight="plays").fit(LIKES.assign(plays=2))
+    assert_left_out(model.partial_fit(DISLIKES.assign(plays=-1)))
+
+
+def test_a_click_outweighs_the_times_that_an_item_was_passed_over():
+    passed = pd.concat([ROWS] * 5).assign(clicked=0)
+    model = new().fit(pd.concat([LIKES.assign(clicked=1), passed]))
+    np.testing.assert_array_equal(model.predict(ROWS), new().fit(LIKES).predict(ROWS))
+    model.partial_fit(pd.concat([passed, DISLIKES.assign(clicked=1)]))
+    assert model.recommend_for([], 1)["score"][0] == new().fit(ROWS).recommend_for([], 1)["score"][0]
+
+
+def test_a_small_batch_does_not_overrule_training():
+    model = new().fit(ROWS.assign(rating=np.resize([-1, 2, 6, 10], len(ROWS))))
+    assert model.schema_.read(ROWS[:3].assign(rating=[-1, -1, 8])).disliked is None
+    model = new().fit(LIKES.assign(liked=1))
+    assert_left_out(model.partial_fit(DISLIKES.assign(liked=0)))
 
 
 def test_a_flag_of_dislikes_is_not_taken_for_clicks():

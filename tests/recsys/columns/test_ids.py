@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 
 from sparse_grad.__main__ import main
-from sparse_grad.recsys import ALS, Model, Table, Titles, TwoTower
+from sparse_grad.recsys import ALS, DataWarning, Model, Table, Titles, TwoTower
 from tests.recsys import samples
 
 PLAYS = samples.plays(60, 50, 6)
@@ -43,6 +43,7 @@ CONTAINERS = {
     "frame": lambda ids: pd.DataFrame({"any name": ids}),
     "earlier lists": lambda ids: pd.DataFrame({"user": 7, "item": ids, "score": 1.0}),
     "indexed frame": lambda ids: pd.DataFrame({"title": "a"}, pd.Index(ids, name="item")),
+    "counts by item": lambda ids: pd.Series(1, pd.Index(ids, name="item")),
     "arrow table": lambda ids: pa.table({"item": ids}),
     "batch": lambda ids: pa.record_batch({"item": ids}),
     "table": lambda ids: Table({"item": ids}),
@@ -76,6 +77,7 @@ def test_filters(name):
         ([(7, 1), (7, 2)], r"holds '\(7, 1\)'"),
         (pd.MultiIndex.from_tuples([(7, 1)]), r"holds '\(7, 1\)'"),
         (pd.DataFrame({"a": [1], "b": [2]}), "has the columns 'a', 'b'"),
+        (MODEL.similar_items(1), "has the columns 'item', 'similar'"),
         (pa.array([[1, 2]]), "holds lists or records"),
         (lambda item: True, "holds '<function"),
     ],
@@ -105,6 +107,7 @@ FILMS = pd.DataFrame(
     {"item": range(60), "genre": list("abcde") * 12, "title": [f"Film {k}" for k in range(60)]}
 )
 FILMS = FILMS.sample(frac=1, random_state=0, ignore_index=True)
+LEAST = min(set(range(50)) - set(BEST))
 
 
 def in_own_group(model):
@@ -117,15 +120,25 @@ def in_own_group(model):
     [
         FILMS.set_index("item"),
         FILMS.reset_index(),
+        FILMS.set_index(["item", "title"]),
+        FILMS[FILMS["item"] != LEAST].reset_index(drop=True).reset_index(names="id"),
+        FILMS.rename(columns={"item": "movieId"}).reset_index().reset_index(names="Unnamed: 0"),
+        FILMS.rename(columns={"item": "movie_id"})[["title", "movie_id", "genre"]].reset_index(
+            names="row_nr"
+        ),
+        FILMS.rename(columns={"item": "movieId"}).reset_index(names="userId"),
+        FILMS.sort_values("item")
+        .set_axis(["Unnamed: 0", "genre", "title"], axis=1)
+        .assign(artist_id=np.arange(60) % 20),
         FILMS.rename(columns={"item": "id"}).reset_index(),
         FILMS.rename(columns={"item": "key"}).reset_index(names="Unnamed: 0"),
         FILMS[["title", "genre", "item"]],
         FILMS.rename(columns={"item": "id"})[["title", "id", "genre"]],
         FILMS.assign(genre=FILMS["genre"].map(lambda genre: [genre, "film"])).explode("genre"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
-@pytest.mark.filterwarnings("ignore:.*ids repeat")
+@pytest.mark.filterwarnings("ignore:.*(ids repeat|taking column|have no row)")
 def test_where_a_side_table_has_its_ids(table):
     assert in_own_group(TwoTower(epochs=2).fit(PLAYS, item_features=table)) > 0.9
     assert Titles(table, MODEL).of(BEST).tolist() == [f"Film {item}" for item in BEST]
@@ -135,7 +148,7 @@ def test_where_a_side_table_has_its_ids(table):
     ("how", "flags"),
     [
         ({}, ""),
-        ({"header": False}, ""),
+        ({"header": False, "index": False}, ""),
         ({"index": False, "encoding": "cp1251"}, "--encoding cp1251"),
         ({"index": False, "sep": "~"}, "--separator ~"),
     ],
@@ -152,6 +165,30 @@ def test_side_tables_are_read_as_the_main_table_is(tmp_path, monkeypatch, capsys
     assert any(
         line.startswith("41 ") and line.endswith("Фильм 41") for line in capsys.readouterr()[0].split("\n")
     )
+
+
+def test_without_names_the_first_column_wins_a_tie():
+    table = np.column_stack([range(60), FILMS["item"], np.arange(60) % 5])
+    with pytest.warns(DataWarning, match="taking column '1' for the ids, not '2'"):
+        assert in_own_group(TwoTower(epochs=2).fit(PLAYS, item_features=table)) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*ids repeat")
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (pd.get_dummies(FILMS["genre"], dtype=int), "'a', repeats and has few of the items' ids"),
+        (
+            FILMS[["item"]]
+            .merge(pd.Series(range(4), name="tagId"), how="cross")
+            .assign(relevance=np.arange(240) / 240),
+            "a row for each 'tagId'",
+        ),
+    ],
+)
+def test_a_side_table_that_would_say_nothing_is_refused(table, message):
+    with pytest.raises(ValueError, match=message):
+        TwoTower(epochs=1).fit(PLAYS, item_features=table)
 
 
 def test_the_flags_of_the_main_file_spare_a_side_table_that_needs_none(tmp_path, monkeypatch):

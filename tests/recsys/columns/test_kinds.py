@@ -39,6 +39,10 @@ def as_sets(lists):
         ",".join,
         ", ".join,
         "; ".join,
+        "/".join,
+        "^".join,
+        "\uff0c".join,
+        lambda tags: "c(" + ", ".join(f'"{tag}"' for tag in tags) + ")",
         lambda tags: repr(tuple(tags)),
         lambda tags: str(np.array(tags)),
         lambda tags: "{" + ",".join(f'"{tag}"' for tag in tags) + "}",
@@ -76,6 +80,40 @@ def test_histories_of_ids(spell):
 )
 def test_a_name_with_a_comma_or_a_space_is_one_category(names):
     assert prepared(RNG.choice(names, N))[0] == "categorical"
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        ([" ".join(map(str, RNG.choice(40, 3) + 100)) for _ in range(N)], "space list"),
+        (
+            [
+                " ".join(tags).replace("tag ", "x").translate(str.maketrans("0123456789", "abcdefghij"))
+                for tags in TAGS
+            ],
+            "space list",
+        ),
+        ([f"{number:,}".replace(",", " ") for number in RNG.integers(10**8, size=N)], "numeric"),
+        (RNG.integers(-(2**40), 2**40, 30)[RNG.integers(30, size=(N, 3))].tolist(), "list"),
+        ([[*ids, *[0] * (5 - len(ids))] for ids in HISTORIES], "list"),
+        (RNG.choice(["1.5|2.5", "2.5|3.5"], N), "list"),
+        (list(RNG.integers(256, size=(N, 64), dtype=np.uint8)), "vector"),
+        (list(RNG.choice([-1, 1], (N, 8))), "vector"),
+        (list(VECTORS.astype(object)), "vector"),
+        (RNG.choice(["1.2.10", "1.3.11"], N), "categorical"),
+        (RNG.choice(["2020-01", "2020-02"], N), "categorical"),
+        (RNG.choice(["/news/a", "/shop/a", "/shop/b"], N), "categorical"),
+    ],
+    ids=range(12),
+)
+def test_kinds_that_look_like_others(cells, kind):
+    assert prepared(cells)[0] == kind
+
+
+def test_numeric_makes_lists_of_whole_numbers_vectors():
+    counts = RNG.integers(1000, size=(N, 3)).tolist()
+    for cells in (counts, list(map(str, counts))):
+        np.testing.assert_array_equal(prepared(cells, numeric="x")[1], counts)
 
 
 def test_the_values_of_a_list_are_spelled_as_saved_models_have_them():
@@ -122,6 +160,8 @@ LATER = CLICK * (RNG.random(N) < 0.7)
     ("name", "cells"),
     [
         ("conversion", LATER),
+        ("event_type", np.where(CLICK, "click", "impression")),
+        ("purchased_items", [["a"] * each for each in LATER]),
         ("nonclk", 1 - CLICK),
         ("is_purchase", LATER == 1),
         ("revenue", LATER * RNG.lognormal(size=N)),

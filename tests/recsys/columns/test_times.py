@@ -29,6 +29,9 @@ def assert_in_order(cells, **options):
         "%Y/%m/%d %H:%M",
         "%Y%m%d",
         "%Y%m%d%H",
+        "%y%m%d%H%M",
+        "%y%m%d",
+        "%d/%m/%y",
         "%Y%m%dT%H%M%SZ",
         "%d%m%Y",
         "%m%d%Y",
@@ -48,7 +51,14 @@ def assert_in_order(cells, **options):
     ],
 )
 def test_spellings(pattern):
-    assert_in_order(MOMENTS.strftime(pattern), time=True)
+    assert_in_order(MOMENTS.strftime(pattern), time="when" if pattern.startswith("%y") else True)
+
+
+@pytest.mark.parametrize(
+    "cells", [[201812, 201901, 201902], ["2018-12", "2019-01", "2019-02"], range(101100, 101200)]
+)
+def test_months_and_counters(cells):
+    assert (np.diff(times_of(cells)) > 0).all()
 
 
 def test_digits_that_lost_their_first_zero():
@@ -89,6 +99,10 @@ def test_zones(spell):
         (["13/02/2020", "02/13/2020"], "day or its month first"),
         (["21-02-20", "20-02-21"], "year first or last"),
         (["130220", "010320"], "its day, its month or its year first"),
+        (MOMENTS.strftime("%d%m%y%H%M"), "its day, its month or its year first"),
+        (MOMENTS.strftime("%y/%m/%d"), "year first or last"),
+        (MOMENTS.strftime("%y.%m.%d"), "year first or last"),
+        (["0", "1600000000", "1500000000000"], "another unit"),
         (["1600000000", "1500000000000"], "another unit"),
         (["20200101", "1500000000"], "another unit"),
         (["2020-01-01 10:00 IST", "2020-01-01 10:00 UTC"], "zone that is in doubt"),

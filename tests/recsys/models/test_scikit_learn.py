@@ -55,6 +55,14 @@ def test_classes_are_the_labels_of_training(classes, tmp_path):
     assert -theirs == pytest.approx(model.evaluate(features, labels)["logloss"])
 
 
+def test_a_click_whose_label_sorts_first():
+    features, labels = CLICKS.drop(columns="click"), np.where(CLICKS["click"], "liked", "not interested")
+    model = FactorizationMachine(epochs=1).fit(features, labels)
+    assert metrics.get_scorer("roc_auc")(model, features, labels) == pytest.approx(
+        model.score(features, labels)
+    )
+
+
 def test_ratings_are_a_regression():
     assert pytest.importorskip("sklearn.base").is_regressor(MatrixFactorization())
 
