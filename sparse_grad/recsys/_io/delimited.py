@@ -60,7 +60,8 @@ class Split:
     def __init__(self, data: bytes, dialect: Dialect, width: int) -> None:
         # Arrow drops a byte-order mark at the start. It also closes an open quote at the end, so a last row
         # is added: either it comes back as a row, or it ends the row that was open.
-        self._bytes = np.frombuffer(b"\n%s%sx\n" % (data, dialect.mark.encode() * (width - 1)), np.uint8)
+        last_row = dialect.mark.encode() * (width - 1) + b"x\n"
+        self._bytes = np.frombuffer(b"".join([b"\n", data, last_row]), np.uint8)
         names, misfits = [str(place) for place in range(width)], list[pyarrow.csv.InvalidRow]()
         table = pyarrow.csv.read_csv(
             pa.BufferReader(self._bytes),
@@ -138,9 +139,10 @@ def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
 def _without_strays(data: bytes, line: int, layout: Layout, must_close: bool, text: Text) -> Split:
     """Each line with a stray quote is a bad row. If it is skipped, the lines after it are split again."""
     for _ in range(_ROUNDS):
-        split, mended = Split(data, layout.dialect, len(layout.names)), bytearray(data)
+        split = Split(data, layout.dialect, len(layout.names))
         if not len(strays := split.strays(must_close)):
             return split
+        mended = bytearray(data)
         for stray, start in zip(line + split.lines[strays], split.offsets[strays], strict=True):
             text.bad_rows.add(stray, _STRAY)
             end = data.index(b"\n", start)

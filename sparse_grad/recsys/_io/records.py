@@ -59,8 +59,8 @@ def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
                     if isinstance(record := decode(line.removesuffix(",")), tuple | list):
                         places = places or [*range(1, len(record) + 1)]
                         record = dict(zip(places, record, strict=True))
-                    records[number] = dict(record.items())
-                except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
+                    records[number] = {**record}  # which refuses a set
+                except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                     text.bad_rows.add(number, f"{shown(line)} is not {meaning}")
         yield Rows(_table(list(records.values()), lines.nbytes, text.name), np.array(list(records), int))
 

@@ -40,17 +40,15 @@ def parts_of(root: Path) -> list[Path]:
 class _Counted(io.RawIOBase):
     """A stream that knows how far it was read, as a pipe doesn't."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read, self.count = read, 0
+    def __init__(self, fill: Callable[[Any], int]) -> None:
+        self._fill, self.count = fill, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._read(len(buffer))
-        buffer[: len(data)] = data
-        self.count += len(data)
-        return len(data)
+        self.count += (size := self._fill(buffer))
+        return size
 
 
 @contextmanager
@@ -67,20 +65,20 @@ def opened(name: str) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def _unpacked(file: IO[bytes], name: str) -> Iterator[io.BufferedReader]:
-    def unpack(size: int) -> bytes:
+def _unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
+    def unpack(buffer: Any) -> int:
         try:
-            data = stream.read(size)
+            size: int = stream.readinto(buffer)
         except Exception as error:  # each codec has classes of its own
             raise ValueError(f"{name}: the packed data is damaged or cut short ({shown(error)})") from None
-        check_expansion(file.tell() if file.seekable() else stored.count, unpacked.count + len(data), name)
-        return data
+        check_expansion(file.tell() if file.seekable() else stored.count, unpacked.count + size, name)
+        return size
 
-    packed = io.BufferedReader(stored := _Counted(file.read))
+    packed = io.BufferedReader(stored := _Counted(file.readinto))
     if (magic := packed.peek()[:4]) == b"\xd0\xcf\x11\xe0":
         raise ValueError(f"{name} is an Excel workbook; save it as CSV")
     if magic == b"PK\x03\x04":
-        stream = _only_member(file if file.seekable() else io.BytesIO(packed.read()), name)
+        stream: Any = _only_member(file if file.seekable() else io.BytesIO(packed.read()), name)
     else:
         stream = xopen(packed, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(magic) else None)
     with stream:

@@ -126,6 +126,7 @@ REFUSED = {
     "a lone surrogate": ('[{"user": "\\ud800"}]', "not text"),
     "code in a dict": ("{'user': 1}\n{'user': print(1)}\n", "line 2: .* not a Python dict"),
     "a short tuple": ("(1, 2, 3)\n(1, 2)\n", "line 2: .* tuple like the first"),
+    "a set": ("{'user': 1}\n{1, 2}\n", "line 2: .* not a Python dict"),
     **{
         f"a tuple such as {line}": (f"{line}\n" * 2, "line 1: .* tuple like the first.* --format")
         for line in ("(A1,B2,3.0)", "(1L, 2L)", "(np.int64(1), 2)")
