@@ -17,7 +17,7 @@ from .vocabulary import Ids
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", "-")
 """What stands in the place of a missing number, in lower case."""
 
-DISLIKES = r"disliked?|thumbs?[ _-]?down|down[ _-]?voted?|hated?|not[ _-]?(interested|recommended)"
+DISLIKES = r"disliked?(_\w+)?|thumbs?[ _-]?down|down[ _-]?voted?|hated?|not[ _-]?(interested|recommended)"
 """What says that a user did not like an item, in any column."""
 
 ENOUGH_ROWS = 20

@@ -16,7 +16,7 @@ from .dataset import Dataset
 from .kinds import GivenKinds, feature_values, given_kinds, kind_of
 from .leaks import gives_label_away, labels_among_features, outcomes
 from .lists import is_list
-from .names import names_outcome
+from .names import names_export_index, names_outcome
 from .roles import Wanted, find_roles, in_order_of, is_row_number, notify_of_positions, roles_again
 from .schema import Schema, target_column
 from .table import ColumnName, Table, are_unnamed
@@ -132,7 +132,7 @@ def _found_features(table: Table, names: list[str], clicked: np.ndarray) -> dict
         kind, cells = kind_of(table, name)
         if (
             kind is None
-            or name.startswith("__index_level_")
+            or names_export_index(name)
             or (cells is not None and (is_row_number(cells) or is_time(cells)))
         ):
             unused.append(name)

@@ -37,7 +37,9 @@ def dislike_columns(
                 continue
             cells = table[name]  # all of it, since dislikes may be rare
             labels = set(np.unique(cells.as_labels[np.isfinite(cells.as_labels)])[:_FEW_VALUES])
-            if names_dislikes(name) or _are_words(cells).any():
+            if (is_word := _are_words(cells)).any() and not is_score and trained_on is None:
+                outspoken += [name] * _is_of_pairs(cells.per_row(is_word, False), table, ids.values())
+            elif is_word.any() or names_dislikes(name):
                 outspoken += [name] * (labels <= {0, 1})  # an item's count of dislikes is not this user's
             elif not is_score:
                 is_new = name not in (trained_on or ())
@@ -95,15 +97,19 @@ def _are_likes_rare(cells: Column) -> bool:
 
 
 def _is_signed_for_pairs(cells: Column, table: Table, ids: Collection[str]) -> bool:
-    """Whether a column is 1 and -1, or the only value of a pair, and no property of the user or the item."""
+    """Whether a column with no telling name is a pair's 1 or -1, or its only value and at times negative."""
     is_value = (
         len(table.names) == 3 and simplified(cells.name) in ("value", "weight") and _has_negatives(cells)
     )
     if names_id(cells.name) or not (is_value or set(cells.parsed[np.isfinite(cells.parsed)]) == {-1, 1}):
         return False
-    is_negative = cells.per_row(cells.parsed < 0, False)
+    return _is_of_pairs(cells.per_row(cells.parsed < 0, False), table, ids)
+
+
+def _is_of_pairs(is_marked: np.ndarray, table: Table, ids: Collection[str]) -> bool:
+    """Whether a mark on some rows is no property of the user or the item, as a song's title "Hate" is."""
     for owners in (table[name].codes + 1 for name in ids):
-        negatives = np.bincount(owners, is_negative)
-        if not ((negatives > 0) & (negatives < np.bincount(owners))).any():
+        marked = np.bincount(owners, is_marked)
+        if marked.max() > 1 and not ((marked > 0) & (marked < np.bincount(owners))).any():
             return False
     return True

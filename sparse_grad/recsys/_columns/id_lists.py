@@ -41,7 +41,7 @@ def ids_in(holder: Any, argument: str, role: str, name: str, known: Vocabulary) 
             f"{argument} must be one id or a list of them, got an array of shape {tuple(holder.shape)}"
         )
     elif hasattr(holder, "__array__") and not np.isscalar(holder):
-        cells = pd.Series(np.asarray(holder).ravel())
+        cells = pd.Series(values.tolist() if (values := np.asarray(holder).ravel()).dtype.names else values)
     else:
         cells = pd.Series(list(holder) if pd.api.types.is_list_like(holder) else [holder], dtype=object)
     if len(cells) and pd.api.types.infer_dtype(cells) == "boolean":

@@ -16,20 +16,18 @@ _SYNONYMS = {
 }
 _AMOUNTS = ("age", "count", "duration", "income", "length", "price", "tenure", "total", "weight", "year")
 _ROW_NUMBER = re.compile(r"id|index|idx|row(s|id|no|nr|num|number|names?)?|unnamed0|indexlevel0|no|nr")
-_EXPORT_INDEX = re.compile(
-    r"|index|level_0|Unnamed: 0(\.\d+)?|__index_level_\d+__|rownames|X(\.1)?|\.\.\.1|_c0"
-)
+_EXPORT_INDEX = re.compile(r"|level_0|Unnamed: 0(\.\d+)?|__index_level_\d+__|row(names|_nr)|\.\.\.1")
 _TIME = re.compile(r"(.* )?(timestamp|tstamp|datetime|date|ts)( .*)?|(.* )?(unix|epoch).*|time|.+ed at")
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
 _LIKES = re.compile(
     r"(is|has|user|do)?(like[ds]?|thumbs?(up)?|recommend(ed)?|votedup|upvoted?|feedback|sentiment|reaction"
-    r"|preference|confidence)"
+    r"|preference|confidence)(type)?"
 )
 _DISLIKES = re.compile(r"(is|has|user)?(dislike[ds]?|thumbs?down|downvoted?|hated?|notinterested)")
 _OUTCOMES = re.compile(
     r"(conver|attribut|purchas|install|subscri|dwell|watch|finish|complet|transact|checkout|(non?)?cl(ic)?k).*"
     r"|buy|bought|order(s|ed)?|sales?|revenue|profit|paid|pay(ment)?|cart|signup|(play|stay|view|read)(ed|time)?"
-    r"|like[ds]?|shared?|follow(ed)?|comment(ed)?|forward(ed)?|book(ed|ing)|event|action|behaviou?r"
+    r"|like[ds]?|shared?|follow(ed)?|comment(ed)?|forward(ed)?|book(ed|ings?)|event|action|behaviou?r"
 )
 
 
@@ -74,6 +72,11 @@ def names_export_index(name: str) -> bool:
 def names_clicks(name: str) -> bool:
     """Whether `name` is that of a column that says if an item was clicked when it was shown."""
     return rank_as("label", name) is not None and not simplified(name).startswith("conver")
+
+
+def names_title(name: str) -> bool:
+    """Whether `name` ends in a word for an item's title."""
+    return _words(name)[-1:] in (["title"], ["name"])
 
 
 def names_vector(name: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._notices import notify, shown
 from .lists import has_list_cells
-from .names import names_export_index, names_row_number, rank_as, simplified
+from .names import names_export_index, names_id, names_row_number, rank_as, simplified
 from .table import Table
 from .vocabulary import Vocabulary
 
@@ -67,17 +67,25 @@ def _first_or_rival(table: Table, role: str, others: list[str], count: Callable[
             return rival
         share = 0.5 if is_exported and len(table[rival].values) == len(table) else _NEARLY_AS_MANY
         if count(rival) >= share * count(first):
-            taken, other = (first, rival) if table.is_unnamed else (rival, first)
-            choice = f"taking column {shown(taken)} for the ids, not {shown(other)}"
-            notify(f"{table.name}: {choice}; to choose, call one {role!r}")
-            return taken
+            return _of_two(table, role, first, rival)
     return first
 
 
+def _of_two(table: Table, role: str, first: str, rival: str) -> str:
+    """Which of two columns with about as many known ids has the ids, by their names."""
+    advice = f"to choose, call one {role!r}"
+    if not (table.is_unnamed or _names_an_id(rival, role) or names_id(rival)):
+        raise table.error(f"the ids could be in its first column or in {shown(rival)}; {advice}")
+    taken, other = (first, rival) if table.is_unnamed else (rival, first)
+    notify(f"{table.name}: taking column {shown(taken)} for the ids, not {shown(other)}; {advice}")
+    return taken
+
+
 def _is_exported(table: Table, column: str) -> bool:
-    """Whether a column is the index that pandas, R or Spark wrote. A file's column of no name has its place."""
-    is_blank = column == "1" == table.names[0] and not table.is_unnamed
-    return is_blank or names_export_index(column)
+    """Whether a column is an index that pandas, R or Spark wrote. The reader calls a blank first one "1"."""
+    if column == table.names[0] and not table.is_unnamed and column in ("1", "X", "index", "row", "_c0"):
+        return not has_list_cells(table.frame[column]) and not (table[column].parsed % 1).any()
+    return names_export_index(column) or (column in ("X", "index") and table[column].never_repeats)
 
 
 def with_index(table: Table, role: str, name: str) -> Table:

@@ -18,7 +18,7 @@ from .table import Table
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 _WEEKDAY = r"(?i:mon|tue|wed|thu|fri|sat|sun)[a-zA-Z]*\.?,? "
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
-_YEAR_FIRST = rf"\d{{4}}[-/. ](?:\d\d?|{_MONTH})[-/. ]\d\d?|\d{{8}}T\d+Z?"
+_YEAR_FIRST = rf"\d{{4}}[-/. ](?:\d\d?|{_MONTH})[-/. ]\d\d?|\d{{8}}(?:T\d+(?:Z|[-+]\d+)?| \d\d:[\d:]+)"
 _YEAR_LAST = r"\d\d?[-/.]\d\d?[-/.](?:\d\d)?\d\d|\d\d? \d\d?, \d{4}"
 _IN_WORDS = (
     rf"{_DAY}[-/ ]?{_MONTH},?[-/ ]?(?:\d\d)?\d\d|{_MONTH}[- ]+{_DAY}(?:[,-]? ?\d{{4}}| [\d:]+ .*\d{{4}})"
@@ -92,6 +92,7 @@ def dates(column: Column) -> pd.DatetimeIndex:
     if _all_match(column, _COMPACT_YEAR_LAST):
         text = pc.replace_substring_regex(text, f"^{_COMPACT_YEAR_LAST}$", r"\1/\2/\3 \4:\5:\6")
         text = pc.utf8_rtrim(text, " :")
+    _check_short_years(column)
     is_date = matches(text, DATE)
     text = _with_offsets(column, _month_first(column, pc.replace_substring_regex(text, f"^{_WEEKDAY}", "")))
     text = pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 ")  # as in a web server's log
@@ -105,18 +106,23 @@ def dates(column: Column) -> pd.DatetimeIndex:
     return parsed
 
 
+def _check_short_years(column: Column) -> None:
+    """Refuse dates such as 21/11/04, unless the first place has more values than the last, as days do."""
+    pattern = rf"(?P<first>\d\d)[-/. ](?:0?\d|1[0-2]|{_MONTH})[-/. ](?P<last>[0-2]\d|3[01]){_CLOCK}"
+    if _all_match(column, pattern):
+        first, last = (
+            len(pc.unique(each)) for each in pc.extract_regex(column.text, f"^{pattern}").flatten()
+        )
+        if first <= last and len(column.values) > 1:
+            column.refuse(~column.is_missing, f"may have its year first or last; {_ISO}")
+
+
 def _month_first(column: Column, text: pa.Array) -> pa.Array:
     """The dates that end in their year, in the one order that all of them allow, as pandas reads them."""
     is_year_last = matches(text, f"(?:{_YEAR_LAST}){_CLOCK}")
     found = pc.extract_regex(text.filter(pa.array(is_year_last)), r"^(?P<a>\d+).(?P<b>\d+)")
     first, second = (np.asarray(found.field(name).cast(pa.int64())) for name in "ab")
-    if (has_short_year := matches(text, rf"\d\d-\d\d-\d\d{_CLOCK}")).any():
-        column.refuse(has_short_year, f"may have its year first or last; {_ISO}")
     day_first = bool((first > 12).any() or (matches(text, r"\d\d?\.\d.*").any() and (second <= 12).all()))
-    if day_first and _all_match(column, rf"\d\d[/.]\d\d?[/.](0?\d|[12]\d|3[01]){_CLOCK}"):
-        last = pc.extract_regex(column.text, r"^\d+.\d+.(?P<c>\d+)").field("c")
-        if len(pc.unique(last)) > len(np.unique(first)):  # days take more values than years
-            column.refuse(is_year_last, f"may have its year first or last; {_ISO}")
     if (first != second).any() and day_first == (second > 12).any():
         column.refuse(is_year_last, f"may have its day or its month first; {_ISO}")
     return pc.replace_substring_regex(
@@ -142,6 +148,12 @@ def moments(table: Table, name: str) -> np.ndarray:
     """For each row a number that rises with its time."""
     cells, sample = table.frame[name], table.sample[name]
     is_typed = sample.values.dtype.kind == "M"
+    if (
+        not is_typed
+        and _all_match(sample, r"(19|20)\d\d([0-2]\d|3[01])(0\d|1[0-2])")
+        and not _all_match(sample, f"{_COMPACT_DATE}|{_COMPACT_YEAR_LAST}")
+    ):
+        sample.refuse(~sample.is_missing, f"seems to have its day before its month; {_ISO}")
     if not is_typed and _may_end_in_a_short_year(sample):
         sample.refuse(~sample.is_missing, f"may have its day, its month or its year first; {_ISO}")
     if not is_typed and np.isfinite(sample.parsed).any() and not _all_match(sample, _COMPACT_YEAR_LAST):

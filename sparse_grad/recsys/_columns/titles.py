@@ -11,6 +11,7 @@ import pyarrow as pa
 from .._notices import shown
 from .cells import Column
 from .id_lists import ids_in
+from .names import names_title
 from .side_ids import with_ids_first
 from .table import as_table
 from .vocabulary import Ids, Vocabulary
@@ -28,9 +29,8 @@ class Titles:
         self._column = model.columns_["item"]
         known = Vocabulary.of(Column(pd.Series(model.items_)).categories())
         table = with_ids_first(as_table(data, "titles"), "item", self._column, known)
-        named = [
-            name for name in table.find_all(("title", "name")).values() if name and name != table.names[0]
-        ]
+        named = [*table.find_all(("title", "name")).values(), *filter(names_title, table.names)]
+        named = [name for name in named if name and name != table.names[0]]
         ids, usable = table.read_usable(lambda table: table[table.names[0]].ids())
         names = table[named[0] if named else table.names[1]]
         codes = names.codes

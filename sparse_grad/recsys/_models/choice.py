@@ -26,8 +26,7 @@ def choose_model(data: Any, kind: str | None = None, **settings: Any) -> Model:
     """
     if kind is None:
         given = {name: value for name, value in settings.items() if value is not None}
-        kind = _fitting_kind(as_table(data), given)
-        settings |= given
+        kind, settings = _fitting_kind(as_table(data), given), given
     if kind not in Model._kinds:
         raise ValueError(f"kind must be one of {listed(sorted(Model._kinds))}, got {kind!r}")
     model = Model._kinds[kind]()  # type: ignore[call-arg]
@@ -45,6 +44,8 @@ def _fitting_kind(table: Table, settings: dict[str, Any]) -> str:
         return _FOR_RATINGS
     if settings.keys() & {"alpha", "dislikes", "weight_power"}:
         return _FOR_POSITIVES
+    if not len(table):
+        raise table.error("data has no rows")
     weight = table.find(settings["weight"]) if "weight" in settings else None
     ids: dict[str, str] = {
         role: table.require(settings[role], role) for role in ("user", "item") if role in settings

@@ -131,7 +131,7 @@ def in_own_group(model):
         .set_axis(["Unnamed: 0", "genre", "title"], axis=1)
         .assign(artist_id=np.arange(60) % 20),
         FILMS.rename(columns={"item": "id"}).reset_index(),
-        FILMS.rename(columns={"item": "key"}).reset_index(names="Unnamed: 0"),
+        FILMS.rename(columns={"item": "sku", "title": "Film Title"}).reset_index(names="Unnamed: 0"),
         FILMS[["title", "genre", "item"]],
         FILMS.rename(columns={"item": "id"})[["title", "id", "genre"]],
         FILMS.assign(genre=FILMS["genre"].map(lambda genre: [genre, "film"])).explode("genre"),
@@ -177,6 +177,10 @@ def test_without_names_the_first_column_wins_a_tie():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
+        (
+            FILMS.rename(columns={"item": "work"}).reset_index(),
+            "first column or in 'work'; to choose, call one 'item'",
+        ),
         (pd.get_dummies(FILMS["genre"], dtype=int), "'a', repeats and has few of the items' ids"),
         (
             FILMS[["item"]]
@@ -186,7 +190,7 @@ def test_without_names_the_first_column_wins_a_tie():
         ),
     ],
 )
-def test_a_side_table_that_would_say_nothing_is_refused(table, message):
+def test_a_side_table_in_doubt_is_refused(table, message):
     with pytest.raises(ValueError, match=message):
         TwoTower(epochs=1).fit(PLAYS, item_features=table)
 
