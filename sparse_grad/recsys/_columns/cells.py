@@ -136,6 +136,10 @@ class Column:
         is_distinct = len(self.values) == len(self.codes) >= ENOUGH_ROWS
         return is_distinct and bool(np.isfinite(self.parsed).all()) and not (self.parsed % 1).any()
 
+    def all_match(self, pattern: str) -> bool:
+        """Whether there are values that are not missing, and all match `pattern`."""
+        return bool((matches(self.text, pattern) | self.is_missing).all() and not self.is_missing.all())
+
     def per_row(self, per_value: np.ndarray, null: float) -> np.ndarray:
         """Spread one result per distinct value over the rows."""
         return np.append(per_value, np.array(null, per_value.dtype))[self.codes]

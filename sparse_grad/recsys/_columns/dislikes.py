@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .._notices import listed, notify, option
 from .cells import DISLIKES, Column, matches
-from .names import names_clicks, names_dislikes, names_id, names_likes, rank_as, simplified
+from .names import names_clicks, names_dislikes, names_id, names_likes, names_title, rank_as, simplified
 from .ratings import has_code_of_minus_one
 from .roles import guess_roles
 from .table import Table
@@ -29,30 +30,27 @@ def dislike_columns(
     """
     ids = {role: name for role, name in roles.items() if role != "weight"}
     rating = guess_roles(table, ids).get("rating") if table.is_unnamed else None
-    outspoken, by_number, all_liked = [], [], []
-    for name in (name for name in table.names if name not in ids.values()):
-        is_score = name in (roles.get("weight"), rating) or _names_score(name)
+    found: dict[str | None, list[str]] = defaultdict(list)
+    for name in (name for name in table.names if name not in ids.values() and not names_title(name)):
+        is_weight, is_judged = name == roles.get("weight"), name in (trained_on or ())
+        is_score = is_weight or name == rating or _names_score(name)
         with suppress(ValueError):  # lists or records
             if not is_score and len(table.sample[name].values) > _FEW_VALUES:
                 continue
             cells = table[name]  # all of it, since dislikes may be rare
-            labels = set(np.unique(cells.as_labels[np.isfinite(cells.as_labels)])[:_FEW_VALUES])
-            if (is_word := _are_words(cells)).any() and not is_score and trained_on is None:
-                outspoken += [name] * _is_of_pairs(cells.per_row(is_word, False), table, ids.values())
-            elif is_word.any() or names_dislikes(name):
-                outspoken += [name] * (labels <= {0, 1})  # an item's count of dislikes is not this user's
-            elif not is_score:
-                is_new = name not in (trained_on or ())
-                by_number += [name] * (is_new and _is_signed_for_pairs(cells, table, ids.values()))
-            elif name == roles.get("weight") and rank_as("rating", name) is None:
-                by_number += [name] * bool((cells.parsed < 0).any())
-            elif trained_on is not None and name in trained_on:
-                by_number += [name] * bool((cells.parsed < -1).any())
-            elif labels == {1}:
-                all_liked.append(name)  # later tables may have dislikes in it
-            elif _has_negatives(cells) or (labels in ({0}, {0, 1}) and name != roles.get("weight")):
-                by_number += [name] * (trained_on is not None or not _are_likes_rare(cells))
-    return outspoken, by_number or all_liked[: not outspoken]
+            if names_dislikes(name) or _are_words(cells).any():
+                sign = "words" if _labels(cells) <= {0, 1} else None  # and not an item's count of dislikes
+            elif is_weight:
+                sign = "numbers" if _has_negatives(cells) else None
+            elif is_judged:  # a few rows can't show that -1 is "not rated", or that 0 is on the scale
+                sign = "numbers" if is_score and (cells.parsed < -1).any() else None
+            elif is_score:
+                sign = _sign_in_scores(cells, is_training=trained_on is None)
+            else:
+                sign = "numbers" if _is_signed(cells, table, ids.get("user")) else None
+            found[sign].append(name)
+    # A column of only likes may have dislikes in later tables.
+    return found["words"], found["numbers"] or ([] if found["words"] else found["likes"][:1])
 
 
 def dislike_column(table: Table, roles: Mapping[str, str], trained_on: Collection[str] | None) -> str | None:
@@ -84,32 +82,33 @@ def _are_words(cells: Column) -> np.ndarray:
     return np.zeros(len(cells.values), bool) if cells.is_numeric else matches(cells.text, _A_DISLIKE)
 
 
+def _labels(cells: Column) -> set[float]:
+    return set(np.unique(cells.as_labels[np.isfinite(cells.as_labels)])[:_FEW_VALUES])
+
+
 def _has_negatives(cells: Column) -> bool:
     values = np.unique(cells.parsed[np.isfinite(cells.parsed)])
-    return bool(len(values) and values[0] < 0 and not has_code_of_minus_one(values))
+    is_rating = rank_as("rating", cells.name) is not None or cells.name.isdigit()
+    return bool(len(values) and values[0] < 0 and not (is_rating and has_code_of_minus_one(values)))
 
 
-def _are_likes_rare(cells: Column) -> bool:
-    """Whether a 0 only says that no button was pressed. A row without a click is never a like."""
-    if (cells.parsed < 0).any() or names_clicks(cells.name):
+def _sign_in_scores(cells: Column, is_training: bool) -> str | None:
+    if _has_negatives(cells):
+        return "numbers"
+    if (labels := _labels(cells)) not in ({0}, {0, 1}):
+        return "likes" if labels == {1} else None
+    are_rare = cells.counts[cells.as_labels == 1].sum() < _RARE * len(cells.codes)
+    return None if is_training and are_rare and not names_clicks(cells.name) else "numbers"
+
+
+def _is_signed(cells: Column, table: Table, user: str | None) -> bool:
+    """Whether a column with no telling name is 1 and -1, or is a pair's only value and at times negative."""
+    if len(table.names) == 3 and simplified(cells.name) in ("value", "weight"):
+        return _has_negatives(cells)
+    if names_id(cells.name) or set(cells.parsed[np.isfinite(cells.parsed)]) != {-1, 1}:
         return False
-    return bool(cells.counts[cells.as_labels == 1].sum() < _RARE * len(cells.codes))
-
-
-def _is_signed_for_pairs(cells: Column, table: Table, ids: Collection[str]) -> bool:
-    """Whether a column with no telling name is a pair's 1 or -1, or its only value and at times negative."""
-    is_value = (
-        len(table.names) == 3 and simplified(cells.name) in ("value", "weight") and _has_negatives(cells)
-    )
-    if names_id(cells.name) or not (is_value or set(cells.parsed[np.isfinite(cells.parsed)]) == {-1, 1}):
-        return False
-    return _is_of_pairs(cells.per_row(cells.parsed < 0, False), table, ids)
-
-
-def _is_of_pairs(is_marked: np.ndarray, table: Table, ids: Collection[str]) -> bool:
-    """Whether a mark on some rows is no property of the user or the item, as a song's title "Hate" is."""
-    for owners in (table[name].codes + 1 for name in ids):
-        marked = np.bincount(owners, is_marked)
-        if marked.max() > 1 and not ((marked > 0) & (marked < np.bincount(owners))).any():
-            return False
-    return True
+    if user is None:
+        return True
+    users = table[user].codes + 1  # a sign that never changes for a user describes the user
+    negatives = np.bincount(users, cells.per_row(cells.parsed < 0, False))
+    return bool(negatives.max() < 2 or ((negatives > 0) & (negatives < np.bincount(users))).any())

@@ -8,9 +8,10 @@ import numpy as np
 
 from .._notices import listed, notify, option
 from .cells import ENOUGH_ROWS, Column, matches
+from .dates import DATE
 from .names import names_row_number, rank_as
 from .table import ColumnName, Table, are_unnamed
-from .times import DATE, is_time
+from .times import is_time
 
 Wanted = Mapping[str, ColumnName | None]
 """Roles, each with the column that the user gave for it, or None."""

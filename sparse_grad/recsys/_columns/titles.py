@@ -29,8 +29,8 @@ class Titles:
         self._column = model.columns_["item"]
         known = Vocabulary.of(Column(pd.Series(model.items_)).categories())
         table = with_ids_first(as_table(data, "titles"), "item", self._column, known)
-        named = [*table.find_all(("title", "name")).values(), *filter(names_title, table.names)]
-        named = [name for name in named if name and name != table.names[0]]
+        found = [*table.find_all(("title", "name")).values(), *filter(names_title, table.names)]
+        named = [name for name in found if name and name != table.names[0]]
         ids, usable = table.read_usable(lambda table: table[table.names[0]].ids())
         names = table[named[0] if named else table.names[1]]
         codes = names.codes

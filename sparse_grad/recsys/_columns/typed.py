@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from .._notices import notify
 from .cells import Column, matches
+from .dates import dates, holds_dates
 from .names import names_id
 from .table import Table
-from .times import dates, holds_dates
 
 
 def with_types(table: Table) -> pd.DataFrame:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns.cells import matches
-from .._columns.times import DATE
+from .._columns.dates import DATE
 from .._notices import notify, option
 from .rows import Rows
 from .text import NUMBER, Text

@@ -117,7 +117,7 @@ def test_the_setting_settles_doubt():
         {"on_phone": [0, 1]},
         {"like": [0] * 9 + [1]},
         {"likes": [0]},
-        {"song": np.where(ROWS["item"] % 9, "Love", "Hate")},
+        {"track_name": np.where(ROWS["item"] % 9, "Love", "Hate")},
         {"gender": ROWS["user"] % 2 * 2 - 1},
     ],
 )
