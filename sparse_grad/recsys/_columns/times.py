@@ -110,5 +110,5 @@ def _check_unit(table: Table, name: str, numbers: np.ndarray) -> None:
     rows = np.array([(numbers == least).argmax(), np.nanargmax(numbers)])
     ends = table.column_of(table.frame[name].iloc[rows])
     are_times = (matches(ends.text, _COMPACT_DATE) | (_epoch_units(ends.parsed) > 0)).all()
-    if are_times and (is_far := ends.parsed > 50 * least).any():
+    if are_times and (is_far := ends.parsed > 50.0 * least).any():
         ends.refuse(is_far, f"has another unit than {ends.text[0]}; give all times in one")
