@@ -11,10 +11,10 @@ import numpy as np
 
 from .._cache import cached
 from .._columns.dataset import Dataset
-from .base import Curve, Validation
 from .least_squares import Alternation, Weighting, fold_in, starting_rows
 from .ranking import Factors, RankingModel
 from .training import DivergedError, Run, agreed, has_stalled, progress_bar
+from .trials import Curve, Validation
 from .tuning import Ladders, climb
 
 _TRIAL_EPOCHS = 3
