@@ -12,7 +12,7 @@ from .._columns.cells import MISSING
 from .._columns.names import is_known_name
 from .._notices import listed, notify, option, shown
 from .delimited import QUOTINGS, Dialect, Layout, Split
-from .rows import check_shape
+from .rows import COLUMNS, check_shape
 from .text import HEAD_LINES, Text
 
 # In order of preference: where a semicolon and a comma both fit, the comma is a decimal mark.
@@ -65,7 +65,9 @@ def _split(lines: list[str], dialect: Dialect, width: int) -> Split:
 
 def _usual_width(lines: list[str], dialect: Dialect) -> tuple[int, list[int]]:
     """The commonest number of fields, and that of each row. A title of one field has no say."""
-    split = _split([line for line in lines if line.strip()], dialect, 1)
+    mark = dialect.separator  # Arrow takes tens of bytes for each field, also for those beyond the limit
+    cut = (line if '"' in line else mark.join(line.split(mark, COLUMNS + 1)[: COLUMNS + 1]) for line in lines)
+    split = _split([line for line in cut if line.strip()], dialect, 1)
     several = {row.number - 1: row.actual_columns for row in split.misfits}
     widths = [several.get(row, 1) for row in range(len(split.fit))]
     [(width, count)] = Counter(several.values()).most_common(1) or [(1, 0)]

@@ -13,6 +13,7 @@ from .._notices import shown
 from .rows import Rows, check_expansion, check_shape
 
 MAGIC = b"PAR1"
+_PROBE_ROWS, _BATCH_ROWS, _BATCH_BYTES = 16, 1 << 16, 1 << 24
 
 
 def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
@@ -29,7 +30,9 @@ def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
             index = (schema.pandas_metadata or {}).get("index_columns", [])
             ranges = [each for each in index if isinstance(each, dict) and each["name"] is not None]
             places = sorted(range(len(schema)), key=lambda place: schema.field(place).name not in index)
-            for batch in parquet.iter_batches(use_threads=False):
+            probe = next(parquet.iter_batches(_PROBE_ROWS, use_threads=False), None)
+            height = _BATCH_BYTES * _PROBE_ROWS // (probe.nbytes + 1) if probe else 1
+            for batch in parquet.iter_batches(min(max(height, 1), _BATCH_ROWS), use_threads=False):
                 batch.validate(full=True)
                 check_expansion(size, decoded := decoded + batch.nbytes, "it")  # repeated text is stored once
                 table = pa.table(batch).select(places).replace_schema_metadata()

@@ -182,7 +182,7 @@ def test_arrow_encodings_keep_the_type_of_ids(tmp_path, encode):
     ids = encode(pa.array([98, 7, 98]))
     table = pa.table([ids, ids, [1, 2, 3]], NAMES)
     sources = [table, table.to_pandas(types_mapper=pd.ArrowDtype)]
-    if ids.type == pa.string_view():
+    if ids.type == pa.string_view() and int(pa.__version__.partition(".")[0]) >= 21:  # which can write them
         pyarrow.parquet.write_table(table, tmp_path / "ids")
         sources.append(read_table(tmp_path / "ids"))
     for data in sources:

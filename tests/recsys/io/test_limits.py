@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sparse_grad.recsys import FactorizationMachine
+from sparse_grad.recsys import FactorizationMachine, TableReader
 from tests.costs import work_of
 
 CLEAN = b"user,item,rating\n" + b"1,2,3\n" * 1000
@@ -89,3 +89,13 @@ def test_the_work_grows_linearly_with_the_columns(read):
 
     few, more, many = (work(width) for width in (40, 40, 200))
     assert many < 5 * min(few, more)
+
+
+def test_text_that_parquet_stores_once_comes_in_small_batches_until_it_is_refused(tmp_path):
+    pd.DataFrame({"text": pd.Categorical(["x" * 100_000] * 50_000)}).to_parquet(
+        tmp_path / "table", store_schema=False
+    )
+    heights = []
+    with pytest.raises(ValueError, match="expands from"):
+        heights.extend(map(len, TableReader(tmp_path / "table")))
+    assert max(heights) < 500
