@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .._notices import option, shown
-from .cells import Column, matches
-from .lists import LIST_KINDS, has_list_cells, kind_of_list_text, kind_of_short_ids, read_lists
+from .._notices import listed, notify, option, shown
+from .cells import MISSING, Column, matches
+from .lists import LIST_KINDS, has_list_cells, kind_of_list_text, kind_of_short_ids, read_lists, values_in
 from .names import names_id
 from .table import ColumnName, Table
 from .vectors import holds_vectors, read_vectors
@@ -20,6 +21,7 @@ GivenKinds = Mapping[str, Sequence[ColumnName]]
 """The columns that the settings `categorical`, `numeric` and `ignore` name."""
 
 KIND_SETTINGS = ("categorical", "numeric", "ignore")
+_MOST_WORDS = 2000  # among more, twins are to be expected
 
 
 def given_kinds(table: Table, given: GivenKinds, taken: Mapping[str, str]) -> dict[str, str]:
@@ -47,9 +49,24 @@ def kind_of(table: Table, name: str) -> tuple[str | None, Column | None]:
         return kind_of_short_ids(column) or "numeric", column
     if column.values.dtype.kind in "biufmM":
         return "categorical", column
-    return "vector" if holds_vectors(table, name, column) else kind_of_list_text(
-        column
-    ) or "categorical", column
+    if holds_vectors(table, name, column):
+        return "vector", column
+    kind = kind_of_list_text(column) or "categorical"
+    if len(column.values) <= _MOST_WORDS and not names_id(name):
+        _notify_of_twins(column, column.text if kind == "categorical" else values_in(column.text, kind))
+    return kind, column
+
+
+def _notify_of_twins(column: Column, words: pa.Array) -> None:
+    """Say if two categories are spelled almost alike, as "Drama" and "DRAMA" are."""
+    spellings: dict[str, str] = {}
+    for word in words.to_pylist():
+        plain = unicodedata.normalize("NFKC", word).casefold().removesuffix(".")
+        if len(plain) > 2 and plain not in MISSING and spellings.setdefault(plain, word) != word:
+            notify(
+                f"{listed([spellings[plain], word])} in column {shown(column.name)} count as two categories"
+            )
+            return
 
 
 def feature_values(table: Table, name: str, kind: str) -> Any:

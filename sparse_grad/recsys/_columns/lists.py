@@ -103,6 +103,11 @@ def _values_move(text: pa.Array, kind: str) -> bool:
     return bool(has_several.any() and has_mover[has_several].mean() >= 0.25)
 
 
+def values_in(text: pa.Array, kind: str) -> pa.Array:
+    """The distinct values in lists of that kind."""
+    return split_lists(Lists(np.arange(len(text)), _with_bars(text, kind), False))[0].text
+
+
 def read_lists(table: Table, name: str, kind: str) -> Lists:
     """A column of lists of that kind, whether its cells are lists or text."""
     if has_list_cells(cells := table.frame[name]):

@@ -120,6 +120,13 @@ def test_the_values_of_a_list_are_spelled_as_saved_models_have_them():
     assert as_sets(prepared([np.float32([0.1, 2])] * N, categorical="x")[1])[0] == {"0.1", "2.0"}
 
 
+@pytest.mark.parametrize("twin", ["DRAMA", "Drama.", "\uff24rama"])
+@pytest.mark.parametrize("other", ["War", "War|Comedy"])
+def test_categories_that_are_spelled_almost_alike_get_a_notice(twin, other):
+    with pytest.warns(DataWarning, match=f"'Drama', '{twin}' in column 'x' count as two"):
+        prepared(["Drama", twin, *RNG.choice(["Drama", other], N - 2)])
+
+
 def test_categorical_keeps_text_whole():
     assert prepared([", ".join(tags) for tags in TAGS], categorical="x")[0] == "categorical"
 
