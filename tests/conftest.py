@@ -10,6 +10,7 @@ NEEDS = {
     "triton_backend": ["interpreter", "fake", "cuda"],
     "second_device": ["fake", "cuda"],
     "fake_device": ["fake"],
+    "gpu": ["cuda"],
     "ranks": ["cpu", "interpreter", "cuda"],
 }
 
