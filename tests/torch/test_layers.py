@@ -37,14 +37,16 @@ def pair(kind, **options):
 
 
 def assert_agree(ours, stock, *inputs):
-    out, expected = ours(*inputs), stock(*inputs)
-    assert_close(out, expected)
+    """Given no ids, some of PyTorch's CUDA kernels fail, so the stock layer then runs on the CPU."""
+    home = DEVICE if inputs[0].numel() else "cpu"
+    out, expected = ours(*inputs), stock.to(home)(*(each.to(home) for each in inputs))
+    assert_close(out, expected.to(DEVICE))
     dout = torch.randn_like(out)
     out.backward(dout)
-    expected.backward(dout)
+    expected.backward(dout.to(home))
     assert ours.weight.grad.is_sparse
-    assert_close(ours.weight.grad.to_dense(), stock.weight.grad)
-    assert_close(ours.weight, stock.weight)
+    assert_close(ours.weight.grad.to_dense(), stock.weight.grad.to(DEVICE))
+    assert_close(ours.weight, stock.weight.to(DEVICE))
 
 
 @pytest.mark.parametrize("kind", KINDS)

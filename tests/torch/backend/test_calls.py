@@ -89,7 +89,8 @@ def test_look_up(backend, device, dtype, ids_shape, padding, by_frequency):
     lookups = [Lookup(w, None, ids, padding, by_frequency) for w, ids in zip(weights, batches, strict=True)]
     for lookup, result in zip(lookups, backend.look_up(lookups), strict=True):
         ids = lookup.ids.long().clone()
-        stock = partial(F.embedding, ids, padding_idx=padding, scale_grad_by_freq=by_frequency)
+        scales = by_frequency and ids.numel() > 0  # PyTorch's CUDA kernel can't count none.
+        stock = partial(F.embedding, ids, padding_idx=padding, scale_grad_by_freq=scales)
         assert_like_stock(result, lookup.weight, stock, [lookup.ids], padding)
         assert_close(result[1].ids(), ids.flatten())
 

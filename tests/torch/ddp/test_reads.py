@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import time
 import weakref
 from unittest import mock
 
@@ -30,7 +31,6 @@ from tests.torch.ddp.replicas import (
     training,
     usual_loss,
 )
-from tests.torch.devices import DEVICE
 from tests.torch.twins import assert_sparse
 
 pytestmark = pytest.mark.ranks(2, 3)
@@ -171,7 +171,7 @@ def test_resuming_from_rank_0s_checkpoint(into, way, tmp_path):
             torch.save([replica.wrapper.state_dict(), replica.optimizer.state_dict()], path)
         train(replica, range(5, 8))
         resumed = Replica(replica.way) if into == "a new job" else replica
-        weights, state = torch.load(path, map_location=DEVICE)
+        weights, state = torch.load(path, map_location="cpu")
         resumed.wrapper.load_state_dict(weights)
         resumed.optimizer.load_state_dict(state)
         train(resumed, range(5, STEPS))
@@ -226,5 +226,9 @@ def test_the_tables_are_freed(way):
         train(replica, range(4))
         table = weakref.ref(replica.model.users.weight)
         vars(replica).clear()
-        gc.collect()
+        # On a GPU the backward pass has a thread of its own, which may be slow to let go of its graph.
+        deadline = time.monotonic() + 10
+        while table() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
+            gc.collect()
         assert table() is None

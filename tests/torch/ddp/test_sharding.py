@@ -43,6 +43,13 @@ def test_zero_redundancy_optimizer():
     assert_as_stock("enable, wrap", run, alike=["weights"])
 
 
+def joined(shard):
+    """`full_tensor` crashes on gloo with CUDA tensors."""
+    parts = [None] * distributed.get_world_size()
+    distributed.all_gather_object(parts, shard.to_local().cpu())
+    return torch.cat(parts).to(DEVICE)
+
+
 @pytest.mark.parametrize("way", ["accelerate, shard", "shard, accelerate", "enable, shard"])
 def test_fully_sharded_tables_stay_right_and_dense(way):
     _, expected = outcome("wrap")
@@ -60,5 +67,5 @@ def test_fully_sharded_tables_stay_right_and_dense(way):
             sgt.accelerate(model, optimizer)
         train(SimpleNamespace(wrapper=model, optimizer=optimizer))
         assert "sparse" not in sgt.report(model).values()
-    weights = {name: shard.full_tensor() for name, shard in model.state_dict().items()}
+    weights = {name: joined(shard) for name, shard in model.state_dict().items()}
     assert_close(weights, expected["weights"], rtol=1e-5, atol=1e-6)

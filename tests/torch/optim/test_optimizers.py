@@ -66,9 +66,11 @@ def run(optimizer, steps):
 
 
 def pair(name, options, dtype=torch.float64, stock_dtype=None):
-    count = 4 if name == "SparseAdam" else 5  # The stock one can't take a 0-d parameter.
-    ours = getattr(sgt.optim, name)(parameters(dtype)[:count], lr=0.1, **options)
-    stock = [nn.Parameter(p.detach().to(stock_dtype or dtype)) for p in parameters(dtype)[:count]]
+    own = parameters(dtype)
+    if name == "SparseAdam":  # The stock one can't take a 0-d parameter, nor on CUDA a transposed one.
+        own = [p for p in own if p.dim() and (p.is_contiguous() or not p.is_cuda)]
+    stock = [nn.Parameter(p.detach().to(stock_dtype or dtype, copy=True)) for p in own]
+    ours = getattr(sgt.optim, name)(own, lr=0.1, **options)
     return ours, getattr(torch.optim, name)(stock, lr=0.1, **options)
 
 

@@ -316,7 +316,7 @@ def test_a_bags_gradient_stays_compact_as_it_accumulates(device):
     for _ in range(12):
         bag(ids).sum().backward()
     assert len(bag.weight.grad.content.value.values) == 12
-    assert_close(bag.weight.grad.sum().item(), 24.0)
+    assert_close(bag.weight.grad.sum(), torch.tensor(24.0, device=device))
 
 
 def test_a_gradient_is_kept_for_the_stream_that_reads_it(device, backend, monkeypatch):
