@@ -11,6 +11,8 @@ from ._internals import can_guard
 from ._layers import Embedding, EmbeddingBag
 from ._namesakes import namesake_of
 from ._places import Place, places_in
+from ._resting import devices_without_gain
+from ._table.log import TOO_SMALL_FOR_OPTIMIZER
 from ._table.owner import MANY_ROWS, guard_table, misfit, table_of
 from ._table.parameter import GuardedParameter
 from ._table.scripting import settle_when_scripted
@@ -21,8 +23,9 @@ def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, vet
     """Guard those that may gain, and log why the other embeddings stay dense. A `veto` is such a reason."""
     trained = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     sparse = _of_sparse_layers(places)
-    if namesake_of(optimizer) is None:
+    if (namesake := namesake_of(optimizer)) is None:
         veto = unknown_step(optimizer)
+    fitting = []
     for place in places:
         parameter = place.parameter
         if parameter not in trained or not (place.is_embedding or _may_be_table(place)):
@@ -32,9 +35,19 @@ def adopt_tables(optimizer: Optimizer, places: Sequence[Place], warns: bool, vet
         if parameter in sparse:
             log.note_sparse_layer()
             continue
-        if obstacle := veto or _obstacle(parameter, trained[parameter]) or _adopt(place):
-            could_gain = parameter.requires_grad and is_large(parameter)
-            log.note_refusal(parameter, obstacle, could_gain)
+        if obstacle := veto or _obstacle(parameter, trained[parameter]):
+            log.note_refusal(parameter, obstacle, parameter.requires_grad and is_large(parameter))
+        else:
+            fitting.append(place)
+    if namesake is None:
+        return
+    without_gain = devices_without_gain(optimizer, namesake, {place.parameter for place in fitting})
+    for place in fitting:
+        parameter, log = place.parameter, table_of(place.parameter).log
+        if parameter.device in without_gain:
+            log.note_refusal(parameter, TOO_SMALL_FOR_OPTIMIZER, could_gain=False)
+        elif obstacle := _adopt(place):
+            log.note_refusal(parameter, obstacle, parameter.requires_grad)
 
 
 def likely_tables(model: nn.Module) -> list[Tensor]:

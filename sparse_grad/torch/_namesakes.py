@@ -38,6 +38,14 @@ class Namesake(NamedTuple):
             return False
         return not any(isinstance(option, Tensor) for option in (group["lr"], *group.get("betas", ())))
 
+    def dense_passes(self, group: Mapping[str, Any]) -> int:
+        """Roughly how often a stock step reads or writes as many numbers as a table has."""
+        n_states = 2 if self.algorithm is rules.ADAM else bool(group.get("momentum")) + ("eps" in group)
+        passes = 4 + 2 * n_states  # The gradient, the weights and each state are written and read.
+        if group.get("fused") or not n_states:
+            return passes
+        return 9 if self.algorithm is rules.SGD else 2 * passes  # Each operation has its own.
+
     def steps_taken(self, state: State) -> int:
         if self.step_type is None:  # Only SGD's first step differs, and PyTorch too knows it by the buffer.
             return 0 if state.get("momentum_buffer") is None else 1

@@ -49,7 +49,7 @@ class StockStep:
         self._namesake, self._known_step = namesake, type(optimizer).step
         self._hidden: list[tuple[GuardedParameter, Tensor]] = []
         self._fused: list[tuple[Group, Group]] = []  # with the options that each had
-        self._resting = Resting()
+        self._resting = Resting(namesake)
         self._handles = [
             optimizer.register_step_post_hook(self.after),
             optimizer.register_step_pre_hook(self.before),

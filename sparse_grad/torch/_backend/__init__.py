@@ -147,6 +147,9 @@ class Backend(Protocol):
     def least_size(self, device: torch.device, gradient: Rows | None = None) -> int:
         """How many numbers a table needs to gain on a fused dense step, with gradients like this one."""
 
+    def least_traffic(self, device: torch.device, n_tables: int) -> int:
+        """How many numbers a dense step must read and write in an optimizer's tables for those to gain."""
+
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory for a table or its state."""
 

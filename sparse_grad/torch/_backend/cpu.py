@@ -122,6 +122,11 @@ def least_size(device: torch.device, gradient: Rows | None = None) -> int:
     return int(_LEAST_SIZE * min(1 + lookups / _IDS_LIKE_OUR_CALLS, _MOST_FACTOR))
 
 
+def least_traffic(device: torch.device, n_tables: int) -> int:
+    """A table that has the least size gains alone."""
+    return 0
+
+
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On huge pages, which PyTorch doesn't ask for by default."""
     array = lowlevel.zeros(tuple(shape), ARRAY_DTYPES[dtype])

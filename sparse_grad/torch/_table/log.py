@@ -14,6 +14,7 @@ from .._gradient.dense_face import RowGradient, sparse_content
 _REMEMBERED, _RECENT = 0b11111111, 0b111
 _MOST_SUSPECTS = 3
 TOO_SMALL = "it is too small to gain"
+TOO_SMALL_FOR_OPTIMIZER = f"{TOO_SMALL} on the dense step of its optimizer"
 _NO_STEP = "it has had no gradient yet"
 
 

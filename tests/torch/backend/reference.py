@@ -11,6 +11,10 @@ from sparse_grad.torch._backend import Rows
 runs_ahead = False
 
 
+def least_traffic(device, n_tables):
+    return 0
+
+
 def least_size(device, gradient=None):
     return 0
 

@@ -84,11 +84,51 @@ def test_the_least_size_follows_the_card_and_the_batch(card, monkeypatch):
         return Rows(10**7, torch.empty(n_ids, device="meta"), torch.empty(n_ids, 64, device="meta"))
 
     assert 100_000 * 64 < triton.least_size(GPU) < 1_000_000 * 64
-    assert triton.least_size(GPU, gradient(10**6)) < 10**7 * 64 < triton.least_size(GPU, gradient(6 * 10**6))
+    assert (
+        triton.least_size(GPU, gradient(9 * 10**6))
+        < 10**7 * 64
+        < triton.least_size(GPU, gradient(11 * 10**6))
+    )
     monkeypatch.setattr(triton, "get_dram_gbps", lambda: 300)
     assert triton.least_size(GPU) < 100_000 * 64
     monkeypatch.setenv("ROWTENSOR_TORCH_BACKEND", "triton")
     assert triton.least_size(GPU, gradient(10**7)) == 0
+
+
+@pytest.mark.second_device
+@pytest.mark.parametrize("moves_first", [True, False])
+@pytest.mark.parametrize(
+    ("name", "options", "n_tables", "rows", "gains"),
+    [
+        ("SGD", {}, 1, 300, False),
+        ("SGD", {}, 1, 600, True),
+        ("SGD", {"momentum": 0.9}, 1, 150, False),
+        ("SGD", {"momentum": 0.9}, 1, 300, True),
+        ("RMSprop", {}, 1, 100, False),
+        ("RMSprop", {}, 1, 200, True),
+        ("Adam", {}, 1, 150, True),
+        ("Adam", {"fused": True}, 1, 150, False),
+        ("Adam", {"fused": True}, 1, 400, True),
+        ("Adam", {"fused": True}, 8, 100, True),
+    ],
+    ids=str,
+)
+def test_an_optimizers_tables_must_together_repay_a_step(
+    device, backend, monkeypatch, moves_first, name, options, n_tables, rows, gains
+):
+    """A row here stands for 10,000 rows of 64 on an H100."""
+    monkeypatch.setattr(_backend.cpu, "_LEAST_SIZE", 50)
+    monkeypatch.setattr(backend, "least_size", lambda device, gradient=None: 94)
+    model = nn.ModuleList(nn.Embedding(rows, 1) for _ in range(n_tables)).to(device if moves_first else CPU)
+    optimizer = sgt.accelerate(model, getattr(torch.optim, name)(model.parameters(), **options))
+    model.to(device)
+    for _ in range(70 if not gains else 4):  # A table that rests is tried again after 64.
+        optimizer.zero_grad()
+        sum(table(torch.tensor([1], device=device)) for table in model).sum().backward()
+        optimizer.step()
+        assert (type(model[0].weight) is not nn.Parameter) == gains
+    expected = "sparse" if gains else "it is too small to gain on the dense step of its optimizer"
+    assert set(sgt.report(model).values()) == {expected}
 
 
 @pytest.mark.cpu_backend

@@ -19,8 +19,10 @@ from .updates import prepare_updates
 __all__ = ["catch_up", "look_up", "open_store", "pool", "prepare_updates", "sum_duplicates"]
 
 runs_ahead = True
-# A fused dense step moves about 50 bytes for each number. It has to take 0.9 ms to outlast our Python.
+# Our time is the host's. On an H100 a pass over this many numbers took 0.11 ms, and a sparse step 1.5 to
+# 3 ms, with 0.35 ms more for each further table.
 _LEAST_SIZE_PER_GB_PER_SECOND = 18_000
+_PASSES_LIKE_A_STEP, _PASSES_LIKE_A_TABLE = 18, 3
 
 
 def check_device(device: torch.device) -> None:
@@ -43,9 +45,13 @@ def _try_a_kernel(device: torch.device) -> None:
 def least_size(device: torch.device, gradient: Rows | None = None) -> int:
     if is_triton_forced():
         return 0
-    # Reading, copying and updating a listed row costs about what two rows cost in a dense step.
+    # An id costs us less time than it costs PyTorch, but it takes a row of memory.
     listed = 0 if gradient is None else len(gradient.indices) * gradient.values.shape[1:].numel()
-    return max(_least_size(device), 2 * listed)
+    return max(_least_size(device), listed)
+
+
+def least_traffic(device: torch.device, n_tables: int) -> int:
+    return (_PASSES_LIKE_A_STEP + n_tables * _PASSES_LIKE_A_TABLE) * least_size(device)
 
 
 @functools.cache
