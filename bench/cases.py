@@ -135,13 +135,14 @@ def _gpu() -> Iterator[Case]:
     for name, work in {
         "users-100k": bpr(100_000),
         "users-1m": bpr(1_000_000),
+        "users-2500k": bpr(2_500_000),
         "users-10m": bpr(10_000_000),
         "large-batch": bpr(10_000_000, size=32_768),
         "coupled-decay": bpr(10_000_000, settings={"weight_decay": 1e-6}),
         "width-400": bpr(2_500_000, width=400, size=1024),
         "width-2048": bpr(220_000, width=2048, size=4096),
         "users-40m": bpr(40_000_000),
-        "most-rows": bpr(2_000_000, size=2**22, skews=(0, ZIPF, 0), steps=20, untimed_steps=4),
+        "most-rows": bpr(4_200_000, size=2**22, skews=(0, ZIPF, 0), steps=20, untimed_steps=4),
     }.items():
         yield Case(f"gpu/{name}", work, (*engines, "gpu-lazy"))
     yield Case("gpu/bag-tables", GpuClicks((2_000_000,) * 16, length=8, has_bags=True), engines)
