@@ -56,13 +56,21 @@ def dislike_columns(
 def dislike_column(table: Table, roles: Mapping[str, str], trained_on: Collection[str] | None) -> str | None:
     """The one column that shows dislikes, if there is any."""
     outspoken, by_number = dislike_columns(table, roles, trained_on)
-    if len(found := outspoken or by_number) > 1:
+    found, zeros = outspoken or by_number, []
+    if len(outspoken) == 1:
+        is_like = ~disliked_rows(table[outspoken[0]])
+        for cells in map(table.__getitem__, by_number):
+            if cells.per_row(cells.parsed < 0, False)[is_like].any():
+                found = [*found, cells.name]
+            elif disliked_rows(cells)[is_like].any():  # beside a column of dislikes, a 0 may be neutral
+                zeros.append(cells.name)
+    if len(found) > 1:
         raise table.error(
             f"any of {listed(found)} could show dislikes; choose with {option('dislikes')}, or give "
             "--no-dislikes (dislikes=False) if every row is a like"
         )
-    if outspoken and by_number:
-        notify(f"rows with a 0 or less in {listed(by_number)} count as likes too; see {option('dislikes')}")
+    if zeros:
+        notify(f"rows with a 0 in {listed(zeros)} count as likes too; see {option('dislikes')}")
     return found[0] if found else None
 
 
@@ -72,6 +80,11 @@ def are_dislikes(cells: Column) -> np.ndarray:
     is_score = _names_score(cells.name) or cells.name.isdigit() or is_word.any() or (cells.parsed < 0).any()
     is_flag = names_dislikes(cells.name) or (not is_score and not (cells.as_labels > 1).any())
     return cells.as_labels > 0 if is_flag else is_word | (cells.as_labels <= 0)
+
+
+def disliked_rows(cells: Column) -> np.ndarray:
+    """Which rows hold one of those values."""
+    return cells.per_row(are_dislikes(cells), False)
 
 
 def _names_score(name: str) -> bool:

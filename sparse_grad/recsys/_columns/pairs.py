@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._notices import notify, shown
-from .cells import Column
 from .dataset import Dataset
-from .dislikes import are_dislikes, dislike_column
+from .dislikes import are_dislikes, dislike_column, disliked_rows
 from .id_lists import is_table
 from .matrices import MATRIX
 from .ratings import notify_of_odd_ratings
@@ -62,7 +61,7 @@ class PairSchema(Schema):
             notify_of_odd_ratings(ratings, training=purpose == "training")
             return replace(rows, targets=ratings.per_row(ratings.parsed, np.nan))
         if name := self._dislikes_in(table, columns, given.get("dislikes")):
-            return replace(rows, columns=columns | {"dislikes": name}, disliked=_disliked_rows(table[name]))
+            return replace(rows, columns=columns | {"dislikes": name}, disliked=disliked_rows(table[name]))
         return rows
 
     def disliked_in(self, history: Any) -> np.ndarray | None:
@@ -70,7 +69,7 @@ class PairSchema(Schema):
         if not is_table(history):
             return None
         name = self._dislikes_in(table := as_table(history), {"item": self.columns["item"]})
-        return _disliked_rows(table[name]) if name and len(table.names) > 1 else None
+        return disliked_rows(table[name]) if name and len(table.names) > 1 else None
 
     def _dislikes_in(
         self, table: Table, ids: Mapping[str, str], given: ColumnName | None = None
@@ -88,10 +87,6 @@ class PairSchema(Schema):
         weight = table.find(self.columns["weight"]) if "weight" in self.columns else None
         found = dislike_column(table, {**ids, **({"weight": weight} if weight else {})}, self.names)
         return found and _announced(table, found)
-
-
-def _disliked_rows(cells: Column) -> np.ndarray:
-    return cells.per_row(are_dislikes(cells), False)
 
 
 def _announced(table: Table, name: str) -> str:

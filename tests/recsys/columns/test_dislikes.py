@@ -127,10 +127,23 @@ def test_what_is_no_dislike(column):
 
 
 def test_rows_that_may_be_dislikes_too_get_a_notice():
-    with pytest.warns(DataWarning, match="a 0 or less in 'clicked' count as likes too"):
+    with pytest.warns(DataWarning, match="a 0 in 'clicked' count as likes too"):
         assert (
             new().prepare(ROWS.assign(hated=~LIKED, clicked=ROWS["user"] % 2)).columns["dislikes"] == "hated"
         )
+
+
+def test_negative_ratings_beside_a_column_of_dislikes_are_no_likes():
+    with pytest.raises(ValueError, match="any of 'hated', 'rating' could show dislikes"):
+        new().prepare(ROWS.assign(hated=~LIKED, rating=np.where(ROWS["user"] % 2, 3, -2)))
+
+
+@pytest.mark.parametrize("rating", [0, -1])
+def test_columns_that_agree_get_one_notice(rating):
+    with pytest.warns(DataWarning) as notices:
+        rows = new().prepare(ROWS.assign(hated=~LIKED, rating=np.where(LIKED, 1, rating)))
+    assert len(notices) == 1
+    np.testing.assert_array_equal(rows.disliked, ~LIKED)
 
 
 def test_votes_in_words_are_no_ratings():
