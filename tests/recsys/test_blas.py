@@ -53,7 +53,7 @@ def three_threads(request, monkeypatch):
     _blas._in_passing(limit.restore_original_limits)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_threads_that_live_on_may_leave_in_any_order(order):
     with ExitStack() as stack:
         threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in order]
