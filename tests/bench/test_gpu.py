@@ -193,7 +193,7 @@ def test_without_a_gpu_a_quick_run_is_interpreted_and_the_other_suites_are_not(n
 def test_a_gpu_is_recorded_apart_from_the_cpu(cases_run, monkeypatch, tmp_path, capsys):
     of_cpu, page = pages.RESULTS.read_text(), tmp_path / "page.md"
     assert main(["--pages"]) == 0
-    assert page.read_text().count("not measured") == 1 + 4 * len(select(["gpu"], 1))
+    assert page.read_text().count("not measured") == 1 + 4 * 12
 
     monkeypatch.setitem(sys.modules, "bench.report.charts", None)  # As if there were no Matplotlib.
     monkeypatch.delattr("bench.report.charts")

@@ -224,11 +224,12 @@ def test_a_wrapper_is_freed_and_its_model_trains_on(way):
 def test_the_tables_are_freed(way):
     with replica_for(way) as replica:
         train(replica, range(4))
-        table = weakref.ref(replica.model.users.weight)
+        table, is_cuda = weakref.ref(replica.model.users.weight), replica.model.users.weight.is_cuda
         vars(replica).clear()
+        gc.collect()
         # On a GPU the backward pass has a thread of its own, which may be slow to let go of its graph.
         deadline = time.monotonic() + 10
-        while table() is not None and time.monotonic() < deadline:
+        while is_cuda and table() is not None and time.monotonic() < deadline:
             time.sleep(0.01)
             gc.collect()
         assert table() is None
