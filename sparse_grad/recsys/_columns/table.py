@@ -36,7 +36,8 @@ class SkippingFrame(pd.DataFrame):
 class Table:
     """A table with a `name` for messages, which the models take wherever they take a data frame.
 
-    `data` is a pandas, Polars or Arrow table, a dict of columns or a 2-D array; `frame` holds it for pandas.
+    `data` is a pandas, Polars or Arrow table, a dict of columns, a list of dicts or a 2-D array; `frame`
+    holds it for pandas.
     With `skip_bad_rows`, training and scoring drop the rows with a bad value, and give a DataWarning.
     """
 
@@ -134,6 +135,11 @@ def as_table(data: Any, name: str | None = None) -> Table:
     return data if isinstance(data, Table) else Table(data, name=name)
 
 
+def are_records(data: Any) -> bool:
+    """Whether `data` is a list of dicts, each of which is a row."""
+    return isinstance(data, list | tuple) and all(isinstance(record, Mapping) for record in data)
+
+
 def are_unnamed(names: Collection[str]) -> bool:
     """Whether these names of columns are only their positions."""
     return all(name.isdigit() for name in names)
@@ -144,9 +150,22 @@ def _as_pandas(data: Any, argument: str) -> pd.DataFrame:
         return pd.DataFrame(data, copy=False).copy(deep=False)
     if isinstance(data, Mapping):
         return pd.DataFrame(dict(data))
+    if are_records(data):
+        names = dict.fromkeys(name for record in data for name in record)
+        return pd.DataFrame({name: _cells([record.get(name) for record in data]) for name in names})
     if isinstance(data, np.ndarray) and data.ndim == 2:
         return pd.DataFrame(data, columns=range(1, data.shape[1] + 1))
     if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):  # Polars, Arrow, ...
         return as_frame(pa.table(data))
     kind = type(data).__name__
-    raise TypeError(f"{argument} must be a data frame or a 2-D array, got {kind}; read_table reads a file")
+    raise TypeError(
+        f"{argument} must be a data frame, a list of dicts or a 2-D array, got {kind}; "
+        "read_table reads a file"
+    )
+
+
+def _cells(values: list[Any]) -> pd.Series:
+    """Large integers stay objects, since pandas would round them beside a float or a missing value."""
+    cells = pd.Series(values, dtype=object)
+    typed = cells.infer_objects()
+    return cells if typed.dtype.kind == "f" and (typed.abs() >= 2**53).any() else typed

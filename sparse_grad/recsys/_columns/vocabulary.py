@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 import rowtensor as rt
 
 from .._cache import Caching, cached
+from .spelling import comparable, groups_thousands
 
 
 @dataclass(frozen=True)
@@ -31,32 +31,13 @@ class Ids:
         return Ids(self.codes[rows], self.text, self.are_integers)
 
 
-def _groups_thousands(text: pa.Array) -> bool:
-    """Whether "3,000" is three thousand, rather than 3 in a column that is written with three decimals."""
-    has_zeros = pc.match_substring_regex(text, r"\d[.,]000$")
-    return bool(pc.any(has_zeros).as_py() and not pc.all(has_zeros).as_py())
-
-
-def _keys(text: pa.Array, groups_thousands: bool) -> pa.Array:
-    """What ids are compared by: 12, 12.0 and "12" are one id, and so are both spellings of an accent."""
-    scientific = pc.match_substring_regex(text, r"^\d(\.\d+)?[eE]\+(0?\d|10)$")  # as np.savetxt writes
-    if pc.any(scientific).as_py():
-        plain = [f"{float(number):.15g}" for number in text.filter(scientific).to_pylist()]
-        text = pc.replace_with_mask(text, scientific, pa.array(plain, text.type))
-    zeros = "00?|0{4,}" if groups_thousands else "0+"
-    text = pc.replace_substring_regex(text, rf"^(-?\d+)[.,]({zeros})$", r"\1")
-    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        return text
-    return pa.array([unicodedata.normalize("NFC", key) for key in text.to_pylist()], pa.large_string())
-
-
 class Vocabulary(Caching):
     """Distinct ids, numbered in order of appearance, so that their type and spelling don't affect a model."""
 
     def __init__(self, text: pa.Array, are_integers: bool) -> None:
         self._text, self._are_integers = text, are_integers
-        self._groups_thousands = _groups_thousands(text)
-        self._keys = _keys(text, self._groups_thousands)
+        self._groups_thousands = groups_thousands(text)
+        self._keys = comparable(text, self._groups_thousands)
 
     @classmethod
     def of(cls, ids: Ids, min_count: int = 1) -> Vocabulary:
@@ -64,7 +45,7 @@ class Vocabulary(Caching):
         present = pd.unique(ids.codes)
         present = present[present >= 0]
         text = ids.text.take(present)
-        groups = np.asarray(pc.dictionary_encode(_keys(text, _groups_thousands(text))).indices)
+        groups = np.asarray(pc.dictionary_encode(comparable(text, groups_thousands(text))).indices)
         firsts = np.unique(groups, return_index=True)[1]
         if min_count > 1:
             firsts = firsts[np.bincount(groups, np.bincount(ids.codes + 1)[present + 1]) >= min_count]
@@ -75,7 +56,7 @@ class Vocabulary(Caching):
 
     def rows(self, ids: Ids) -> np.ndarray:
         """The row of each id. Unknown ids share the row `len(self)`, and missing ones the next."""
-        keys = _keys(ids.text, self._groups_thousands or _groups_thousands(ids.text))
+        keys = comparable(ids.text, self._groups_thousands or groups_thousands(ids.text))
         found = np.asarray(pc.index_in(keys, self._keys).fill_null(len(self)))
         return np.append(found, np.int32(len(self) + 1))[ids.codes]
 
