@@ -113,6 +113,7 @@ def compiled(module: Extension, flags: list[str], name: str | None = None) -> Ex
         name,
         [str(source)],
         include_dirs=module.include_dirs,
+        define_macros=module.define_macros,
         depends=[*module.sources, *module.depends],
         extra_compile_args=COMPILE_FLAGS + flags,
         extra_link_args=LINK_FLAGS,

@@ -54,5 +54,6 @@ from .signals import uninterrupted
 from .sums import sum_groups, sum_of_squares
 from .tallies import Reduction
 from .tasks import follow_thread_limit, get_threads, join_openmp_team, set_threads
+from .texts import hash_arrow_texts, hash_numpy_texts, hash_objects
 from .tiles import Opcode
 from .updates import Update, apply_updates

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
-from xxhash import xxh3_64_intdigest
 
 from .._base.checks import as_array, element_name
+from .._kernels import hash_numpy_texts, hash_objects
+from .arrow_texts import arrow_keys
 
 _TEXT = (str, bytes)
 _NO_RAGGED = "join ragged lists into one, and give a bag their offsets"
@@ -23,6 +24,8 @@ def hash_keys(texts: ArrayLike) -> np.ndarray:
     >>> hash_keys(["", "68fd1e64"]).tolist()
     [3244421341483603138, 49613333376404301]
     """
+    if (hashes := _column_keys(texts, "texts")) is not None:
+        return hashes
     items = _as_items(texts, "texts")
     if items.dtype.kind != "O" and items.size:
         raise TypeError(f"texts must be strings or bytes, got dtype {items.dtype}")
@@ -31,6 +34,8 @@ def hash_keys(texts: ArrayLike) -> np.ndarray:
 
 def as_keys(keys: Any) -> np.ndarray:
     """Integers or texts as C-contiguous int64, which may be the caller's own array."""
+    if (hashes := _column_keys(keys, "keys")) is not None:
+        return hashes
     items = _as_items(keys, "keys")
     if items.dtype.kind in "iu" or not items.size:
         return np.require(items if items.size else np.empty(items.shape, np.int64), np.int64, ["C", "A"])
@@ -39,6 +44,17 @@ def as_keys(keys: Any) -> np.ndarray:
             _refuse(items, int(np.isnan(items).argmax()), "keys", "an integer")
         raise TypeError(f"keys must be integers or text, got dtype {items.dtype}")
     return _hashed(items, "keys") if isinstance(items.flat[0], _TEXT) else _bits(items)
+
+
+def _column_keys(given: Any, name: str) -> np.ndarray | None:
+    """The keys of text that NumPy or Arrow holds. None for anything that must be read as Python objects."""
+    if not isinstance(given, np.ndarray):
+        return None if isinstance(given, list) else arrow_keys(given, name)
+    if given.dtype.kind not in "SUT":
+        return None
+    native = None if given.dtype.isnative else given.dtype.newbyteorder()
+    texts, keys = np.require(as_array(given, name), native, ["C", "A"]), np.empty(given.size, np.int64)
+    return keys.reshape(given.shape) if hash_numpy_texts(texts, keys) == len(keys) else None
 
 
 def _as_items(given: Any, name: str) -> np.ndarray:
@@ -64,23 +80,14 @@ def _check_arrow_nulls(given: Any, name: str) -> None:
 
 
 def _hashed(items: np.ndarray, name: str) -> np.ndarray:
-    texts = items.reshape(-1).tolist()
-    try:
-        encoded = list(map(str.encode, texts))
-    except (TypeError, UnicodeError):
-        encoded = [_encoded(text, items, position, name) for position, text in enumerate(texts)]
-    hashes = np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(encoded))
-    return hashes.view(np.int64).reshape(items.shape)
-
-
-def _encoded(text: Any, items: np.ndarray, position: int, name: str) -> bytes:
-    if not isinstance(text, _TEXT):
+    keys = np.empty(items.size, np.int64)
+    position = hash_objects(items.reshape(-1).tolist(), keys)
+    if position == len(keys):
+        return keys.reshape(items.shape)
+    if not isinstance(text := items.item(position), str):
         _refuse(items, position, name, "text")
-    try:
-        return text.encode() if isinstance(text, str) else text
-    except UnicodeError:
-        where = element_name(name, items.shape, position)
-        raise ValueError(f"{where} is {text!r:.80}, which UTF-8 can't encode; pass it as bytes") from None
+    where = element_name(name, items.shape, position)
+    raise ValueError(f"{where} is {text!r:.80}, which UTF-8 can't encode; pass it as bytes")
 
 
 def _bits(items: np.ndarray) -> np.ndarray:
