@@ -26,6 +26,9 @@ suites:
   ranking      the ranking models on Gowalla, against implicit (needs --data)
   quality      sparse-grad train at its defaults, against Surprise (needs --data)
   reading      ten million ratings from a file
+  online       sparse-grad train --online on click logs, against Vowpal Wabbit
+               (online/shapes/real needs --data)
+  serving      single requests to trained models; whole lists against implicit
 
 examples:
   python -m bench.setup                          install the peers
@@ -75,6 +78,7 @@ QUICK_SELECTION = (
     *("keyed", "sweeps/dtype", "sweeps/threads", "ops", "allreduce/zipf"),
     *("traffic/zipf/2", "checkpoints", "memory", "ranking", "quality/mf", "reading"),
     *("gpu/coupled-decay", "gpu/bag-tables", "gpu/host-table"),
+    *("online/bounded/1000000", "serving/among/1000", "serving/online-record/1000", "serving/catalogue/1000"),
 )
 
 
@@ -160,10 +164,8 @@ def _runnable(cases: list[Case], options: argparse.Namespace) -> list[Case]:
 
 
 def _file(case: Case, options: argparse.Namespace) -> Path | None:
-    """Where the case's figures go. A GPU's are recorded apart, since they come from another machine."""
-    if options.record:
-        return pages.GPU_RESULTS if case.needs_gpu else pages.RESULTS
-    return options.json
+    """Where the case's figures go."""
+    return pages.results_file(case.suite) if options.record else options.json
 
 
 def _results(path: Path | None, cases: list[Case], options: argparse.Namespace) -> Results:
@@ -178,7 +180,7 @@ def _results(path: Path | None, cases: list[Case], options: argparse.Namespace) 
     known = [case.name for case in select((), machine.cores()) if _file(case, options) == path]
     if differences := recorded.differences(fresh):
         if options.selection and len(cases) < len(known):
-            whole = "the whole suite gpu" if gpu else "a whole run"
+            whole = "a whole run" if path == pages.RESULTS else f"the whole suite {cases[0].suite}"
             raise ValueError(f"only {whole} can be recorded here, since {'; '.join(differences)}")
         return fresh
     return replace(recorded, cases={name: recorded[name] for name in known if name in recorded.cases})

@@ -7,17 +7,23 @@ from typing import Any
 
 from bench.workloads import CRITEO_ROWS, OPTIMIZERS, ZIPF, Workload
 from bench.workloads.checkpoints import Checkpoint
+from bench.workloads.click_logs import CRITEO, SHAPES
 from bench.workloads.ddp import DdpBpr, DdpBytes
 from bench.workloads.frameworks import ReluScript, Script, SizedScript
 from bench.workloads.gpu import GpuBpr, GpuClicks
 from bench.workloads.keyed import Keyed, KeyStream
 from bench.workloads.loops import Bpr, Curve, History, ManyTables, NextItem, OneTable
 from bench.workloads.models import MODELS
+from bench.workloads.online import OnePass
 from bench.workloads.ops import Allreduce, Coalesce, Segment
 from bench.workloads.recommenders import Quality, Ranking, Reading
+from bench.workloads.serving import Candidates, Catalogue, ClickRecord
 from bench.workloads.steps import GuardedStep, TableStep
 from bench.workloads.traffic import Traffic
 from bench.workloads.training import Chain, Dlrm, Mlp
+
+# Each of these suites has a file of results to itself, so it can be recorded on another machine.
+RECORDED_APART = ("gpu", "online", "serving")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,10 @@ class Case:
     workload: Workload
     engines: tuple[str, ...]
     threads: int | None = None
+
+    @property
+    def suite(self) -> str:
+        return self.name.partition("/")[0]
 
     @property
     def needs_gpu(self) -> bool:
@@ -243,6 +253,29 @@ def _recommenders() -> Iterator[Case]:
     yield Case("reading/ratings", Reading(10_000_000), ours)
 
 
+def _online() -> Iterator[Case]:
+    engines = ("vw", "recsys-linear", "recsys")
+    yield Case("online/speed", OnePass(CRITEO, True, runs=3, vw_options=("-b", "24", "-l", "0.25")), engines)
+    for rows in (1_000_000, 10_000_000):
+        bounded = OnePass(replace(CRITEO, rows=rows), True, max_rows=100_000)
+        yield Case(f"online/bounded/{rows}", bounded, ("recsys",))
+    for name, log in {"real": None, **SHAPES}.items():
+        yield Case(f"online/shapes/{name}", OnePass(log), engines)
+
+
+def _serving() -> Iterator[Case]:
+    for ids in (1000, 3_000_000):
+        for name, work in {
+            "pairs": Candidates(ids // 2, ids // 2),
+            "among": Candidates(ids // 2, ids // 2, is_list=True),
+            "record": ClickRecord(ids, "fit"),
+            "online-record": ClickRecord(ids, "partial_fit"),
+        }.items():
+            yield Case(f"serving/{name}/{ids}", work, ("recsys",))
+    for items, size in ((1000, 200), (30_000, 200), (1_000_000, 20)):
+        yield Case(f"serving/catalogue/{items}", Catalogue(20_000, items, size=size), ("recsys", "implicit"))
+
+
 def matches(name: str, term: str) -> bool:
     """Whether each `/`-separated pattern of `term` matches some part of the case's name."""
     return all(any(fnmatchcase(part, pattern) for part in name.split("/")) for pattern in term.split("/"))
@@ -251,7 +284,7 @@ def matches(name: str, term: str) -> bool:
 def select(terms: Sequence[str], cores: int) -> list[Case]:
     """The cases that match any of `terms`, or all of them if there are no terms."""
     cases = [*_loops(), *_frameworks(), *_ddp(), *_training(), *_steps(), *_sweeps(cores)]
-    cases += [*_operations(), *_recommenders(), *_gpu()]
+    cases += [*_operations(), *_recommenders(), *_online(), *_serving(), *_gpu()]
     for term in terms:
         if not any(matches(case.name, term) for case in cases):
             raise ValueError(f"no case matches {term!r}; --list shows the names")

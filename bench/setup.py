@@ -23,6 +23,7 @@ _PIP_ARGUMENTS = {
     "autograd": ["autograd"],
     "ours-mpi": ["mpi4py", "mpich"],
     "implicit": ["implicit==0.7.3"],
+    "vw": ["vowpalwabbit==9.11.9"],
     "tensorflow": ["tensorflow-cpu"],
     "tfra": ["tensorflow-recommenders-addons==0.8.1", "tensorflow==2.16.2", "tf-keras==2.16.0"],
     "mindspore": ["mindspore"],

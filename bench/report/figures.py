@@ -66,10 +66,15 @@ def machine(results: Results) -> str:
     return f"{results.machine['cores']} cores of an {results.machine['cpu']}{warning}"
 
 
+def host(results: Results) -> str:
+    """The processor and the software of a suite that is recorded apart."""
+    return f"{machine(results)}; {software(results)}" if results.cases else ""
+
+
 def gpu(results: Results) -> str:
     """The GPU, its host and its software."""
     name = results.machine.get("gpu")
-    return f"{name}, with {machine(results)}; {software(results)}" if name else ""
+    return f"{name}, with {host(results)}" if name else ""
 
 
 def setting(results: Results, name: str) -> str:

@@ -2,8 +2,8 @@
 
 A page has markers such as `<!--bench speedup models fused-->4.1<!--/-->`. The first word names a function of
 `figures`, or is `table` before the name of one of `tables`. The text between the comments is rewritten. In a
-sentence a marker must not begin a line, or GitHub would not read that line as Markdown. A marker that
-begins `<!--bench-gpu` is filled from the GPU's results.
+sentence a marker must not begin a line, or GitHub would not read that line as Markdown. A suite that is
+recorded apart has its name in its markers, as in `<!--bench-gpu`.
 """
 
 import re
@@ -11,12 +11,17 @@ import shlex
 from pathlib import Path
 
 from bench import ROOT
+from bench.cases import RECORDED_APART
 from bench.harness.results import Results
 from bench.report import figures, tables
 
 RESULTS = ROOT / "bench" / "results.json"
-GPU_RESULTS = ROOT / "bench" / "results-gpu.json"
-_MARKER = re.compile(r"<!--bench(-gpu)? ([^>\n]+)-->.*?<!--/-->", re.DOTALL)
+_MARKER = re.compile(rf"<!--bench(?:-({'|'.join(RECORDED_APART)}))? ([^>\n]+)-->.*?<!--/-->", re.DOTALL)
+
+
+def results_file(suite: str) -> Path:
+    """Where a suite is recorded."""
+    return RESULTS.with_name(f"results-{suite}.json") if suite in RECORDED_APART else RESULTS
 
 
 def paths() -> list[Path]:
@@ -25,17 +30,19 @@ def paths() -> list[Path]:
 
 
 def filled(page: str, results: Results) -> str:
-    """The text of a page, with every marker's text made from `results`, or from those recorded on a GPU."""
-    gpu = Results.load(GPU_RESULTS) if GPU_RESULTS.exists() else Results(results.machine, results.settings)
+    """The text of a page, with every marker's text made from `results`, or from its suite's own file."""
+    unmeasured = Results({"cores": results.machine["cores"]}, results.settings)
+    files = {suite: results_file(suite) for suite in RECORDED_APART}
+    apart = {suite: Results.load(path) if path.exists() else unmeasured for suite, path in files.items()}
 
     def fill(marker: re.Match[str]) -> str:
-        source = gpu if marker[1] else results
+        source = apart[marker[1]] if marker[1] else results
         name, *arguments = shlex.split(marker[2])
         if name == "table":
             text = f"\n\n{tables.markdown(source, *arguments)}\n\n"
         else:
             text = getattr(figures, name)(source, *arguments) or "(not measured)"
-        return f"<!--bench{marker[1] or ''} {marker[2]}-->{text}<!--/-->"
+        return f"{marker[0].partition('-->')[0]}-->{text}<!--/-->"
 
     return _MARKER.sub(fill, page)
 

@@ -84,11 +84,22 @@ LABELS = {
     "ranking/als": "`ALS()`, which searches for its own",
     "ranking/two-tower": "`TwoTower()`",
     "ranking/bpr": "`BPR(epochs=30)`",
+    "online/shapes/real": "Criteo: 10,000 real rows",
+    "online/shapes/ids": "300,000 rows of a user, an item and a place, which interact",
+    "online/shapes/numbers": "100,000 rows of 20 counts and 2 categories",
+    "online/shapes/rare": "400,000 rows with 1.3% clicks, drift, and new categories",
+    "online/shapes/short": "5,000 rows of 3 counts and 7 categories",
+    "pairs": "`predict` of 100 pairs",
+    "among": "`recommend` among 100 candidates",
+    "record": "`predict` of a click record, after `fit`",
+    "online-record": "the same after `partial_fit`",
     "256MiB": "a table of 256 MiB",
     "16MiB": "a table of 16 MiB",
     "arrays": "1,000 arrays of 16 KiB",
     "numbers": "a list of 100,000 floats",
 }
+
+_ONLINE = {"vw": "Vowpal Wabbit", "recsys-linear": "`--online --dim 0`", "recsys": "`--online`"}
 
 
 def _label(part: str) -> str:
@@ -134,6 +145,14 @@ def _time_and_peak(engine: str) -> Column:
     return column
 
 
+def _time_and_rate(engine: str) -> Column:
+    def column(case: CaseResult) -> str:
+        rate = case[engine].value("per second")
+        return _time(engine)(case) + (f", {text.quantity('per second', rate)}/s" if rate else "")
+
+    return column
+
+
 def _difference(engine: str) -> Column:
     return lambda case: "" if (found := case[engine].difference) is None else f"{found:.0e}"
 
@@ -157,7 +176,7 @@ def _sent_over_listed(case: CaseResult) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """A row for each case that `term` selects. `headings` are for the parts of its name."""
+    """A row for each case that `term` selects. `headings` are for the parts of its name that follow."""
 
     term: str
     headings: tuple[str, ...]
@@ -166,7 +185,9 @@ class Table:
     def __call__(self, results: Results) -> Iterator[Sequence[str]]:
         yield *self.headings, *self.columns
         for name in figures.names(results, self.term):
-            labels = [LABELS[name]] if name in LABELS else list(map(_label, name.split("/")[1:]))
+            prefix = self.term if name.startswith(f"{self.term}/") else name.partition("/")[0]
+            parts = name.removeprefix(f"{prefix}/").split("/")
+            labels = [LABELS[name]] if name in LABELS else list(map(_label, parts))
             yield *labels[: len(self.headings)], *(column(results[name]) for column in self.columns.values())
 
 
@@ -201,6 +222,14 @@ def _sweeps(results: Results) -> Iterator[Sequence[str]]:
     for swept, names in groupby(figures.names(results, "sweeps"), lambda name: name.split("/")[1]):
         points = (f"{_label(name.split('/')[2])}: {figures.value(results, name, 'ours')}" for name in names)
         yield swept, "; ".join(points)
+
+
+def _online_speed(results: Results) -> Iterator[Sequence[str]]:
+    case = results["online/speed"]
+    yield "command", "time", "speed-up", "peak", "log loss"
+    for engine, label in _ONLINE.items():
+        peak = text.quantity("bytes", case[engine].value("peak bytes"))
+        yield label, _time(engine)(case), _speedup(engine)(case), peak, _figure(engine, "log loss")(case)
 
 
 def _ranking(results: Results) -> Iterator[Sequence[str]]:
@@ -366,6 +395,26 @@ TABLES: dict[str, Callable[[Results], Rows]] = {
         {"`als`": _figure("recsys", "ndcg@10"), "most popular": _figure("recsys", "baseline")},
     ),
     "auc": Grid("quality/criteo", "AUC, seed 0", _figure("recsys", "auc")),
+    "online-speed": _online_speed,
+    "online-bounded": Table(
+        "online/bounded",
+        ("rows",),
+        {"time": _time("recsys"), "peak": _figure("recsys", "peak bytes")}
+        | {"log loss": _figure("recsys", "log loss")},
+    ),
+    "online-shapes": Table(
+        "online/shapes",
+        ("log",),
+        {"the click rate": _figure("recsys", "baseline log loss")}
+        | {label: _figure(engine, "log loss") for engine, label in _ONLINE.items()},
+    ),
+    "requests": Grid("serving/pairs,serving/among,serving/*record", "ids", _time_and_rate("recsys")),
+    "catalogues": Table(
+        "serving/catalogue",
+        ("items",),
+        {"`ALS`": _time_and_rate("recsys"), "implicit": _time_and_rate("implicit")}
+        | {"speed-up": _speedup("recsys")},
+    ),
     "checkpoints": Grid(
         "checkpoints",
         "contents",

@@ -39,6 +39,8 @@ def quantity(figure: str, value: float | None) -> str:
         return duration(value)
     if figure.endswith("tables"):
         return f"{value:.0f}"
+    if figure.endswith("log loss"):
+        return f"{value:.4f}"
     if figure.startswith("same"):
         return "yes" if value else "NO"
     if figure.endswith("bytes"):

@@ -15,11 +15,12 @@ from bench.harness.trial import Job, Missing, Report, timed
 from bench.workloads import Workload
 from bench.workloads.data import public_file, read_pairs
 
+CRITEO_FILES = ["criteo/encoded_c009.csv", "criteo/encoded_c010.csv"]
 _FILES = {
     "movielens": ["ml-latest-small/ratings.csv"],
     "movietweetings": ["movietweetings/ratings.dat"],
     "insteval": [],
-    "criteo": ["criteo/encoded_c009.csv", "criteo/encoded_c010.csv"],
+    "criteo": CRITEO_FILES,
 }
 
 

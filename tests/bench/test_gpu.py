@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import sys
 import weakref
 from dataclasses import replace
@@ -60,7 +61,6 @@ def cases_run(monkeypatch, tmp_path):
     (tmp_path / "cpu.json").write_text(pages.RESULTS.read_text())
     (tmp_path / "page.md").write_text("On <!--bench-gpu gpu--><!--/-->\n<!--bench-gpu table gpu--><!--/-->")
     monkeypatch.setattr(pages, "RESULTS", tmp_path / "cpu.json")
-    monkeypatch.setattr(pages, "GPU_RESULTS", tmp_path / "gpu.json")
     monkeypatch.setattr(pages, "paths", lambda: [tmp_path / "page.md"])
     return cases
 
@@ -200,7 +200,7 @@ def test_a_gpu_is_recorded_apart_from_the_cpu(cases_run, monkeypatch, tmp_path, 
     monkeypatch.setattr(machine, "gpu", lambda: CARD)
     for name in ("users-1m", "host-table"):
         assert main([name, "--record", "--threads", "7"]) == 0
-    assert list(Results.load(pages.GPU_RESULTS).cases) == ["gpu/users-1m", "gpu/host-table"]
+    assert list(Results.load(pages.results_file("gpu")).cases) == ["gpu/users-1m", "gpu/host-table"]
     assert "| 1,000,000 users | 4.00 ms, 3,000 MB |" in page.read_text()
 
     monkeypatch.setattr(machine, "gpu", lambda: CARD | {"gpu": "another card"})
@@ -213,10 +213,29 @@ def test_a_gpu_is_recorded_apart_from_the_cpu(cases_run, monkeypatch, tmp_path, 
     assert pages.RESULTS.read_text() == of_cpu
 
 
-def test_a_full_run_with_a_gpu_fills_both_files(cases_run, monkeypatch):
+def test_a_suite_of_the_cpu_is_recorded_apart_too(cases_run, monkeypatch, tmp_path, capsys):
+    shared, page = pages.RESULTS.read_text(), tmp_path / "page.md"
+    page.write_text(
+        "A <!--bench-serving host--><!--/--> <!--bench-serving value serving/pairs/1000 recsys--><!--/-->"
+        " <!--bench-online host--><!--/-->"
+    )
+    elsewhere = machine.describe() | {"cpu": "X1"}
+    monkeypatch.setattr(machine, "describe", lambda: elsewhere)
+    assert main(["serving", "--record"]) == 0
+    assert re.fullmatch(r"A .* X1; .* 4.00 ms \(not measured\)", re.sub("<!--.*?-->", "", page.read_text()))
+    assert pages.RESULTS.read_text() == shared
+    with pytest.raises(SystemExit, match="2"):
+        main(["serving/pairs", "--record", "--rounds", "2"])
+    assert "only the whole suite serving can be recorded" in capsys.readouterr().err
+
+
+def test_a_full_run_with_a_gpu_fills_every_file(cases_run, monkeypatch):
     monkeypatch.setattr(machine, "gpu", lambda: CARD)
     assert main(["--record"]) == 0
-    cpu, gpu = Results.load(pages.RESULTS), Results.load(pages.GPU_RESULTS)
+    cpu, gpu = Results.load(pages.RESULTS), Results.load(pages.results_file("gpu"))
     assert list(gpu.cases) == [case.name for case in select(["gpu"], 1)]
-    assert [*cpu.cases, *gpu.cases] == [case.name for case in cases_run]
+    apart = [
+        name for suite in ("online", "serving") for name in Results.load(pages.results_file(suite)).cases
+    ]
+    assert [*cpu.cases, *apart, *gpu.cases] == [case.name for case in cases_run]
     assert (cpu.machine.get("gpu"), gpu.machine["gpu"]) == (None, "a card")
