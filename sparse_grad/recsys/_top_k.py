@@ -143,6 +143,17 @@ def best_for_one(
     return best_items(query, items, k, excluded, rows=rows, scale=scale, bias=bias)
 
 
+def lists_among(
+    matrix: scipy.sparse.csr_array, rows: np.ndarray, among: np.ndarray
+) -> scipy.sparse.csr_array:
+    """`matrix[rows][:, among]` for ascending columns, for which SciPy would go through all columns."""
+    lists = _lists(matrix, rows, matrix.shape[1])
+    places = np.searchsorted(among, lists.columns)
+    kept = np.append(among, -1)[places] == lists.columns
+    offsets = np.append(0, np.cumsum(kept))[lists.offsets]
+    return scipy.sparse.csr_array((kept[kept], places[kept], offsets), shape=(len(rows), len(among)))
+
+
 def _lists(matrix: scipy.sparse.csr_array | None, rows: np.ndarray, n_items: int) -> factors.RowLists:
     if matrix is None:
         return factors.RowLists(np.zeros(len(rows) + 1, np.int64), [], n_items)

@@ -11,11 +11,25 @@ import pyarrow as pa
 import scipy.sparse
 
 from .._notices import listed, shown
+from .cells import Column
 from .lists import is_list
+from .plain_ids import is_sequence, plain_ids
 from .side_ids import names_the_ids, with_index
 from .table import Table, as_table
 from .values import as_frame
-from .vocabulary import Vocabulary
+from .vocabulary import Ids, Vocabulary
+
+
+def checked_ids(holder: Any, argument: str, role: str, name: str, known: Vocabulary) -> tuple[Any, Ids]:
+    """Those of `ids_in` as they were given, in a column for `frame_of`, and as `Ids`."""
+    listing: Any = [holder] if type(holder) in (int, str) else list(holder) if type(holder) is set else holder
+    if is_sequence(listing) and (ids := plain_ids(listing)):
+        if isinstance(listing[0], str):
+            return ids.text, ids
+        return np.array(listing.tolist() if getattr(listing, "dtype", None) == "O" else listing), ids
+    cells = ids_in(holder, argument, role, name, known)
+    ids = plain_ids(cells) or Column(cells).ids()
+    return cells.infer_objects().array, ids
 
 
 def ids_in(holder: Any, argument: str, role: str, name: str, known: Vocabulary) -> pd.Series:
@@ -53,7 +67,7 @@ def ids_in(holder: Any, argument: str, role: str, name: str, known: Vocabulary) 
 
 def _is_no_id(cell: object, known: Vocabulary) -> bool:
     if isinstance(cell, tuple):  # a database's row of one field, or an id of several parts as in training
-        return len(cell) != 1 and not known.all().text[0].as_py().startswith("(")
+        return len(cell) != 1 and not str(known.ids(np.zeros(1, int))[0]).startswith("(")
     return is_list(cell) or callable(cell) or isinstance(cell, slice | Mapping)
 
 

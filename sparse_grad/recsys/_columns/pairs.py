@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,14 @@ from .dataset import Dataset
 from .dislikes import are_dislikes, dislike_column, disliked_rows
 from .id_lists import is_table
 from .matrices import MATRIX
+from .plain_ids import plain_columns, plain_ids
 from .ratings import notify_of_odd_ratings
 from .roles import Wanted, find_roles, notify_of_positions, roles_again
 from .schema import Schema, target_column
-from .table import ColumnName, Table, as_table
+from .table import ColumnName, Table, are_unnamed, as_table
+from .vocabulary import Ids
+
+_REQUEST_ROWS = 1000  # in more, it pays to read each distinct id once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +53,25 @@ class PairSchema(Schema):
             columns["dislikes"] = _announced(table, found)
         return cls(names=table.names, columns=columns, target=target, finds_dislikes=dislikes is True)
 
+    def requested(self, data: Any) -> tuple[Ids, Ids] | None:
+        """The users and items that `read` finds for predicting, if `data` is small and plain."""
+        names, cells = plain_columns(data, _REQUEST_ROWS) or ([], {})
+        if set(map(type, names)) != {str} or len(set(names)) < len(names) or are_unnamed(names):
+            return None
+        user, item = _named_ids(tuple(names), self.columns["user"], self.columns["item"])
+        users, items = plain_ids(cells[user]), plain_ids(cells[item])
+        return (users, items) if users and items else None
+
     def _read(
         self, table: Table, y: ArrayLike | None, wanted: Wanted, given: Mapping[str, ColumnName], purpose: str
     ) -> Dataset:
         columns = roles_again(table, wanted, self.columns, self.names)
-        rows = Dataset(self, columns, users=table[columns["user"]].ids(), items=table[columns["item"]].ids())
+        is_request = purpose == "predicting" and len(table) <= _REQUEST_ROWS
+        users, items = (
+            (is_request and plain_ids(table.frame[columns[role]])) or table[columns[role]].ids()
+            for role in self._inputs
+        )
+        rows = Dataset(self, columns, users=users, items=items)
         if purpose == "predicting":
             return rows
         if self.target:
@@ -87,6 +106,14 @@ class PairSchema(Schema):
         weight = table.find(self.columns["weight"]) if "weight" in self.columns else None
         found = dislike_column(table, {**ids, **({"weight": weight} if weight else {})}, self.names)
         return found and _announced(table, found)
+
+
+@lru_cache(64)
+def _named_ids(names: tuple[str, ...], user: str, item: str) -> tuple[str, str]:
+    """Which of these columns are training's `user` and `item`. Where there are names, cells don't matter."""
+    trained = {"user": user, "item": item}
+    columns = roles_again(Table({name: [] for name in names}), dict.fromkeys(trained), trained, [])
+    return columns["user"], columns["item"]
 
 
 def _announced(table: Table, name: str) -> str:

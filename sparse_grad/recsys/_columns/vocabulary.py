@@ -15,10 +15,15 @@ import rowtensor as rt
 from .._cache import Caching, cached
 from .spelling import comparable, groups_thousands
 
+_FEW_IDS = 256  # going through these is as quick as asking an index
+
 
 @dataclass(frozen=True)
 class Ids:
-    """One id per row, as a code among the distinct ids in `text`; -1 where there is none."""
+    """One id per row, as a code among the ids in `text`; -1 where there is none.
+
+    Those are distinct, unless they come from `plain_ids`.
+    """
 
     codes: np.ndarray
     text: pa.Array
@@ -56,23 +61,45 @@ class Vocabulary(Caching):
 
     def rows(self, ids: Ids) -> np.ndarray:
         """The row of each id. Unknown ids share the row `len(self)`, and missing ones the next."""
-        keys = comparable(ids.text, self._groups_thousands or groups_thousands(ids.text))
-        found = np.asarray(pc.index_in(keys, self._keys).fill_null(len(self)))
-        return np.append(found, np.int32(len(self) + 1))[ids.codes]
+        keys = ids.text
+        if not ids.are_integers:
+            keys = comparable(keys, self._groups_thousands or groups_thousands(keys))
+        found = np.empty(len(keys) + 1, np.int32)
+        found[:-1], found[-1] = self._find(keys), len(self) + 1
+        return found[ids.codes]
 
     def row(self, name: object) -> int | None:
-        """The row of one id in its plain spelling, without a pass over all ids. None says to ask `rows`."""
-        if isinstance(name, bool) or not isinstance(name, str | int | np.integer) or not str(name).isascii():
+        """The row of one id in its plain spelling. None says to ask `rows`."""
+        if isinstance(name, bool) or not isinstance(name, (str, int, np.integer)):
             return None
-        row = int(self._index().find([str(name)])[0])
-        return row if row >= 0 and self._keys[row].as_py() == str(name) else None
+        if not (key := str(name)).isprintable():
+            return None
+        index, rows = self._index()
+        row = int(rows[index.find([key])[0]])
+        return row if row < len(self) and self._keys[row].as_py() == key else None
+
+    def _find(self, keys: pa.Array) -> np.ndarray:
+        """The row of each key, or `len(self)`, in a time that grows with the `keys` alone."""
+        if len(self) > max(2 * len(keys), _FEW_IDS):
+            index, rows = self._index()
+            found = rows[index.find(keys)]
+            if not (is_known := found < len(self)).all():
+                is_right = self._keys.take(found[is_known]).equals(keys.filter(is_known))
+            else:
+                is_right = self._keys.take(found).equals(keys)
+            if is_right:  # as it is unless two ids have one hash
+                return found
+        return np.asarray(pc.index_in(keys, self._keys).fill_null(len(self)))
 
     @cached
-    def _index(self) -> rt.KeyIndex:
+    def _index(self) -> tuple[rt.KeyIndex, np.ndarray]:
+        """The keys' hashes, and the first row that has each, followed by the row of unknown ids."""
         index = rt.KeyIndex()
-        for start in range(0, len(self), 1 << 16):
-            index.add(self._keys[start : start + (1 << 16)].to_numpy(zero_copy_only=False))
-        return index
+        places = index.add(self._keys)
+        rows = np.arange(len(self) + 1, dtype=np.int32)
+        if len(index) < len(self):
+            rows = rows[np.append(np.unique(places, return_index=True)[1], -1)]
+        return index, rows
 
     def all(self) -> Ids:
         """Each id once, in the order of the rows."""
@@ -91,13 +118,28 @@ class Vocabulary(Caching):
 
     def ids(self, rows: np.ndarray) -> np.ndarray:
         """The ids of `rows`: integers if they came as integers, else strings."""
-        text = self._text.take(rows)
+        ids = self.column(rows)
+        return ids if self._are_integers else ids.to_numpy(zero_copy_only=False)
+
+    def column(self, rows: np.ndarray) -> Any:
+        """As `ids`, but strings stay in an Arrow array."""
         if not self._are_integers:
-            return text.to_numpy(zero_copy_only=False)
+            return self._text.take(rows)
+        if (integers := self._integers()) is not None:
+            return integers[rows]
+        text = self._text.take(rows)
         try:
-            return np.asarray(text.cast(pa.int64()))
+            return np.array(text.cast(pa.int64()))
         except pa.ArrowInvalid:
-            return np.asarray(text.cast(pa.uint64()))
+            return np.array(text.cast(pa.uint64()))
+
+    @cached
+    def _integers(self) -> np.ndarray | None:
+        """None if some are beyond int64."""
+        try:
+            return np.asarray(self._text.cast(pa.int64()))
+        except pa.ArrowInvalid:
+            return None
 
     def state(self) -> dict[str, Any]:
         """The ids as arrays for a checkpoint: UTF-8 bytes, and where each id ends."""

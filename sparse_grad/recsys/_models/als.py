@@ -11,7 +11,7 @@ import numpy as np
 
 from .._cache import cached
 from .._columns.dataset import Dataset
-from .least_squares import Alternation, Weighting, fold_in, starting_rows
+from .least_squares import Alternation, Weighting, fold_in, starting_rows, typical_log
 from .ranking import Factors, RankingModel
 from .training import DivergedError, Run, agreed, has_stalled, progress_bar
 from .trials import Curve, Validation
@@ -86,9 +86,13 @@ class ALS(RankingModel):
         return len(losses) > _TRIAL_EPOCHS and has_stalled(gains, self.patience, tolerance=3e-3)
 
     def _new_user(self, items: np.ndarray) -> np.ndarray:
-        confidence = self._weighting.for_users(np.array([len(items)]), np.diff(self._seen.indptr))
+        confidence = self._weighting.for_users(np.array([len(items)]), self._typical_user())
         confidences = confidence * self._item_confidences()[items]
         return fold_in(self._item_vectors()[items], confidences, self._item_gram(), self._weighting.l2)
+
+    @cached
+    def _typical_user(self) -> float:
+        return typical_log(np.diff(self._seen.indptr))
 
     @cached
     def _item_confidences(self) -> np.ndarray:

@@ -50,8 +50,8 @@ class Weighting(NamedTuple):
     def confidences(self, pairs: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """The confidences for a matrix of weights."""
         per_user, per_item = np.diff(pairs.indptr), np.bincount(pairs.indices)
-        values = pairs.data * np.repeat(self.for_users(per_user, per_user), per_user)
-        values *= _discounts(per_item, per_item, self.item_discount)[pairs.indices]
+        values = pairs.data * np.repeat(self.for_users(per_user, typical_log(per_user)), per_user)
+        values *= _discounts(per_item, typical_log(per_item), self.item_discount)[pairs.indices]
         return scipy.sparse.csr_array((values, pairs.indices, pairs.indptr), shape=pairs.shape)
 
     def crushing_l2(self, pairs: scipy.sparse.csr_array) -> float:
@@ -62,14 +62,18 @@ class Weighting(NamedTuple):
             vector = confidences.T @ (confidences @ (vector / math.sqrt((vector**2).sum())))
         return float((vector**2).sum() ** 0.25)
 
-    def for_users(self, counts: np.ndarray, all_counts: np.ndarray) -> np.ndarray:
-        """The confidence in a typical item, for users with `counts` items."""
-        return self.alpha * _discounts(counts, all_counts, self.user_discount)
+    def for_users(self, counts: np.ndarray, typical: float) -> np.ndarray:
+        """The confidence in a typical item, for users with `counts` items, given all users' `typical_log`."""
+        return self.alpha * _discounts(counts, typical, self.user_discount)
 
 
-def _discounts(counts: np.ndarray, all_counts: np.ndarray, power: float) -> np.ndarray:
+def typical_log(counts: np.ndarray) -> float:
+    """The mean log of the users' or the items' numbers of pairs, over all pairs."""
+    return np.average(np.log(np.maximum(counts, 1)), weights=counts)
+
+
+def _discounts(counts: np.ndarray, typical: float, power: float) -> np.ndarray:
     """Factors that fall with the `counts`, and whose geometric mean over all pairs is 1."""
-    typical = np.average(np.log(np.maximum(all_counts, 1)), weights=all_counts)
     return np.exp(power * (typical - np.log(np.maximum(counts, 1)))).astype(np.float32)
 
 

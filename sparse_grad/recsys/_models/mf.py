@@ -133,9 +133,15 @@ class MatrixFactorization(UserItemModel):
     def _best(self, users: np.ndarray, n: int, allowed: Filter = ANY_ITEM) -> tuple[np.ndarray, np.ndarray]:
         net = self._network
         found, scores = self._rank(
-            net.users(users), self._seen, users, n, allowed, bias=net.item_bias.data[:-1]
+            net.users(users), self._left_out(allowed), users, n, allowed, bias=net.item_bias.data[:-1]
         )
         return found, self._as_ratings(scores + net.user_bias[users][:, None])
+
+    def _whole_users(self, users: np.ndarray) -> np.ndarray:
+        return np.column_stack([self._network.users(users), np.ones(len(users), np.float32)])
+
+    def _whole_items(self, items: np.ndarray | slice) -> np.ndarray:
+        return np.column_stack([self._item_vectors()[items], self._network.item_bias.data[items]])
 
     def _as_ratings(self, standardised: np.ndarray) -> np.ndarray:
         return np.clip(self._mean + self._deviation * standardised.astype(np.float64), *self._range)

@@ -14,6 +14,7 @@ import sparse_grad as sg
 from rowtensor.lowlevel import as_int
 
 from .._cache import cached
+from .._columns.answers import frame_of
 from .._columns.dataset import Dataset
 from .._columns.names import names_clicks
 from .._columns.pairs import PairSchema
@@ -31,6 +32,7 @@ from .user_item import ANY_ITEM, Filter, UserItemModel, pairs_state
 R = TypeVar("R", bound="RankingModel")
 
 _VALIDATION_USERS = 5000
+_POPULARITY_UNIT = 256  # keeps that element of the items' vectors too small to sway an index's clusters
 
 
 class Factors(sg.nn.Module):
@@ -69,26 +71,24 @@ class RankingModel(UserItemModel):
         return super().settings_ | {"weight_power": self._weight_power}
 
     def recommend_for(
-        self, items: Any, n: int = 10, *, among: Any = None, exclude: Any = None
+        self, items: Any, n: int = 10, *, among: Any = None, exclude: Any = None, include_met: bool = False
     ) -> pd.DataFrame:
         """The `n` best items for a new user who has met `items`, as rows of `item` and `score`.
 
         The model doesn't change. If it knows none of the `items`, the result is the most popular ones.
-        A table of them may show dislikes, as in `fit`. `among` and `exclude` are those of `recommend`.
+        A table of them may show dislikes, as in `fit`. The other arguments are those of `recommend`.
         """
-        n, allowed, met = self._length(n), self._filter(among, exclude), self._known_items(items, "items")
+        n, allowed = self._length(n), self._filter(among, exclude, include_met)
+        met = self._known_items(items, "items")
         if (is_dislike := cast(PairSchema, self.schema_).disliked_in(items)) is not None:
             disliked = np.intersect1d(met, self._query("item", items, "items", quiet=True)[1][is_dislike])
             allowed, met = allowed.without(disliked), np.setdiff1d(met, disliked)
         if len(met):
-            row = np.zeros(len(met), np.int64)
-            lists = pairs_matrix(row, met, (1, len(self._items)))
-            found, scores = self._rank(
-                self._new_user(met)[None], lists, row[:1], n, allowed, bias=self._item_bias()
-            )
+            query, allowed = self._new_user(met)[None], allowed if include_met else allowed.without(met)
+            found, scores = self._rank(query, None, np.zeros(1, int), n, allowed, bias=self._item_bias())
         else:
             found, scores = self._rank_by(self._log_popularity(), n, allowed)
-        return pd.DataFrame({"item": self._items.ids(found[found >= 0]), "score": scores[found >= 0]})
+        return frame_of({"item": self._items.column(found[found >= 0]), "score": scores[found >= 0]})
 
     def partial_fit(
         self: R,
@@ -212,6 +212,9 @@ class RankingModel(UserItemModel):
             disliked = disliked > pairs(~is_dislike, earlier)
         self._disliked = disliked if disliked.nnz else None
 
+    def _left_out(self, allowed: Filter) -> scipy.sparse.csr_array | None:
+        return self._disliked if allowed.include_met else self._met()
+
     @cached
     def _met(self) -> scipy.sparse.csr_array:
         return self._seen if self._disliked is None else self._seen + self._disliked
@@ -236,9 +239,13 @@ class RankingModel(UserItemModel):
 
     def _new_user(self, items: np.ndarray) -> np.ndarray:
         """A vector for a user who has met these item rows, by least squares whatever trained the items."""
-        products, alpha = self._item_gram(), Weighting.usual(self._all_pairs()).alpha
+        products, alpha = self._item_gram(), self._usual_alpha()
         ridge = np.trace(products) / len(products)
         return fold_in(self._item_vectors()[items], np.full(len(items), alpha), products, ridge)
+
+    @cached
+    def _usual_alpha(self) -> float:
+        return Weighting.usual(self._all_pairs()).alpha
 
     @cached
     def _item_gram(self) -> np.ndarray:
@@ -260,22 +267,43 @@ class RankingModel(UserItemModel):
         return scores
 
     def _best(self, users: np.ndarray, n: int, allowed: Filter = ANY_ITEM) -> tuple[np.ndarray, np.ndarray]:
-        found, scores = self._rank(
-            self._user_vectors(users), self._met(), users, n, allowed, bias=self._item_bias()
-        )
-        if self._disliked is not None:  # a user with only dislikes has no vector to go by
-            likes, dislikes = (
-                each.indptr[users + 1] - each.indptr[users] for each in (self._seen, self._disliked)
-            )
-            if (cold := (likes == 0) & (dislikes > 0)).any():
-                found[cold], scores[cold] = self._rank_by(self._log_popularity(), n, allowed, users[cold])
-        if (unknown := users == len(self._users)).any():
-            found[unknown], scores[unknown] = self._rank_by(self._log_popularity(), n, allowed)
+        if np.count_nonzero(cold := self._are_cold(users)) == 0:
+            queries, met = self._user_vectors(users), self._left_out(allowed)
+            return self._rank(queries, met, users, n, allowed, bias=self._item_bias())
+        found, scores = np.empty((len(users), n), np.int64), np.empty((len(users), n), np.float32)
+        if not cold.all():
+            found[~cold], scores[~cold] = self._best(users[~cold], n, allowed)
+        distinct, places = np.unique(users[cold], return_inverse=True)
+        popular = self._rank_by(self._log_popularity(), n, allowed, distinct)
+        found[cold], scores[cold] = (each[places] for each in popular)
         return found, scores
 
+    def _are_cold(self, users: np.ndarray) -> np.ndarray:
+        """Which users have no vector to go by: the unknown ones, and those with only dislikes."""
+        unknown = users == len(self._users)
+        if self._disliked is None:
+            return unknown
+        likes, dislikes = (
+            each.indptr[users + 1] - each.indptr[users] for each in (self._seen, self._disliked)
+        )
+        return unknown | ((likes == 0) & (dislikes > 0))
+
+    def _whole_users(self, users: np.ndarray) -> np.ndarray:
+        ones = [] if self._item_bias() is None else [np.ones(len(users), np.float32)]
+        vectors = np.column_stack([self._user_vectors(users), *ones, np.zeros(len(users), np.float32)])
+        cold = self._are_cold(users)
+        vectors[cold], vectors[cold, -1] = 0, _POPULARITY_UNIT
+        return vectors
+
+    def _whole_items(self, items: np.ndarray | slice) -> np.ndarray:
+        biases = [] if (bias := self._item_bias()) is None else [bias[items]]
+        popularity = self._log_popularity()[items] / _POPULARITY_UNIT
+        return np.column_stack([self._item_vectors()[items], *biases, popularity])
+
+    @cached
     def _log_popularity(self) -> np.ndarray:
         """The log of the share of users who have met each item, smoothed for the unknown one."""
-        return np.log((self._popularity() + 0.5) / (len(self._users) + 1))
+        return np.log((self._popularity() + 0.5) / (len(self._users) + 1)).astype(np.float32)
 
     def _most_popular(self, users: np.ndarray, n: int) -> np.ndarray:
         """For each user, the `n` items with the most users among those that they have not met."""

@@ -5,24 +5,25 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import scipy.sparse
 from numpy.typing import ArrayLike
 
 from rowtensor.lowlevel import factors
 
 from .._cache import cached
-from .._columns.cells import Column
+from .._columns.answers import frame_of
 from .._columns.dataset import Dataset
-from .._columns.id_lists import ids_in
+from .._columns.id_lists import checked_ids
 from .._columns.pairs import PairSchema
 from .._columns.table import ColumnName, Table
 from .._columns.vocabulary import Ids, Vocabulary
 from .._notices import notify, shown
-from .._top_k import best_for_one, best_items, pairs_matrix
+from .._top_k import best_for_one, best_items, lists_among, pairs_matrix
 from .base import Model
 
 _BLOCK_PAIRS = 1 << 16
@@ -30,16 +31,20 @@ _SKETCHED_BYTES = 1 << 22  # a smaller table is read from the cache
 
 
 class Filter(NamedTuple):
-    """The item rows to choose `among`, in ascending order, or else those to `exclude`."""
+    """The item rows to choose `among`, in ascending order, or else those to `exclude`.
+
+    With `include_met`, what the user has met stays in.
+    """
 
     among: np.ndarray | None = None
     exclude: np.ndarray | None = None
+    include_met: bool = False
 
     def without(self, rows: np.ndarray) -> Filter:
-        """This filter, with these item rows left out too."""
+        """This filter, with these distinct item rows left out too."""
         if self.among is not None:
-            return Filter(among=np.setdiff1d(self.among, rows))
-        return Filter(exclude=rows if self.exclude is None else np.append(self.exclude, rows))
+            return self._replace(among=np.setdiff1d(self.among, rows, assume_unique=True))
+        return self._replace(exclude=rows if self.exclude is None else np.append(self.exclude, rows))
 
 
 ANY_ITEM = Filter()
@@ -68,18 +73,51 @@ class UserItemModel(Model):
         return self._items.ids(np.arange(len(self._items)))
 
     def predict(self, data: Any) -> np.ndarray:
-        """A score for each row of a data frame, or each stored entry of a sparse matrix in `tocoo` order."""
-        rows = self._rows_of(data, None, "predicting")
-        return self._predict(self._rows("user", rows.users), self._rows("item", rows.items))
+        """A score for each row of a table, or each stored entry of a sparse matrix in `tocoo` order."""
+        self._check_fitted()
+        if (ids := cast(PairSchema, self.schema_).requested(data)) is None:
+            rows = self._rows_of(data, None, "predicting")
+            ids = rows.users, rows.items
+        return self._predict(self._rows("user", ids[0]), self._rows("item", ids[1]))
 
-    def recommend(self, user: Any, n: int = 10, *, among: Any = None, exclude: Any = None) -> pd.DataFrame:
+    def recommend(
+        self, user: Any, n: int = 10, *, among: Any = None, exclude: Any = None, include_met: bool = False
+    ) -> pd.DataFrame:
         """The `n` best items that a user has not met in training, as rows of `user`, `item` and `score`.
 
         `user` is one id, or any list, array or table of them. So are `among`, the only items to choose from,
-        and `exclude`, items to leave out. A user gets fewer than `n` if no more are left.
+        and `exclude`, items to leave out. A user gets fewer than `n` if no more are left. `include_met` also
+        lists the items that the user has met, apart from dislikes.
         """
         n, (given, users) = self._length(n), self._query("user", user, "user")
-        return self._as_table(("user", "item"), given, *self._best(users, n, self._filter(among, exclude)))
+        allowed = self._filter(among, exclude, include_met)
+        return self._as_table(("user", "item"), given, *self._best(users, n, allowed))
+
+    def user_vectors(self, users: Any = None) -> np.ndarray:
+        """A new float32 row for each of `users`, by default for those of `users_`.
+
+        Its dot products with `item_vectors` rank the items as `recommend` does, but leave none out. An
+        unknown user gives a DataWarning, and a row that ranks as `recommend` does for such a user.
+        """
+        self._check_fitted()
+        rows = np.arange(len(self._users)) if users is None else self._query("user", users, "users")[1]
+        return self._whole_users(rows)
+
+    def item_vectors(self, items: Any = None) -> np.ndarray:
+        """A new float32 row for each of `items`, by default for those of `items_`. See `user_vectors`.
+
+        An unknown item raises ValueError, since `recommend` never lists one.
+        """
+        self._check_fitted()
+        if items is None:
+            return self._whole_items(slice(len(self._items)))
+        given, rows = self._query("item", items, "items", quiet=True)
+        if (unknown := rows == len(self._items)).any():
+            raise ValueError(
+                f"{unknown.sum():,} of the {len(rows):,} ids in items were not in training, and have no "
+                f"vector; the first is {shown(given[unknown.argmax()])}"
+            )
+        return self._whole_items(rows)
 
     def similar_items(
         self, item: Any, n: int = 10, *, among: Any = None, exclude: Any = None
@@ -98,7 +136,7 @@ class UserItemModel(Model):
         found, scores = self._rank(queries, itself, items, n, allowed, scale=scale)
         scores = scores.clip(-1, 1)  # rounding may pass them
         if not known.all():
-            found[~known], scores[~known] = self._rank_by(self._popularity(), n, allowed)[0], 0
+            found[~known], scores[~known] = self._rank_by(self._user_counts(), n, allowed)[0], 0
         return self._as_table(("item", "similar"), given, found, scores)
 
     @abstractmethod
@@ -108,6 +146,14 @@ class UserItemModel(Model):
     @abstractmethod
     def _best(self, users: np.ndarray, n: int, allowed: Filter = ANY_ITEM) -> tuple[np.ndarray, np.ndarray]:
         """The result of `top_k` for some user rows."""
+
+    @abstractmethod
+    def _whole_users(self, users: np.ndarray) -> np.ndarray:
+        """`user_vectors` for some rows."""
+
+    @abstractmethod
+    def _whole_items(self, items: np.ndarray | slice) -> np.ndarray:
+        """`item_vectors` for some rows of known items."""
 
     def _item_vectors(self) -> np.ndarray:
         return self._network.items.weight.data[:-1]
@@ -125,7 +171,7 @@ class UserItemModel(Model):
 
     def _trust(self) -> np.ndarray:
         """How far each item's direction can be relied on, from 0 to 1."""
-        users = self._popularity()[:-1].astype(np.float32)
+        users = self._user_counts()[:-1]
         return users / (users + 5)
 
     def _rank(
@@ -149,7 +195,7 @@ class UserItemModel(Model):
             return best_for_one(queries, vectors, self._sketch(), n, met, rows, scale, bias)
         if among is None:
             return best_items(queries, vectors, n, met, rows=rows, scale=scale, bias=bias)
-        met = None if met is None else met[rows][:, among].sorted_indices()
+        met = None if met is None else lists_among(met, rows, among)
         scale, bias = (None if each is None else each[among] for each in (scale, bias))
         found, scores = best_items(queries, vectors[among], n, met, scale=scale, bias=bias)
         return np.append(among, [-1])[found], scores
@@ -157,17 +203,19 @@ class UserItemModel(Model):
     def _rank_by(
         self, scores: np.ndarray, n: int, allowed: Filter, users: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`_rank` by these `scores` of the items: for one query, or for `users` less what they have met."""
-        met, rows = (None, np.zeros(1, int)) if users is None else (self._met(), users)
-        bias = scores[: len(self._items)].astype(np.float32)
+        """`_rank` by the items' float32 `scores`: for one query, or for `users` less what they have met."""
+        met, rows = (None, np.zeros(1, int)) if users is None else (self._left_out(allowed), users)
+        bias = scores[: len(self._items)]
         return self._rank(np.zeros((len(rows), 0), np.float32), met, rows, n, allowed, bias=bias)
 
-    def _met(self) -> scipy.sparse.csr_array:
+    def _left_out(self, allowed: Filter) -> scipy.sparse.csr_array | None:
         """The pairs that lists leave out."""
-        return self._seen
+        return None if allowed.include_met else self._seen
 
-    def _filter(self, among: Any, exclude: Any) -> Filter:
-        allowed = ANY_ITEM if among is None else Filter(among=self._known_items(among, "among"))
+    def _filter(self, among: Any, exclude: Any, include_met: bool = False) -> Filter:
+        if not isinstance(include_met, (bool, np.bool_)):
+            raise TypeError(f"include_met must be True or False, got {include_met!r}")
+        allowed = Filter(None if among is None else self._known_items(among, "among"), None, include_met)
         return (
             allowed if exclude is None else allowed.without(self._known_items(exclude, "exclude", quiet=True))
         )
@@ -194,6 +242,11 @@ class UserItemModel(Model):
         """How many users have met each item row."""
         return np.bincount(self._seen.indices, minlength=len(self._items) + 1)
 
+    @cached
+    def _user_counts(self) -> np.ndarray:
+        """`_popularity` as scores."""
+        return self._popularity().astype(np.float32)
+
     def _length(self, n: int) -> int:
         self._check_fitted()
         if not isinstance(n, Integral) or n < 1:
@@ -206,17 +259,18 @@ class UserItemModel(Model):
         """One id or several as an array, and their rows."""
         known = self._users if role == "user" else self._items
         if (row := known.row(ids)) is not None:
-            return np.array([ids]), np.array([row])
-        given = ids_in(ids, argument, role, self.columns_[role], known)
-        rows = self._rows(role, Column(given).ids(), quiet=quiet, fallback=fallback)
-        return given.infer_objects().array, rows
+            return pa.array([ids], pa.large_string()) if isinstance(ids, str) else np.array([ids]), np.array(
+                [row]
+            )
+        given, checked = checked_ids(ids, argument, role, self.columns_[role], known)
+        return given, self._rows(role, checked, quiet=quiet, fallback=fallback)
 
     def _as_table(
         self, names: tuple[str, str], given: Any, found: np.ndarray, scores: np.ndarray
     ) -> pd.DataFrame:
         real = found >= 0
-        columns = {names[0]: given.repeat(real.sum(axis=1)), names[1]: self._items.ids(found[real])}
-        return pd.DataFrame(columns | {"score": scores[real]}, copy=False)
+        owners, items = given.take(real.nonzero()[0]), self._items.column(found[real])
+        return frame_of({names[0]: owners, names[1]: items, "score": scores[real]})
 
     def _rows(self, role: str, ids: Ids, *, quiet: bool = False, fallback: str | None = None) -> np.ndarray:
         """The table rows of `ids`, with a notice if some are unknown."""
