@@ -7,7 +7,7 @@ from ._columns.dataset import Dataset
 from ._columns.schema import Schema
 from ._columns.table import Table
 from ._columns.titles import Titles
-from ._io.reader import TableReader, read_table
+from ._io.reader import TableReader, read_batches, read_table
 from ._metrics import auc, log_loss, ndcg_at_k, recall_at_k, rmse
 from ._models.als import ALS
 from ._models.base import Model
@@ -42,6 +42,7 @@ __all__ = [
     "choose_model",
     "log_loss",
     "ndcg_at_k",
+    "read_batches",
     "read_table",
     "recall_at_k",
     "rmse",

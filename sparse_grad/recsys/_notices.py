@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -38,16 +39,32 @@ def listed(names: Iterable[object], limit: int = 12) -> str:
 
 
 class BadRows:
-    """Raises ValueError for a row that can't be read; or with `skip`, counts such rows for one notice."""
+    """The rows that can't be read. With `skip` they are counted for one notice.
+
+    Otherwise the first of them is the `end` of the file. A reader's checks don't find faults in the order of
+    their lines, and the rows before a fault are still wanted, so its error waits for `check`.
+    """
 
     def __init__(self, source: str, skip: bool) -> None:
         self._source, self.skip, self.count = source, skip, 0
         self._first: list[tuple[int, str]] = []
+        self.end, self._problem = math.inf, ""
+
+    def stop(self, line: int, problem: str) -> None:
+        """End the file before `line`, for a fault that can't be skipped."""
+        if line < self.end:
+            self.end, self._problem = line, problem
+
+    def check(self, line: float = math.inf) -> None:
+        """Raise ValueError if the file ends at `line` or before."""
+        if self._problem and self.end <= line:
+            raise ValueError(f"{self._source}, line {self.end}: {self._problem}") from None
 
     def add(self, line: int, problem: str) -> None:
         """Give up the row that starts at `line`."""
         if not self.skip:
-            raise ValueError(f"{self._source}, line {line}: {problem}")
+            self.stop(line, problem)
+            return
         self.count += 1
         self._first = sorted([*self._first, (line, problem)])[:5]
 

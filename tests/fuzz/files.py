@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from sparse_grad import recsys
-from sparse_grad.recsys import TableReader
+from sparse_grad.recsys import read_batches
 
 IDS = ["007", "7", "ann", "Zoë", "a b", "x,y", "x;y", 'say "hi"', "two\nlines", "#tag", "NA", str(2**64 - 1)]
 NUMBERS = ["0", "1", "4.5", "-2", "1e-3", "10"]
@@ -144,7 +144,7 @@ def one_call(rng, path):
     path.write_bytes(data)
     skip = rng.random() < 0.2
     try:
-        reader = TableReader(path, skip_bad_rows=skip)
+        reader = read_batches(path, skip_bad_rows=skip)
         table = rng.choice([reader.read, lambda: max(reader, key=len)])()  # so small a file is one batch
         frame = table.frame
         if not is_whole and rng.random() < 0.2:

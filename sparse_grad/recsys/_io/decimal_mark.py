@@ -10,13 +10,15 @@ import pyarrow.compute as pc
 
 from .._columns.cells import MISSING, decimal_mark, matches
 from .._columns.names import names_id
-from .._notices import option, shown
+from .._notices import BadRows, option, shown
 from .rows import Rows
 
 _SIGN, _MISSING = "[-+\u2212]?", "|".join(map(re.escape, MISSING))
 
 
-def settled(batches: Iterable[Rows], given: str | None, separator: str | None, source: str) -> Iterator[Rows]:
+def settled(
+    batches: Iterable[Rows], given: str | None, separator: str | None, bad_rows: BadRows
+) -> Iterator[Rows]:
     """The `batches` with such numbers respelled to have one reading.
 
     The mark is the one that their column shows, or else the `given` one, or else that of the other columns.
@@ -39,9 +41,11 @@ def settled(batches: Iterable[Rows], given: str | None, separator: str | None, s
                 plain = pc.replace_substring_regex(plain, "(,.*)", r"\10")  # one more digit, a zero
                 table = table.set_column(place, name, pc.if_else(doubtful, plain, table[place]))
             elif separator == ";" and lines is not None:
-                cell = f"line {lines[doubtful][0]}: {shown(cells[doubtful.argmax()])} in column {shown(name)}"
-                raise ValueError(f"{source}, {cell} may be a fraction or thousands; give {option('decimal')}")
-        yield Rows(table, lines, spread)
+                cell = f"{shown(cells[doubtful.argmax()])} in column {shown(name)}"
+                bad_rows.stop(
+                    lines[doubtful][0], f"{cell} may be a fraction or thousands; give {option('decimal')}"
+                )
+        yield Rows(table, lines, spread).before(bad_rows.end)
 
 
 def _amounts(table: pa.Table, signs: str) -> Iterator[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import pyarrow.csv
 
 from .._notices import BadRows, notify, option, shown
 from .rows import LINE_LENGTH, Rows
-from .text import Text
+from .text import Text, count_lines
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 QUOTINGS = f"give 'unquoted' as {option('format')} if quotes are ordinary characters, or 'escaped' for \\\""
@@ -22,6 +23,8 @@ _STRAY = f"a quote opens a field, but none closes it at its end. Mend it, or {QU
 _SWALLOWED = f"a quote opens a field whose lines look like rows. If they are, mend it, or {QUOTINGS}"
 _ROUNDS = 32  # of taking out stray quotes, each of which can hide others
 _BEYOND_CHANCE = 5  # lines
+_HEIGHT = 24_000  # rows among which the calls for each column, here and in a model, hardly count
+_IN_CACHE = 1 << 19  # bytes that Arrow parses at a time: it goes over them again for each column
 
 
 class Dialect(NamedTuple):
@@ -61,34 +64,32 @@ class Split:
         # Arrow drops a byte-order mark at the start. It also closes an open quote at the end, so a last row
         # is added: either it comes back as a row, or it ends the row that was open.
         last_row = dialect.mark.encode() * (width - 1) + b"x\n"
-        self._bytes = np.frombuffer(b"".join([b"\n", data, last_row]), np.uint8)
-        names, misfits = [str(place) for place in range(width)], list[pyarrow.csv.InvalidRow]()
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(self._bytes),
-            # Only on one thread does Arrow know the number of a row.
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(self._bytes) + 1),
-            pyarrow.csv.ParseOptions(
-                delimiter=dialect.mark,
-                quote_char=dialect.quoting != "unquoted" and '"',
-                escape_char=dialect.quoting == "escaped" and "\\",
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
+        marked = b"".join([b"\n", data, last_row])
+        try:
+            table, misfits = _parsed(marked, dialect, width, _IN_CACHE)
+        except pa.ArrowInvalid:  # a longer row
+            table, misfits = _parsed(marked, dialect, width, len(marked) + 1)
+        self._bytes = np.frombuffer(marked, np.uint8)
         fit, spans = np.ones(len(table) + len(misfits), bool), np.ones(len(table) + len(misfits), np.int32)
         fit[[row.number - 1 for row in misfits]] = False
-        is_end = self._bytes == ord("\n")
-        offsets = np.flatnonzero(is_end[:-1] > is_end[1:])  # Arrow passes over empty lines
-        has_empty = len(offsets) + 1 < np.count_nonzero(is_end)
-        lines = np.flatnonzero(~is_end[1:][is_end[:-1]]) if has_empty else np.arange(len(offsets))
-        if len(lines) > len(fit):
-            spans[~fit] = [len(re.findall(".+", row.text)) for row in misfits]
-            spans[fit] += sum(pc.count_substring_regex(cells, "\n+").to_numpy() for cells in table.columns)
-            lines, offsets = (each.take(np.cumsum(spans) - spans, mode="clip") for each in (lines, offsets))
-        self.lines, self.offsets, self.fit, self.spans = lines, offsets, fit[:-1], spans[:-1]
+        self.lines, self.rest = np.arange(len(fit)), b""
+        if len(fit) <= count_lines(data):  # Arrow passes over empty lines, and a row may have several
+            is_end = self._bytes == ord("\n")
+            lines, offsets = np.flatnonzero(~is_end[1:][is_end[:-1]]), self.offsets
+            if len(lines) > len(fit):
+                spans[~fit] = [len(re.findall(".+", row.text)) for row in misfits]
+                spans[fit] += sum(pc.count_substring_regex(each, "\n+").to_numpy() for each in table.columns)
+            firsts = np.cumsum(spans) - spans
+            self.lines, self.offsets = lines.take(firsts, mode="clip"), offsets.take(firsts, mode="clip")
+            self.rest = data[self.offsets[-1] :]
         self._table, self.misfits = (table[:-1], misfits) if fit[-1] else (table, misfits[:-1])
-        self._dialect, self.data, self.rest = dialect, data, data[self.offsets[-1] :]
+        self._dialect, self.data, self.fit, self.spans = dialect, data, fit[:-1], spans[:-1]
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each line starts that is not empty, until `__init__` finds rows of several."""
+        is_end = self._bytes == ord("\n")
+        return np.flatnonzero(is_end[:-1] > is_end[1:])
 
     def trimmed(self) -> pa.Table:
         """The rows that fit."""
@@ -96,14 +97,18 @@ class Split:
         if mark != separator and b'"' in self.data:
             columns = [pc.replace_substring(cells, mark, separator) for cells in columns]
         if not self.data.isascii() or any(each in self.data for each in b' \t"' if each != ord(mark)):
-            columns = [pc.utf8_trim_whitespace(cells) for cells in columns]
+            columns = [pc.utf8_trim_whitespace(each) if _may_hold_spaces(each) else each for each in columns]
         return pa.table(columns, self._table.column_names)
 
     def strays(self, must_close: bool) -> np.ndarray:
         """The rows in which a quote opens a field that doesn't end at a quote. Arrow lets those pass."""
-        at, is_stray = self.offsets[:-1][self.fit] + 1, (self.spans > 1) & ~self.fit
+        is_stray, has_quotes = (
+            (self.spans > 1) & ~self.fit,
+            self._dialect.quoting == "csv" and b'"' in self.data,
+        )
+        at = self.offsets[:-1][self.fit] + 1 if has_quotes else np.arange(0)
         # Each field must be as long as its cell, with the quotes that the cell needs.
-        for cells in self._table.columns if self._dialect.quoting == "csv" and b'"' in self.data else ():
+        for cells in self._table.columns if has_quotes else ():
             is_quoted = self._bytes.take(at, mode="clip") == ord('"')
             at += pc.binary_length(cells).to_numpy() + 1
             if is_quoted.any():
@@ -114,41 +119,75 @@ class Split:
         return np.flatnonzero(np.append(is_stray, must_close and bool(self.rest)))
 
 
+def _parsed(
+    data: bytes, dialect: Dialect, width: int, block_size: int
+) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
+    """The rows of this `width`, with each column in one piece, and the others."""
+    names, misfits = [str(place) for place in range(width)], list[pyarrow.csv.InvalidRow]()
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        # Only on one thread does Arrow know the number of a row.
+        pyarrow.csv.ReadOptions(
+            column_names=names, use_threads=False, block_size=max(block_size, width << 13)
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.mark,
+            quote_char=dialect.quoting != "unquoted" and '"',
+            escape_char=dialect.quoting == "escaped" and "\\",
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
+    return table.combine_chunks(), misfits
+
+
+def _may_hold_spaces(cells: pa.ChunkedArray) -> bool:
+    """As signed bytes, those beyond ASCII come before the space too."""
+    return any(
+        np.frombuffer(each.buffers()[2] or b"", np.int8).min(initial=127) <= 32 for each in cells.chunks
+    )
+
+
 def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
     """The rows below the heading, trimmed, and without those that are blank."""
     rest, line, has_notified = b"", 0, False  # a row whose quote is still open, and where it starts
+    bad_rows = text.bad_rows
     # Each block costs some calls for each column, so it should hold many rows.
-    for block, first in chain(text.blocks(layout.skipped, len(layout.names) << 13), [(b"", 0)]):
+    for block, first in chain(text.blocks(layout.skipped, len(layout.names) << 13, _HEIGHT), [(b"", 0)]):
         data, line = rest + layout.dialect.marked(block), line if rest else first
-        must_close = not first or (len(data) > LINE_LENGTH and bool(rest))
+        bad_rows.check(line)
+        must_close = not (first or text.cut) or (len(data) > LINE_LENGTH and bool(rest))
         if not data or data.isspace() or (rest and not must_close and b'"' not in block):
             rest = rest and data
             continue
-        split = _without_strays(data, line, layout, must_close, text)
+        split = _without_strays(data, line, layout, must_close, bad_rows)
+        rows = _rows(split, line + split.lines, layout, bad_rows)
         for offset, is_sure in _swallowed(split, layout):
-            problem = f"{text.name}, line {line + offset}: {_SWALLOWED}"
             if is_sure and not trusts_quotes:
-                raise ValueError(f"{problem}; give 'csv' if the field is right")
-            if not has_notified:
-                notify(problem)
-            has_notified = True
-        yield _rows(split, line + split.lines[:-1], layout, text.bad_rows)
+                bad_rows.stop(line + offset, f"{_SWALLOWED}; give 'csv' if the field is right")
+            elif not has_notified and line + offset < bad_rows.end:
+                notify(f"{text.name}, line {line + offset}: {_SWALLOWED}")
+                has_notified = True
+        yield rows
         rest, line = split.rest, line + split.lines[-1]
+        bad_rows.check(line)
 
 
-def _without_strays(data: bytes, line: int, layout: Layout, must_close: bool, text: Text) -> Split:
+def _without_strays(data: bytes, line: int, layout: Layout, must_close: bool, bad_rows: BadRows) -> Split:
     """Each line with a stray quote is a bad row. If it is skipped, the lines after it are split again."""
-    for _ in range(_ROUNDS):
-        split = Split(data, layout.dialect, len(layout.names))
-        if not len(strays := split.strays(must_close)):
-            return split
+    rounds = _ROUNDS if bad_rows.skip else 0
+    while len(strays := (split := Split(data, layout.dialect, len(layout.names))).strays(must_close)):
+        if not rounds:
+            bad_rows.stop(line + split.lines[strays[0]], _STRAY)
+            return Split(data[: split.offsets[strays[0]]], layout.dialect, len(layout.names))
         mended = bytearray(data)
         for stray, start in zip(line + split.lines[strays], split.offsets[strays], strict=True):
-            text.bad_rows.add(stray, _STRAY)
+            bad_rows.add(stray, _STRAY)
             end = data.index(b"\n", start)
             mended[start:end] = b" " * (end - start)
-        data = bytes(mended)
-    raise ValueError(f"{text.name}, line {stray}: {_STRAY}")
+        data, rounds = bytes(mended), rounds - 1
+    return split
 
 
 def _swallowed(split: Split, layout: Layout) -> list[tuple[int, bool]]:
@@ -169,13 +208,18 @@ def _swallowed(split: Split, layout: Layout) -> list[tuple[int, bool]]:
 
 
 def _rows(split: Split, lines: np.ndarray, layout: Layout, bad_rows: BadRows) -> Rows:
+    """`lines` has the start of each row, and of what follows the last."""
     mark, separator, names = layout.dialect.mark, layout.dialect.separator, layout.names
     for row in (row for row in split.misfits if row.text.strip(mark + ' \t"`')):
         found = shown(row.text.replace(mark, separator))
         problem = f"{row.actual_columns} field(s) where other rows have {len(names)}: {found}"
         advice = f"Quote a field that holds {separator!r}, or give {option('separator')}"
         bad_rows.add(lines[row.number - 1], f"{problem}. {advice}" + f"; {QUOTINGS}" * ('"' in row.text))
-    table, lines = split.trimmed(), lines[split.fit]
+        if not bad_rows.skip:
+            break
+    table, lines, is_before = split.trimmed(), lines[:-1][split.fit], (lines[1:] <= bad_rows.end)[split.fit]
+    if not is_before.all():  # the line that ends the file may be a later one of its row
+        table, lines = table.filter(is_before), lines[is_before]
     spellings = [spell(name) for name in names for spell in (str, str.lower, str.upper, str.title)]
     if _made_of(table.select([0]), ["", *spellings]).any():
         is_header = _made_of(table, spellings) & ~_made_of(table, ["", *filter(str.isdigit, names)])

@@ -85,7 +85,7 @@ def read_matrix(text: Text) -> Iterator[Rows]:
             items, users = np.divmod(np.arange(first, seen), shape[0] or 1)
             rows, lines = np.c_[users + 1, items + 1, rows][rows[:, 0] != 0], lines[rows[:, 0] != 0]
         if (outside := (rows[:, :2] < 1) | (rows[:, :2] > shape)).any():
-            raise ValueError(f"{text.name}, line {lines[outside.any(1)][0]}: outside a matrix of {shape}")
+            text.bad_rows.stop(lines[outside.any(1)][0], f"outside a matrix of {shape}")
         if heading[3] == "symmetric":
             mirrored = rows[:, 0] != rows[:, 1]
             rows = np.r_[rows, rows[mirrored][:, [1, 0, 2][: rows.shape[1]]]]

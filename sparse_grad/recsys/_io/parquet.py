@@ -11,18 +11,20 @@ import pyarrow.parquet
 
 from .._notices import shown
 from .rows import Rows, check_expansion, check_shape
+from .source import STDIN
 
 MAGIC = b"PAR1"
 _PROBE_ROWS, _BATCH_ROWS, _BATCH_BYTES = 16, 1 << 16, 1 << 24
+_BUFFER = 1 << 16  # without one, a whole row group is read at once, and a file may be just one
 
 
-def read(file: io.BufferedReader, name: str) -> Iterator[Rows]:
+def read(file: io.BufferedReader, path: str, name: str) -> Iterator[Rows]:
     """The columns with their own types. An index that pandas saved comes first, unless it only counts."""
-    with open(name, "rb") if Path(name).is_file() else io.BytesIO() as stored:
+    with open(path, "rb") if path != STDIN and Path(path).is_file() else io.BytesIO() as stored:
         # The list of contents is at the end, so what is packed or piped has to be held whole.
         source = stored if stored.read(4) == MAGIC else io.BytesIO(file.read())
         try:
-            parquet = pyarrow.parquet.ParquetFile(source, pre_buffer=False)
+            parquet = pyarrow.parquet.ParquetFile(source, pre_buffer=False, buffer_size=_BUFFER)
             about, schema, done, decoded = parquet.metadata, parquet.schema_arrow, 0, 0
             check_shape(about.num_rows // 5, about.num_columns, size := source.seek(0, io.SEEK_END), "it")
             unpacked = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))

@@ -21,8 +21,8 @@ from .._notices import BadRows, listed, notify, shown
 from . import delimited, pairs, parquet, records, sparse
 from .decimal_mark import settled
 from .layout import find_layout
-from .rows import Rows, check_shape
-from .source import START, opened, parts_of
+from .rows import Rows, SpreadError, check_shape
+from .source import START, STDIN, opened, parts_of
 from .text import Text
 
 _READERS: dict[str | None, Callable[[Text], Iterator[Rows]]] = {
@@ -53,8 +53,9 @@ def read_table(
 ) -> pd.DataFrame:
     """Read a file of ratings, interactions or clicks, compressed or not, into a data frame for the models.
 
-    `path` may also be a pipe, or a directory of parts. `format` ("csv", "parquet", "jsonl", "libsvm", ...),
-    `separator`, `header` (whether there is one), `encoding` and `decimal` are found unless they are given.
+    `path` may also be a pipe, "-" for standard input, or a directory of parts. `format` ("csv", "parquet",
+    "jsonl", "libsvm", ...), `separator`, `header` (whether there is one), `encoding` and `decimal` are found
+    unless they are given.
 
     The cells of a text file stay text, so ids keep their leading zeros and all their digits; the models
     convert the columns that they use as numbers. With `typed`, a column of numbers or dates is given as such,
@@ -70,13 +71,33 @@ def read_table(
     return SkippingFrame(frame) if skip_bad_rows else frame
 
 
+def read_batches(
+    path: str | os.PathLike[str],
+    *,
+    separator: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    format: str | None = None,
+    skip_bad_rows: bool = False,
+    columns: Sequence[str] | None = None,
+) -> TableReader:
+    """Open a file of any length, to go through it once in batches of bounded size.
+
+    Each batch is a `Table` with the columns of the first rows, which `partial_fit` and `predict` take. The
+    options are those of `read_table`. Given the `columns` of a model's training table, the lines of libsvm,
+    libffm and Vowpal Wabbit are spread over those.
+
+    At a row that can't be read, the batches end with all the rows before it, and then ValueError names its
+    line. Where a batch ends depends only on the file's content.
+    """
+    dialect = {"separator": separator, "encoding": encoding, "decimal": decimal, "format": format}
+    return TableReader(path, header=header, skip_bad_rows=skip_bad_rows, columns=columns, **dialect)
+
+
 @dataclass(eq=False)
 class TableReader:
-    """A file or a pipe, gone through once: by iteration in batches of bounded size, or whole by `read`.
-
-    The options are those of `read_table`. Given the `columns` of a model's training table, the lines of
-    libsvm, libffm and Vowpal Wabbit are spread over those.
-    """
+    """What `read_batches` returns: a file that is gone through once, by iteration or whole by `read`."""
 
     path: str | os.PathLike[str]
     _: KW_ONLY
@@ -95,8 +116,11 @@ class TableReader:
             raise ValueError(f"separator can't be {self.separator!r}")
         if self.format not in (None, *_FORMATS):
             raise ValueError(f"format must be one of {listed(_FORMATS, 20)}, got {self.format!r}")
-        self._name, self._bad_rows = os.fspath(self.path), list[BadRows]()
-        batches = self._read_parts() if os.path.isdir(self._name) else self._read_file(self._name)
+        # A Path can't tell "-" from "./-", so only the string is standard input.
+        path = os.path.join(".", STDIN) if self.path == Path(STDIN) else os.fspath(self.path)
+        self._name, self._bad_rows = "standard input" if path == STDIN else path, list[BadRows]()
+        is_parts = path != STDIN and os.path.isdir(path)
+        batches = self._read_parts() if is_parts else self._read_file(path, self._name)
         if (first := next(batches, None)) is None:
             raise ValueError(f"{self._name} has no rows")
         self._first, self._unread = first, [chain([first], batches)]
@@ -104,7 +128,7 @@ class TableReader:
     @cached_property
     def schema(self) -> pa.Schema:
         """The columns of the first rows, which every batch has."""
-        return self._first.spread(self._first.table, self.columns or (), self._first.places(0)).schema
+        return _spread(self._first, self.columns or (), self._first.places(0))[0].schema
 
     @property
     def skipped_rows(self) -> int:
@@ -113,12 +137,14 @@ class TableReader:
 
     def __iter__(self) -> Iterator[Table]:
         for rows, index in self._batches():
-            table = rows.spread(rows.table, names := self.schema.names, index)
+            table, error = _spread(rows, names := self.schema.names, index)
             if table.schema != self.schema:
                 if late := [name for name in table.column_names if name not in names]:
                     notify(f"{self._name}: {listed(late)} is left out, since the first rows lack it")
                 table = self._joined([self.schema.empty_table(), table]).select(names)
-            yield self._table(table, index)
+            yield self._table(table, index[: len(table)])
+            if error:
+                raise error
 
     def read(self) -> Table:
         """All the rows, with any columns that only later ones have."""
@@ -131,7 +157,7 @@ class TableReader:
 
     def _batches(self) -> Iterator[tuple[Rows, pd.Index]]:
         if not self._unread:
-            raise ValueError(f"{self._name} has been read; make a new TableReader to read it again")
+            raise ValueError(f"{self._name} has been read; call read_batches to read it again")
         done = 0
         for rows in self._unread.pop():
             yield rows, rows.places(done)
@@ -150,7 +176,8 @@ class TableReader:
         """Folders such as `day=3` add a column."""
         columns = None
         for part in parts_of(Path(self._name)):
-            for number, (table, _, spread) in enumerate(self._read_file(os.path.join(self._name, part))):
+            path = os.path.join(self._name, part)
+            for number, (table, _, spread) in enumerate(self._read_file(path, path)):
                 for key, is_pair, value in (folder.partition("=") for folder in part.parts[:-1]):
                     if is_pair and key not in table.column_names:
                         cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -159,23 +186,28 @@ class TableReader:
                     raise ValueError(f"{self._name}: {shown(part)} has other columns than the first part")
                 yield Rows(table, None, spread)
 
-    def _read_file(self, name: str) -> Iterator[Rows]:
+    def _read_file(self, path: str, name: str) -> Iterator[Rows]:
         self._bad_rows.append(bad_rows := BadRows(name, self.skip_bad_rows))
-        with opened(name) as file:
-            separator = None
-            if self.format == "parquet" or file.peek().startswith(parquet.MAGIC):
-                batches = parquet.read(file, name)
-            elif (kind := self._format_of(text := Text(file, name, self.encoding, bad_rows))) in _READERS:
-                batches = _READERS[kind](text)
-            else:
-                layout = find_layout(text, self.separator, self.header, kind)
-                batches, separator = delimited.read(text, layout, bool(kind)), layout.dialect.separator
-            batches = (rows for rows in batches if len(rows.table) and rows.table.num_columns)
-            for rows in settled(batches, self.decimal, separator, name):
-                [(column, count)] = Counter(rows.table.column_names).most_common(1)
-                if count > 1:
-                    raise ValueError(f"{name}: {count} columns are called {shown(column)}; keep one")
-                yield rows
+        try:
+            with opened(path, name) as file:
+                separator = None
+                if self.format == "parquet" or file.peek().startswith(parquet.MAGIC):
+                    batches = parquet.read(file, path, name)
+                elif (kind := self._format_of(text := Text(file, name, self.encoding, bad_rows))) in _READERS:
+                    batches = _READERS[kind](text)
+                else:
+                    layout = find_layout(text, self.separator, self.header, kind)
+                    batches, separator = delimited.read(text, layout, bool(kind)), layout.dialect.separator
+                batches = filter(_has_cells, (rows.before(bad_rows.end) for rows in batches))
+                for rows in filter(_has_cells, settled(batches, self.decimal, separator, bad_rows)):
+                    [(column, count)] = Counter(rows.table.column_names).most_common(1)
+                    if count > 1:
+                        raise ValueError(f"{name}: {count} columns are called {shown(column)}; keep one")
+                    yield rows
+        except ValueError:
+            bad_rows.check()  # a bad row is the likely cause of any later doubt
+            raise
+        bad_rows.check()
         bad_rows.report()
 
     def _format_of(self, text: Text) -> str | None:
@@ -184,3 +216,19 @@ class TableReader:
             return kind
         lines = pa.array([line.strip(" ") for line in text.head if line.strip() and not line.startswith("#")])
         return sparse.format_of(lines) or pairs.format_of(lines, text.name) if len(lines) else None
+
+
+def _has_cells(rows: Rows) -> bool:
+    return bool(len(rows.table) and rows.table.num_columns)
+
+
+def _spread(rows: Rows, columns: Sequence[str], index: pd.Index) -> tuple[pa.Table, SpreadError | None]:
+    """The rows in `columns`, up to the first that doesn't fit them, and the error about that one."""
+    count, error = len(index), None
+    while True:
+        try:
+            return rows.spread(rows.table[:count], columns, index[:count]), error
+        except SpreadError as found:
+            if not found.position:
+                raise
+            count, error = found.position, found

@@ -7,6 +7,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ from .text import COMMENT, Text
 # The start of a dict, a whole tuple, or a list above another.
 _PYTHON = r"\{\s*u?'[^'\n]*'\s*:|\([^(),\n]*[(,].*\),? *(\n|$)|\[[^\[{\n]+\],? *\n\["
 _ID = re.compile(r"^\d|\d{3}|\d\D")  # unlike a name such as "C12"
+
+
+class _NotTextError(ValueError):
+    pass
 
 
 class _Number(str):
@@ -52,8 +57,9 @@ def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
     meaning, places = f"{meaning}; mend it or give {option('format')}", list[int]()
     for lines, numbers in text.lines(r"[{(\[].*[})\]],?", meaning):
         records = {}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*invalid (octal )?escape sequence")
+        with nullcontext() if are_json else warnings.catch_warnings():  # which other threads would feel
+            if not are_json:
+                warnings.filterwarnings("ignore", ".*invalid (octal )?escape sequence")
             for line, number in zip(lines.to_pylist(), numbers.tolist(), strict=True):
                 try:
                     if isinstance(record := decode(line.removesuffix(",")), tuple | list):
@@ -62,7 +68,26 @@ def read_lines(text: Text, are_json: bool) -> Iterator[Rows]:
                     records[number] = {**record}  # which refuses a set
                 except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                     text.bad_rows.add(number, f"{shown(line)} is not {meaning}")
-        yield Rows(_table(list(records.values()), lines.nbytes, text.name), np.array(list(records), int))
+                if number >= text.bad_rows.end:  # later lines must not add columns
+                    records.pop(number, None)
+                    break
+        try:
+            table = _table(list(records.values()), lines.nbytes, text.name)
+        except _NotTextError:
+            for number in [number for number, record in records.items() if not _is_text(record)]:
+                text.bad_rows.add(number, "a record is not text; mend it")
+                del records[number]
+            table = _table(list(records.values()), lines.nbytes, text.name)
+        yield Rows(table, np.array(list(records), int))
+
+
+def _is_text(record: dict[Any, Any]) -> bool:
+    """An escape may stand for half a character."""
+    try:
+        "".join(map(str, [*record, *record.values()])).encode()
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def read_json(text: Text) -> Iterator[Rows]:
@@ -113,7 +138,7 @@ def _table(records: list[dict[Any, Any]], size: int, source: str) -> pa.Table:
         columns = [pa.array([_cell(record.get(name)) for record in records], pa.string()) for name in names]
         return pa.table(columns, [str(name) for name in names])
     except (ValueError, RecursionError):  # bytes that didn't decode, say
-        raise ValueError(f"{source}: a record is not text; mend it or give {option('encoding')}") from None
+        raise _NotTextError(f"{source}: a record is not text; mend it or give {option('encoding')}") from None
 
 
 def _cell(value: object) -> str | None:

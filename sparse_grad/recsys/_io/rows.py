@@ -16,6 +16,14 @@ _EXPANSION = 300  # tables of ids and numbers pack far less well than this
 _ALWAYS_ALLOWED = 1 << 28
 
 
+class SpreadError(ValueError):
+    """The row at `position` of a batch doesn't fit the columns."""
+
+    def __init__(self, message: str, position: int) -> None:
+        super().__init__(message)
+        self.position = position
+
+
 class Rows(NamedTuple):
     """A batch, and the line of each row if it has lines.
 
@@ -25,6 +33,12 @@ class Rows(NamedTuple):
     table: pa.Table
     lines: np.ndarray | None = None
     spread: Callable[[pa.Table, Sequence[str], pd.Index], pa.Table] = lambda table, *_: table
+
+    def before(self, line: float) -> Rows:
+        """Those that start before `line`."""
+        if self.lines is None or (is_before := self.lines < line).all():
+            return self
+        return Rows(self.table.filter(is_before), self.lines[is_before], self.spread)
 
     def places(self, done: int) -> pd.Index:
         """The lines, or else the count of each row after those that are `done`."""

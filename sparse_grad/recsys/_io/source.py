@@ -5,18 +5,21 @@ from __future__ import annotations
 import errno
 import io
 import re
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from xopen import xopen
 
 from .._notices import listed, shown
+from . import gunzip
 from .rows import check_expansion
 
-START = 1 << 20  # bytes that a look at an opened file shows
+STDIN = "-"
+START = 1 << 20  # bytes that a look at an opened file shows, and that are read at a time
 _NOT_DATA = re.compile(r"(?i)(.*/)?([._].*|(readme|licen[cs]e)[^/]*|)")  # folders, notes, tools' own files
 _LOGS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json*"}
 _SKIPPABLE_FRAME = re.compile(rb"[P-_]\*M\x18")  # of Zstandard, which xopen doesn't know by it
@@ -51,26 +54,48 @@ class _Counted(io.RawIOBase):
         return size
 
 
+class DamagedError(ValueError):
+    """Packed data can't be unpacked any further."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name}: {problem}")
+        self.problem = problem
+
+
 @contextmanager
-def opened(name: str) -> Iterator[io.BufferedReader]:
-    """The content of a file or a pipe, however it is packed and whatever it is called."""
-    with open(name, "rb") as file:
+def opened(path: str, name: str) -> Iterator[io.BufferedReader]:
+    """The content of a file or a pipe, however it is packed and whatever it is called.
+
+    `read1(START)` gives that many bytes until the end, and all that a file holds before it is cut short.
+    """
+    if path == STDIN and sys.stdin is None:
+        raise ValueError(f"{name} is closed")
+    # Python can't exit while a thread waits in sys.stdin's own buffer.
+    with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as file:
         if file.seekable():  # a start that expands too much is refused before any rows are held
-            with _unpacked(file, name) as content:
-                while content.read(START) and file.tell() <= START:
+            first = file.tell()
+            with _unpacked(file, name) as content, suppress(DamagedError):
+                while content.read(START) and file.tell() <= first + START:
                     pass
-            file.seek(0)
+            file.seek(first)
         with _unpacked(file, name) as content:
             yield content
 
 
 @contextmanager
 def _unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
+    damage = ""  # which is reported after the bytes before it
+
     def unpack(buffer: Any) -> int:
+        nonlocal damage
+        size = 0
         try:
-            size: int = stream.readinto(buffer)
+            while not damage and size < len(buffer) and (more := stream.readinto1(buffer[size:])):
+                size += more
         except Exception as error:  # each codec has classes of its own
-            raise ValueError(f"{name}: the packed data is damaged or cut short ({shown(error)})") from None
+            damage = f"the packed data is damaged or cut short ({shown(error)})"
+        if damage and not size:
+            raise DamagedError(name, damage)
         check_expansion(file.tell() if file.seekable() else stored.count, unpacked.count + size, name)
         return size
 
@@ -79,8 +104,12 @@ def _unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]
         raise ValueError(f"{name} is an Excel workbook; save it as CSV")
     if magic == b"PK\x03\x04":
         stream: Any = _only_member(file if file.seekable() else io.BytesIO(packed.read()), name)
+    elif magic.startswith(gunzip.MAGIC):
+        stream = gunzip.Gunzipped(packed)
     else:
         stream = xopen(packed, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(magic) else None)
+        if stream is not packed and isinstance(stream, io.BufferedReader):
+            stream = stream.detach()  # this buffer would drop what comes just before an error
     with stream:
         yield io.BufferedReader(unpacked := _Counted(unpack), START)
 

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 
 from .._columns.cells import matches
 from .._notices import notify, shown
-from .rows import Rows, check_shape
+from .rows import Rows, SpreadError, check_shape
 from .text import NUMBER, Text
 
 _PAIRS = {"libsvm": rf"\w+:{NUMBER}", "libffm": rf"\w+:[\w.-]+:{NUMBER}"}
@@ -188,7 +188,8 @@ def _cells(entries: _Entries, columns: list[str], lines: pd.Index, source: str) 
         if is_field and name.endswith("_list"):
             cells[name] = pa.ListArray.from_arrays(np.r_[0, counts.cumsum()], values)
         elif counts.max() > 1:
-            raise ValueError(f"{source}, {lines.name} {lines[counts > 1][0]}: {shown(name)} comes twice")
+            row = int(np.argmax(counts > 1))
+            raise SpreadError(f"{source}, {lines.name} {lines[row]}: {shown(name)} comes twice", row)
         else:
             values = values.cast(pa.string()).take(pa.array(counts.cumsum() - 1, mask=counts == 0))
             cells[name] = values.fill_null("" if is_field else "0")

@@ -81,7 +81,7 @@ def test_one_row_may_be_mostly_its_review(read):
 def test_what_only_a_late_row_shows_needs_a_flag(read):
     content = reviews(100_000, {99_998: r'"12\" disc, \\ and \"x\""', 99_999: "café €"}).encode("cp1252")
     with pytest.raises(ValueError, match=r"line 100001: not valid utf-8.* --encoding"):
-        read(content)
+        read(content, format="escaped")
     with pytest.raises(ValueError, match=r"line 100000: .* 'escaped'"):
         read(content, encoding="cp1252")
     frame = read(content, encoding="cp1252", format="escaped")

@@ -1,4 +1,4 @@
-"""A TableReader gives the rows of `read_table` a batch at a time, in one pass."""
+"""`read_batches` gives the rows of `read_table` a batch at a time, in one pass."""
 
 import gzip
 import json
@@ -8,7 +8,7 @@ import threading
 import pandas as pd
 import pytest
 
-from sparse_grad.recsys import DataWarning, TableReader, read_table
+from sparse_grad.recsys import DataWarning, read_batches, read_table
 
 LONG = "7" * 100
 FILES = {
@@ -27,7 +27,7 @@ FILES = {
 def test_the_batches_make_up_the_table(tmp_path, kind):
     content = FILES[kind]()
     (path := tmp_path / "data").write_bytes(content if isinstance(content, bytes) else content.encode())
-    reader = TableReader(path)
+    reader = read_batches(path)
     batches = list(reader)
     assert len(batches) > 2
     assert {(each.name, *each.frame) for each in batches} == {(str(path), *reader.schema.names)}
@@ -48,7 +48,7 @@ def test_a_pipe_gives_batches_before_it_ends(tmp_path, pack):
             pipe.write(data[-1000:])
 
     threading.Thread(target=write, daemon=True).start()
-    batches = iter(TableReader(path))
+    batches = iter(read_batches(path))
     first = next(batches)
     may_end.set()
     assert len(first) + sum(map(len, batches)) == 600_000
@@ -57,15 +57,68 @@ def test_a_pipe_gives_batches_before_it_ends(tmp_path, pack):
 def test_batches_keep_the_columns_of_the_first_rows(tmp_path):
     (path := tmp_path / "data").write_text(FILES["jsonl"]() + '{"user": 1, "late": 2}\n')
     with pytest.warns(DataWarning, match="'late' is left out"):
-        *_, last = TableReader(path)
+        *_, last = read_batches(path)
     assert last.frame.fillna("-").iloc[-1].to_dict() == {"user": "1", "item": "-"}
-    assert list(TableReader(path).read().frame) == ["user", "item", "late"]
+    assert list(read_batches(path).read().frame) == ["user", "item", "late"]
 
 
 def test_skipped_rows_count_over_all_parts(tmp_path):
     for number in range(2):
         (tmp_path / f"part-{number}").write_text("user,item\n1,2\n1,2,3\n3,4\n")
-    reader = TableReader(tmp_path, skip_bad_rows=True)
+    reader = read_batches(tmp_path, skip_bad_rows=True)
     with pytest.warns(DataWarning, match="skipped 1 row"):
         table = reader.read()
     assert (reader.skipped_rows, table.skip_bad_rows, list(table.frame.index)) == (2, True, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize("is_pipe", [False, True], ids=["file", "pipe"])
+@pytest.mark.parametrize("write", ["to_csv", "to_parquet"])
+def test_a_dash_is_standard_input(tmp_path, monkeypatch, write, is_pipe, pack):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-").mkdir()
+    content = getattr(pd.DataFrame({"user": ["a", "b"], "item": ["c", "d"]}), write)(index=False)
+    content = b"read already" + pack(content if isinstance(content, bytes) else content.encode())
+    if is_pipe:
+        source, sink = os.pipe()
+        os.write(sink, content)
+        os.close(sink)
+    else:
+        (source := tmp_path / "data").write_bytes(content)
+    with open(source) as stdin:
+        os.read(stdin.fileno(), len("read already"))
+        monkeypatch.setattr("sys.stdin", stdin)
+        [batch] = read_batches("-")
+        assert (batch.name, batch.frame.to_numpy().tolist()) == ("standard input", [["a", "c"], ["b", "d"]])
+        with pytest.raises(ValueError, match="standard input has no rows"):
+            read_table("-")
+
+
+def test_batches_grow_and_end_where_the_content_says(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparse_grad.recsys._io.text.START", 1 << 10)
+    monkeypatch.setattr("sparse_grad.recsys._io.delimited._HEIGHT", 300)
+    data = b"user,item\n" + b"".join(b"%06d,%s\n" % (n, b"x" * 92) for n in range(5000))
+    (tmp_path / "file").write_bytes(data)
+    os.mkfifo(tmp_path / "pipe")
+
+    def write():
+        with open(tmp_path / "pipe", "wb", buffering=0) as pipe:
+            for start in range(0, len(data), 777):
+                pipe.write(data[start : start + 777])
+
+    threading.Thread(target=write, daemon=True).start()
+    heights = list(map(len, read_batches(tmp_path / "file")))
+    assert heights == list(map(len, read_batches(tmp_path / "pipe")))
+    assert heights[1] < 200
+    assert heights[-2] == pytest.approx(300, abs=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_read_may_end_inside_a_character_or_a_line_end(tmp_path, monkeypatch, encoding, end):
+    monkeypatch.setattr("sparse_grad.recsys._io.text.START", 61)
+    rows = [["user", "item"]] + [[str(n), "😀é" * (n % 4) + "a"] for n in range(300)]
+    (path := tmp_path / "data").write_bytes("".join(",".join(row) + end for row in rows).encode(encoding))
+    monkeypatch.setattr("sparse_grad.recsys._io.source.START", 61)
+    frame = read_table(path, encoding=encoding)
+    assert (frame.to_numpy().tolist(), list(frame.index)) == (rows[1:], list(range(2, 302)))

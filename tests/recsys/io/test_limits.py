@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sparse_grad.recsys import FactorizationMachine, TableReader
+from sparse_grad.recsys import FactorizationMachine, read_batches
 from tests.costs import work_of
 
 CLEAN = b"user,item,rating\n" + b"1,2,3\n" * 1000
@@ -64,8 +64,8 @@ def test_too_much_is_refused_under_a_cap_on_memory(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
 def test_batches_of_a_pipe_stay_under_the_cap(tmp_path):
     (path := tmp_path / "clean").write_bytes(CLEAN)
-    program = UNDER_A_CAP.replace("len(read_table(path))", "sum(map(len, TableReader(path)))")
-    program = program.replace("recsys import read_table", "recsys import TableReader, read_table")
+    program = UNDER_A_CAP.replace("len(read_table(path))", "sum(map(len, read_batches(path)))")
+    program = program.replace("recsys import read_table", "recsys import read_batches, read_table")
     rows = (b"1,2," + b"3" * 995 + b"\n") * 300_000
     command = [sys.executable, "-c", program, path, "/dev/stdin"]
     assert (
@@ -97,5 +97,5 @@ def test_text_that_parquet_stores_once_comes_in_small_batches_until_it_is_refuse
     )
     heights = []
     with pytest.raises(ValueError, match="expands from"):
-        heights.extend(map(len, TableReader(tmp_path / "table")))
+        heights.extend(map(len, read_batches(tmp_path / "table")))
     assert max(heights) < 500

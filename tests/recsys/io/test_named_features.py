@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from sparse_grad.recsys import DataWarning, FactorizationMachine, TableReader
+from sparse_grad.recsys import DataWarning, FactorizationMachine, read_batches
 
 CASES = {
     "the head of a line": (
@@ -96,7 +96,7 @@ def columns_of(frame):
 def read_over(tmp_path):
     def read_over(columns, content, **options):
         (tmp_path / "later").write_text(content)
-        return columns_of(TableReader(tmp_path / "later", columns=columns, **options).read().frame)
+        return columns_of(read_batches(tmp_path / "later", columns=columns, **options).read().frame)
 
     return read_over
 
