@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -15,7 +16,7 @@ import pyarrow.csv
 
 from .._notices import BadRows, notify, option, shown
 from .rows import LINE_LENGTH, Rows
-from .text import Text, count_lines
+from .text import Text
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 QUOTINGS = f"give 'unquoted' as {option('format')} if quotes are ordinary characters, or 'escaped' for \\\""
@@ -24,6 +25,7 @@ _SWALLOWED = f"a quote opens a field whose lines look like rows. If they are, me
 _ROUNDS = 32  # of taking out stray quotes, each of which can hide others
 _BEYOND_CHANCE = 5  # lines
 _HEIGHT = 24_000  # rows among which the calls for each column, here and in a model, hardly count
+_PER_COLUMN = 1 << 13  # the least bytes in a block, since each block costs some calls for each column
 _IN_CACHE = 1 << 19  # bytes that Arrow parses at a time: it goes over them again for each column
 
 
@@ -58,36 +60,39 @@ class Split:
     """The rows in marked lines, which `fit` the `width` or are `misfits`.
 
     `lines` and `offsets` say where each starts, from 0, and last where the `rest` does, whose quote is open.
+    `height` is the number of lines, if it is known: where each is a row, their starts need not be found.
     """
 
-    def __init__(self, data: bytes, dialect: Dialect, width: int) -> None:
-        # Arrow drops a byte-order mark at the start. It also closes an open quote at the end, so a last row
-        # is added: either it comes back as a row, or it ends the row that was open.
-        last_row = dialect.mark.encode() * (width - 1) + b"x\n"
-        marked = b"".join([b"\n", data, last_row])
-        try:
-            table, misfits = _parsed(marked, dialect, width, _IN_CACHE)
-        except pa.ArrowInvalid:  # a longer row
-            table, misfits = _parsed(marked, dialect, width, len(marked) + 1)
-        self._bytes = np.frombuffer(marked, np.uint8)
-        fit, spans = np.ones(len(table) + len(misfits), bool), np.ones(len(table) + len(misfits), np.int32)
+    def __init__(self, data: bytes, dialect: Dialect, width: int, height: int | None = None) -> None:
+        self._dialect, self.data, self._width = dialect, data, width
+        is_plain = height and dialect.quoting != "escaped" and b'"' not in data and data[:3] != BOM_UTF8
+        table, misfits = _parsed(data if is_plain else self._bytes, dialect, width)
+        fit = np.ones(len(table) + len(misfits) + bool(is_plain), bool)
         fit[[row.number - 1 for row in misfits]] = False
-        self.lines, self.rest = np.arange(len(fit)), b""
-        if len(fit) <= count_lines(data):  # Arrow passes over empty lines, and a row may have several
+        self.lines, self.rest, spans = np.arange(len(fit)), b"", np.ones(len(fit), np.int32)
+        self._table, self.misfits, self.fit, self.spans = table, misfits, fit[:-1], spans[:-1]
+        if not is_plain:
+            self._table, self.misfits = (table[:-1], misfits) if fit[-1] else (table, misfits[:-1])
+        if len(self.fit) != height:  # Arrow passes over empty lines, and a row may have several
             is_end = self._bytes == ord("\n")
-            lines, offsets = np.flatnonzero(~is_end[1:][is_end[:-1]]), self.offsets
+            lines = np.flatnonzero(~is_end[1:][is_end[:-1]])
             if len(lines) > len(fit):
                 spans[~fit] = [len(re.findall(".+", row.text)) for row in misfits]
                 spans[fit] += sum(pc.count_substring_regex(each, "\n+").to_numpy() for each in table.columns)
             firsts = np.cumsum(spans) - spans
-            self.lines, self.offsets = lines.take(firsts, mode="clip"), offsets.take(firsts, mode="clip")
+            self.lines, self.offsets = (each.take(firsts, mode="clip") for each in (lines, self.offsets))
             self.rest = data[self.offsets[-1] :]
-        self._table, self.misfits = (table[:-1], misfits) if fit[-1] else (table, misfits[:-1])
-        self._dialect, self.data, self.fit, self.spans = dialect, data, fit[:-1], spans[:-1]
+
+    @cached_property
+    def _bytes(self) -> np.ndarray:
+        # Arrow drops a byte-order mark at the start. It also closes an open quote at the end, so a last row
+        # is added: either it comes back as a row, or it ends the row that was open.
+        last_row = self._dialect.mark.encode() * (self._width - 1) + b"x\n"
+        return np.frombuffer(b"".join([b"\n", self.data, last_row]), np.uint8)
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        """Where each line starts that is not empty, until `__init__` finds rows of several."""
+        """The start of each line that is not empty. `__init__` drops those that start no row."""
         is_end = self._bytes == ord("\n")
         return np.flatnonzero(is_end[:-1] > is_end[1:])
 
@@ -120,25 +125,29 @@ class Split:
 
 
 def _parsed(
-    data: bytes, dialect: Dialect, width: int, block_size: int
+    data: bytes | np.ndarray, dialect: Dialect, width: int, block_size: int = _IN_CACHE
 ) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
     """The rows of this `width`, with each column in one piece, and the others."""
     names, misfits = [str(place) for place in range(width)], list[pyarrow.csv.InvalidRow]()
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(data),
-        # Only on one thread does Arrow know the number of a row.
-        pyarrow.csv.ReadOptions(
-            column_names=names, use_threads=False, block_size=max(block_size, width << 13)
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=dialect.mark,
-            quote_char=dialect.quoting != "unquoted" and '"',
-            escape_char=dialect.quoting == "escaped" and "\\",
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-    )
+    block_size = max(block_size, width * _PER_COLUMN)
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            # Only on one thread does Arrow know the number of a row.
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=block_size),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.mark,
+                quote_char=dialect.quoting != "unquoted" and '"',
+                escape_char=dialect.quoting == "escaped" and "\\",
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        if block_size > len(data):
+            raise
+        return _parsed(data, dialect, width, len(data) + 1)  # a row is longer than a block
     return table.combine_chunks(), misfits
 
 
@@ -153,15 +162,16 @@ def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
     """The rows below the heading, trimmed, and without those that are blank."""
     rest, line, has_notified = b"", 0, False  # a row whose quote is still open, and where it starts
     bad_rows = text.bad_rows
-    # Each block costs some calls for each column, so it should hold many rows.
-    for block, first in chain(text.blocks(layout.skipped, len(layout.names) << 13, _HEIGHT), [(b"", 0)]):
-        data, line = rest + layout.dialect.marked(block), line if rest else first
+    blocks = text.blocks(layout.skipped, len(layout.names) * _PER_COLUMN, _HEIGHT)
+    for block, numbers in chain(blocks, [(b"", range(0))]):
+        data, line = rest + layout.dialect.marked(block), line if rest else numbers.start
         bad_rows.check(line)
-        must_close = not (first or text.cut) or (len(data) > LINE_LENGTH and bool(rest))
+        must_close = not (numbers or text.cut) or (len(data) > LINE_LENGTH and bool(rest))
         if not data or data.isspace() or (rest and not must_close and b'"' not in block):
             rest = rest and data
             continue
-        split = _without_strays(data, line, layout, must_close, bad_rows)
+        split = Split(data, layout.dialect, len(layout.names), None if rest else len(numbers))
+        split = _without_strays(split, line, layout, must_close, bad_rows)
         rows = _rows(split, line + split.lines, layout, bad_rows)
         for offset, is_sure in _swallowed(split, layout):
             if is_sure and not trusts_quotes:
@@ -174,19 +184,19 @@ def read(text: Text, layout: Layout, trusts_quotes: bool) -> Iterator[Rows]:
         bad_rows.check(line)
 
 
-def _without_strays(data: bytes, line: int, layout: Layout, must_close: bool, bad_rows: BadRows) -> Split:
+def _without_strays(split: Split, line: int, layout: Layout, must_close: bool, bad_rows: BadRows) -> Split:
     """Each line with a stray quote is a bad row. If it is skipped, the lines after it are split again."""
     rounds = _ROUNDS if bad_rows.skip else 0
-    while len(strays := (split := Split(data, layout.dialect, len(layout.names))).strays(must_close)):
+    while len(strays := split.strays(must_close)):
         if not rounds:
             bad_rows.stop(line + split.lines[strays[0]], _STRAY)
-            return Split(data[: split.offsets[strays[0]]], layout.dialect, len(layout.names))
-        mended = bytearray(data)
+            return Split(split.data[: split.offsets[strays[0]]], layout.dialect, len(layout.names))
+        mended = bytearray(split.data)
         for stray, start in zip(line + split.lines[strays], split.offsets[strays], strict=True):
             bad_rows.add(stray, _STRAY)
-            end = data.index(b"\n", start)
+            end = mended.index(b"\n", start)
             mended[start:end] = b" " * (end - start)
-        data, rounds = bytes(mended), rounds - 1
+        split, rounds = Split(bytes(mended), layout.dialect, len(layout.names)), rounds - 1
     return split
 
 

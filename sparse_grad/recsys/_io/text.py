@@ -91,7 +91,7 @@ class Text:
             if beyond > LINE_LENGTH or not (last := self._read()):
                 last = b""
                 break
-        data, self._ahead = b"".join([*parts, memoryview(last)[:end]]), last[end:]
+        data, self._ahead = b"".join([*parts, last[:end]]), last[end:]
         start = data.rfind(b"\n", 0, -1) + 1
         if len(data) - start > LINE_LENGTH and _length(data[start:].rstrip(b"\n")) > LINE_LENGTH:
             self.cut, self._ahead = f"longer than the limit of {LINE_LENGTH:,} characters", b""
@@ -104,7 +104,7 @@ class Text:
         """The lines from `line` on. Those that are not text are bad rows."""
         data = self._whole_lines(size)
         if self.cut and not self._ahead:
-            self.bad_rows.stop(line + count_lines(data), self.cut)
+            self.bad_rows.stop(line + _count_lines(data), self.cut)
         if b"\0" not in data and data.isascii():
             return data
         if b"\0" not in (data := _without_marks(data)) and _is_utf8(data):
@@ -135,8 +135,8 @@ class Text:
             raise ValueError(f"{self.name}: {self.cut}")
         return _without_marks(data).decode(errors="surrogateescape")
 
-    def blocks(self, after: int = 0, size: int = 0, height: int = 0) -> Iterator[tuple[bytes, int]]:
-        """Whole lines in UTF-8, and the number of the first, from below line `after` of the head.
+    def blocks(self, after: int = 0, size: int = 0, height: int = 0) -> Iterator[tuple[bytes, range]]:
+        """Whole lines in UTF-8, and their numbers, from below line `after` of the head.
 
         A block has about a MiB, or `size` bytes. Blocks grow to `height` lines, but only to a small share of
         what came before, so that the reader of a slow pipe waits little longer.
@@ -144,7 +144,7 @@ class Text:
         data, line, done = self._first_block.split(b"\n", after)[-1], after + 1, 0
         while True:
             for part, count in _parts(data):
-                yield part, line
+                yield part, range(line, line + count)
                 line, done = line + count, done + len(part)
             grown = min(height * done // line, done // 8, _GROWN)
             if not (data := self._block(min(max(size, grown, START), LINE_LENGTH), line)):
@@ -155,26 +155,27 @@ class Text:
 
         Of the others, blank lines and comments are passed over, and the rest are bad rows: not `meaning`.
         """
-        for data, first in self.blocks(after):
+        for data, numbers in self.blocks(after):
             starts = np.flatnonzero(np.frombuffer(b"\n" + data, np.uint8) == ord("\n")).astype(np.int32)
             lines = pa.StringArray.from_buffers(len(starts) - 1, pa.py_buffer(starts), pa.py_buffer(data))
             fits = matches(lines := pc.utf8_trim_whitespace(lines), pattern)
             others = np.flatnonzero(~fits)
             for offset in others[~matches(lines.take(others), f"({COMMENT})?")].tolist():
-                self.bad_rows.add(first + offset, f"{shown(lines[offset])} is not {meaning}")
+                self.bad_rows.add(numbers[offset], f"{shown(lines[offset])} is not {meaning}")
             if fits.any():
-                yield lines.filter(fits), first + np.flatnonzero(fits)
-            self.bad_rows.check(first + len(lines))
+                yield lines.filter(fits), numbers.start + np.flatnonzero(fits)
+            self.bad_rows.check(numbers.stop)
 
 
-def count_lines(data: bytes) -> int:
-    """The line feeds in `data`. NumPy counts them faster than `bytes.count`, and without the GIL."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+def _count_lines(data: bytes) -> int:
+    """NumPy is faster than `bytes.count` and frees the GIL. A piece at a time needs no fresh memory."""
+    pieces = np.split(np.frombuffer(data, np.uint8), range(START, len(data), START))
+    return sum(int(np.count_nonzero(piece == ord("\n"))) for piece in pieces)
 
 
 def _parts(data: bytes) -> list[tuple[bytes, int]]:
     """`data` in parts of not too many lines, each with their number."""
-    if (count := count_lines(data)) <= _MOST_LINES:
+    if (count := _count_lines(data)) <= _MOST_LINES:
         return [(data, count)]
     middle = data.rfind(b"\n", 0, len(data) // 2) + 1 or data.index(b"\n") + 1
     return _parts(data[:middle]) + _parts(data[middle:])
