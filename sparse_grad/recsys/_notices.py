@@ -21,6 +21,17 @@ def notify(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=level)
 
 
+class OneNotice:
+    """Notifies of the first case only, since each batch of a long file may have another."""
+
+    _is_given = False
+
+    def __call__(self, message: str) -> None:
+        if not self._is_given:
+            self._is_given = True
+            notify(message)
+
+
 def option(name: str) -> str:
     """A setting as both the command line and Python spell it."""
     return f"--{name} ({name}= in Python)"

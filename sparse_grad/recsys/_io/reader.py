@@ -17,7 +17,7 @@ import pyarrow as pa
 from .._columns.table import SkippingFrame, Table
 from .._columns.typed import with_types
 from .._columns.values import as_frame
-from .._notices import BadRows, listed, notify, shown
+from .._notices import BadRows, OneNotice, listed, shown
 from . import delimited, pairs, parquet, records, sparse
 from .decimal_mark import settled
 from .layout import find_layout
@@ -136,11 +136,12 @@ class TableReader:
         return sum(each.count for each in self._bad_rows)
 
     def __iter__(self) -> Iterator[Table]:
+        notify = OneNotice()
         for rows, index in self._batches():
             table, error = _spread(rows, names := self.schema.names, index)
             if table.schema != self.schema:
                 if late := [name for name in table.column_names if name not in names]:
-                    notify(f"{self._name}: {listed(late)} is left out, since the first rows lack it")
+                    notify(f"{self._name}: {listed(late)} is left out, as is all that the first rows lack")
                 table = self._joined([self.schema.empty_table(), table]).select(names)
             yield self._table(table, index[: len(table)])
             if error:

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns.cells import matches
-from .._notices import notify, shown
+from .._notices import OneNotice, notify, shown
 from .rows import Rows, SpreadError, check_shape
 from .text import NUMBER, Text
 
@@ -50,6 +50,7 @@ def format_of(lines: pa.Array) -> str | None:
 def read_indices(text: Text, kind: str) -> Iterator[Rows]:
     """Lines of a label and then `index:value`, or for libffm `field:index:value`."""
     meaning = f"{kind}'s 'label {'field:' * (kind == 'libffm')}index:value ...'"
+    spread = partial(_spread, kind=kind, source=text.name, notify_lost=OneNotice())
     for lines, numbers in text.lines(rf"{NUMBER}(?:\s+{_PAIRS[kind]})*(?:\s*#.*)?", meaning):
         words = _words(pc.list_element(pc.split_pattern(lines, "#"), 0))
         label, pairs = pc.list_element(words, 0), pc.list_slice(words, 1)
@@ -57,11 +58,12 @@ def read_indices(text: Text, kind: str) -> Iterator[Rows]:
         if kind == "libffm":  # a field is a namespace
             features = pc.replace_substring(features, ":", "|", max_replacements=1)
         table = pa.table({"label": label} | _lists(features, pairs.offsets))
-        yield Rows(table, numbers, partial(_spread, kind=kind, source=text.name))
+        yield Rows(table, numbers, spread)
 
 
 def read_vw(text: Text) -> Iterator[Rows]:
     """Lines of `label importance base 'tag |namespace:scale name:value ...`, where only the bar is needed."""
+    spread = partial(_spread, kind="vw", source=text.name, notify_lost=OneNotice())
     for lines, numbers in text.lines(f"{_VW_HEAD}(?:{_VW_SPACE})+", _VW):
         parts = pc.split_pattern(lines, "|")
         *head, tag, touching = pc.extract_regex(pc.list_element(parts, 0), f"^{_VW_HEAD}$").flatten()
@@ -71,7 +73,7 @@ def read_vw(text: Text) -> Iterator[Rows]:
         features = _join(spaces.take(pc.list_parent_indices(names)), "|", names.values, ones)
         columns = dict(zip(_DEFAULTS, [*head, _join(tag, touching)], strict=True))
         table = pa.table(columns | _lists(features, names.offsets.take(groups.offsets)))
-        yield Rows(table, numbers, partial(_spread, kind="vw", source=text.name))
+        yield Rows(table, numbers, spread)
 
 
 def _words(texts: pa.Array) -> pa.ListArray:
@@ -89,7 +91,9 @@ def _lists(features: pa.Array, starts: pa.Array) -> dict[str, pa.ListArray]:
     return {"keys": keys, "values": values}
 
 
-def _spread(table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str, source: str) -> pa.Table:
+def _spread(
+    table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str, source: str, notify_lost: OneNotice
+) -> pa.Table:
     """The label and the like, and the features in `columns`, or in their own if these name none."""
     entries = _Entries(table)
     are_ratings = kind == "libsvm" and {"user", "item"} <= set(columns)
@@ -104,7 +108,7 @@ def _spread(table: pa.Table, columns: Sequence[str], lines: pd.Index, kind: str,
     for name in table.schema.names:
         if name in _DEFAULTS and ((name in columns and name != "label") or pc.max(table[name]).as_py()):
             cells[name] = pc.if_else(pc.equal(table[name], ""), _DEFAULTS[name], table[name])
-    cells |= _cells(entries, names, lines, source)
+    cells |= _cells(entries, names, lines, source, notify_lost)
     return pa.table({_RATINGS.get(name, name) if are_ratings else name: cells[name] for name in cells})
 
 
@@ -170,7 +174,9 @@ def _columns(entries: _Entries, kind: str, source: str) -> list[str]:
     return amounts + fields
 
 
-def _cells(entries: _Entries, columns: list[str], lines: pd.Index, source: str) -> dict[str, pa.Array]:
+def _cells(
+    entries: _Entries, columns: list[str], lines: pd.Index, source: str, notify_lost: OneNotice
+) -> dict[str, pa.Array]:
     """The `columns`, each with the entries that its name asks for."""
     is_amount = np.asarray(pc.is_in(entries.amounts, pa.array(columns, pa.string())))[entries.feature]
     amounts = _groups(np.flatnonzero(is_amount), entries.feature[is_amount])
@@ -195,5 +201,5 @@ def _cells(entries: _Entries, columns: list[str], lines: pd.Index, source: str) 
             cells[name] = values.fill_null("" if is_field else "0")
     if is_lost.any():
         lost = entries.amounts[entries.feature[is_lost.argmax()]]
-        notify(f"{source}: {shown(lost)} has no column; all such are left out")
+        notify_lost(f"{source}: {shown(lost)} has no column; all such are left out")
     return cells

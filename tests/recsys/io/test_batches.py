@@ -122,3 +122,12 @@ def test_a_read_may_end_inside_a_character_or_a_line_end(tmp_path, monkeypatch, 
     monkeypatch.setattr("sparse_grad.recsys._io.source.START", 61)
     frame = read_table(path, encoding=encoding)
     assert (frame.to_numpy().tolist(), list(frame.index)) == (rows[1:], list(range(2, 302)))
+
+
+@pytest.mark.parametrize("line", ['{{"user": 1, "k{}": 2}}\n', "1 1:0.5 1{}:2.5\n"], ids=["jsonl", "libsvm"])
+def test_columns_that_keep_coming_get_one_notice(tmp_path, monkeypatch, line):
+    monkeypatch.setattr("sparse_grad.recsys._io.text._MOST_LINES", 10)
+    (path := tmp_path / "data").write_text("".join(map(line.format, range(50))))
+    with pytest.warns(DataWarning, match="left out") as notices:
+        assert sum(map(len, read_batches(path))) == 50
+    assert len(notices) == 1
