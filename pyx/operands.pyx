@@ -2,8 +2,6 @@
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
-from ml_dtypes import bfloat16
-
 from rowtensor._kernels.formats cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, computed_format
 from rowtensor._kernels.rows cimport format_of
 
@@ -44,7 +42,7 @@ def check_update(rule, cnp.ndarray table not None, gradient, state, name):
     if gradient.shape != shape:
         raise ValueError(f"the gradient of {name} must have shape {shape}, got {gradient.shape}")
     dtype = gradient.dtype
-    if dtype is not table.descr and dtype.kind != "f" and dtype.type is not bfloat16:
+    if dtype is not table.descr and dtype.kind != "f" and dtype.type.__name__ != "bfloat16":
         raise TypeError(f"the gradient of {name} must be of a real float type, got {dtype}")
     if len(state) != len(names):
         raise ValueError(f"the update of {name} needs the state {names}, got {len(state)} arrays")

@@ -2,19 +2,17 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-import ml_dtypes
-import numpy as np
-
 from rowtensor._kernels.formats cimport (
     BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, OTHER, Format, computed_format,
 )
 from rowtensor._kernels.memory cimport LINE
 from rowtensor._kernels.simd cimport copy_few
 
-cdef int BFLOAT16_NUMBER = np.dtype(ml_dtypes.bfloat16).num
+cdef int bfloat16_number = cnp.NPY_NOTYPE  # learned from the first such array: ml_dtypes is slow to import
 
 
 cdef Format format_of(cnp.ndarray array) noexcept:
+    global bfloat16_number
     cdef int number = cnp.PyArray_TYPE(array)
     if number == cnp.NPY_FLOAT32:
         return FLOAT32
@@ -25,7 +23,11 @@ cdef Format format_of(cnp.ndarray array) noexcept:
     if cnp.PyArray_ISSIGNED(array):  # C has several names for each of these
         size = cnp.PyArray_ITEMSIZE(array)
         return INT64 if size == 8 else INT32 if size == 4 else OTHER
-    return BFLOAT16 if number == BFLOAT16_NUMBER else OTHER
+    if number != bfloat16_number and cnp.PyArray_ISUSERDEF(array):
+        scalar = array.dtype.type
+        if scalar.__name__ == "bfloat16" and scalar.__module__ == "ml_dtypes":
+            bfloat16_number = number
+    return BFLOAT16 if number == bfloat16_number else OTHER
 
 
 cdef Rows rows_of(cnp.ndarray array) noexcept:

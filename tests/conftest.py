@@ -1,5 +1,6 @@
 import importlib
 
+import ml_dtypes  # noqa: F401  (so that NumPy knows the name "bfloat16", whichever tests run)
 import pytest
 
 PLACES = ["cpu", "interpreter", "fake", "cuda"]

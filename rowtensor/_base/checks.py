@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _kernels
 from .._kernels import Outside
-from .dtypes import bfloat16
+from .dtypes import is_bfloat16
 
 _INT64 = np.iinfo(np.int64)
 _INT64_MIN, _INT64_MAX = int(_INT64.min), int(_INT64.max)
@@ -56,7 +56,7 @@ def _describe(given: Any, array: np.ndarray) -> str:
 def as_values(x: Any, name: str) -> np.ndarray:
     """`x` as an array of numbers, without a copy."""
     array = x if type(x) is np.ndarray else as_array(x, name)
-    if array.dtype.kind not in "fiucb" and array.dtype.type is not bfloat16.type:
+    if array.dtype.kind not in "fiucb" and not is_bfloat16(array.dtype):
         raise TypeError(f"{name} must hold numbers, got {_describe(x, array)}")
     return array
 

@@ -1,72 +1,108 @@
-"""The value types: which have kernels, what they are summed in, and casts between them."""
+"""The value types: which have kernels, what they are summed in, and casts between them.
 
-from typing import Any
+bfloat16 comes from ml_dtypes, which is slower to import than NumPy and all of this library together. So we
+recognise the type by its name, and import it only to make an array of it.
+"""
 
-import ml_dtypes
+import functools
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _kernels
 
-bfloat16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 PYTHON_NUMBERS = (bool, int, float, complex)
 _FLOAT32: np.dtype = np.dtype(np.float32)
-_HALVES = frozenset({np.float16, ml_dtypes.bfloat16})
-# The types that have kernels, and what those compute in.
-COMPUTED_IN: dict[type, np.dtype] = {
-    **dict.fromkeys([*_HALVES, np.float32], _FLOAT32),
-    np.float64: np.dtype(np.float64),
-}
+# Every op asks these questions. By type too, since dtypes with different C types can be equal.
+_remembered = functools.lru_cache(maxsize=None, typed=True)
+
+if TYPE_CHECKING:
+    bfloat16: np.dtype
+else:
+
+    def __getattr__(name: str) -> np.dtype:
+        if name != "bfloat16":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, as_dtype(name))
 
 
+def as_dtype(dtype: DTypeLike) -> np.dtype:
+    """`np.dtype`, which also knows the name "bfloat16" in a process that has not used that type yet."""
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        import ml_dtypes  # noqa: F401  (tells NumPy its names)
+    return np.dtype(dtype)
+
+
+@_remembered
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16" and dtype.type.__module__ == "ml_dtypes"
+
+
+@_remembered
 def is_half(dtype: DTypeLike) -> bool:
-    return np.dtype(dtype).type in _HALVES
+    dtype = np.dtype(dtype)
+    return dtype.type is np.float16 or is_bfloat16(dtype)
 
 
+@_remembered
 def has_kernel(dtype: DTypeLike) -> bool:
-    return np.dtype(dtype).type in COMPUTED_IN
+    dtype = np.dtype(dtype)
+    return dtype.type in (np.float32, np.float64) or is_half(dtype)
 
 
+@_remembered
 def is_floating(dtype: DTypeLike) -> bool:
     dtype = np.dtype(dtype)
-    return dtype.kind == "f" or dtype.type in _HALVES
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+@_remembered
 def is_inexact(dtype: DTypeLike) -> bool:
     dtype = np.dtype(dtype)
-    return dtype.kind in "fc" or dtype.type in _HALVES
+    return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
 def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+@_remembered
 def accumulator(dtype: DTypeLike) -> np.dtype:
-    """The type in which values of `dtype` are summed."""
+    """The type in which values of `dtype` are summed, and in which their kernels compute."""
     dtype = np.dtype(dtype)
-    return _FLOAT32 if dtype.type in _HALVES else native(dtype)
+    return _FLOAT32 if is_half(dtype) else native(dtype)
 
 
 def common_dtype(*operands: Any) -> np.dtype:
     """NumPy's promotion of arrays, sparse values and numbers, with bfloat16 treated as float16 is."""
     kinds = [x if type(x) in PYTHON_NUMBERS else x.dtype for x in operands]
-    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
-    if bfloat16 not in dtypes:
+    bfloat16s = [kind for kind in kinds if isinstance(kind, np.dtype) and is_bfloat16(kind)]
+    if not bfloat16s:
         return np.result_type(*kinds)
-    result = np.result_type(*(np.float16 if isinstance(k, np.dtype) and k == bfloat16 else k for k in kinds))
+    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    result = np.result_type(*(np.float16 if isinstance(k, np.dtype) and k in bfloat16s else k for k in kinds))
     if result != np.float16:
         return result
-    return np.dtype(np.float32) if np.float16 in dtypes else bfloat16
+    return np.dtype(np.float32) if np.float16 in dtypes else native(bfloat16s[0])
 
 
+@_remembered
 def share_kernel(a: np.dtype, b: np.dtype) -> bool:
     """Whether one kernel can take values of both types."""
-    return a.type in COMPUTED_IN and COMPUTED_IN[a.type] is COMPUTED_IN.get(b.type)
+    return has_kernel(a) and has_kernel(b) and accumulator(a) == accumulator(b)
 
 
 def finfo(dtype: DTypeLike) -> Any:
     """`np.finfo`, for bfloat16 too."""
-    return ml_dtypes.finfo(native(np.dtype(dtype)))
+    dtype = native(np.dtype(dtype))
+    if dtype.type.__module__ != "ml_dtypes":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def cast(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -74,8 +110,8 @@ def cast(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     source, target = array.dtype, np.dtype(dtype)
     if source == target:
         return array
-    narrows = source == _FLOAT32 and target.type in _HALVES and target.isnative
-    widens = target == _FLOAT32 and source.type in _HALVES and source.isnative
+    narrows = source == _FLOAT32 and is_half(target) and target.isnative
+    widens = target == _FLOAT32 and is_half(source) and source.isnative
     if (
         (narrows or widens)
         and isinstance(array, np.ndarray)

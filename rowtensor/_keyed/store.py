@@ -18,7 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from .. import _kernels
 from .._base.checks import as_int, as_values
 from .._base.disk import mapping_of
-from .._base.dtypes import cast, has_kernel, native
+from .._base.dtypes import as_dtype, cast, has_kernel, native
 from .._base.memory import empty, zeros
 from .._base.spare_rows import MOST_ROWS
 from .._kernels import locked, uninterrupted
@@ -74,9 +74,10 @@ class KeyedStore(GrowingStore):
     @staticmethod
     def no_rows(dim: int, dtype: DTypeLike) -> np.ndarray:
         """The rows of a keyed table that has no keys yet."""
-        if not has_kernel(np.dtype(dtype)):
-            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {np.dtype(dtype)}")
-        return zeros((0, as_int(dim, "dim", minimum=1)), native(np.dtype(dtype)))
+        dtype = as_dtype(dtype)
+        if not has_kernel(dtype):
+            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+        return zeros((0, as_int(dim, "dim", minimum=1)), native(dtype))
 
     @staticmethod
     def new_allocator(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._base.checks import as_int, as_values
-from .._base.dtypes import accumulator, cast, is_floating, is_half
+from .._base.dtypes import accumulator, as_dtype, cast, is_floating, is_half
 from .entries import Entries
 from .moments import DatedShape
 from .sums import add
@@ -92,7 +92,7 @@ class SparseTensor(ABC):
         """
         if dtype is self.dtype and not copy:
             return self
-        target = as_values(np.empty(0, dtype), "dtype").dtype.newbyteorder("=")
+        target = as_values(np.empty(0, as_dtype(dtype)), "dtype").dtype.newbyteorder("=")
         entries = self._entries
         if target == self.dtype:
             result = self

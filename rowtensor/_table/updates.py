@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._base.dtypes import COMPUTED_IN, cast
+from .._base.dtypes import accumulator, cast, share_kernel
 from .._base.memory import packed
 from .._kernels import Update, check_update, rounding_key
 from .._rules import Rule
@@ -29,8 +29,8 @@ def prepare_update(
     """
     operand = gradient._entries if isinstance(gradient, RowTensor) else gradient
     check_update(rule, table, operand, state, name)
-    computed = COMPUTED_IN[table.dtype.type]
-    converts = COMPUTED_IN.get(operand.dtype.type) is not computed
+    computed = accumulator(table.dtype)
+    converts = not share_kernel(table.dtype, operand.dtype)
     groups, scale = None, 1.0
     if isinstance(operand, Entries):
         if converts:

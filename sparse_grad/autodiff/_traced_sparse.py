@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rowtensor import COOTensor, RowTensor
-from rowtensor.lowlevel import Moment
+from rowtensor.lowlevel import Moment, dtypes
 
 from ._dense import Scatter, assemble, cast, select
 from ._operand import is_traced, plain, resolve
@@ -86,7 +86,7 @@ class TracedSparse(NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any) -> Any:
         """Cast the values. A narrowing cast sums duplicates first."""
-        dtype = np.dtype(dtype)
+        dtype = dtypes.as_dtype(dtype)
         source = self if np.can_cast(self.dtype, dtype) else self.coalesce()
         return source._with_values(cast(source.values, dtype))
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowtensor.lowlevel import locked
+from rowtensor.lowlevel import dtypes, locked
 from sparse_grad.train._file import CheckpointFile
 from sparse_grad.train._format import BLOCK_BYTES, CheckpointError, Header, checksum_of, name_of, parent_of
 from sparse_grad.train._parts import listed_stores
@@ -189,7 +189,9 @@ def _records_of_other_ranks(group: Group, snapshot: Snapshot, spreads: dict[str,
             n_rows, *row_shape = shape or [1]
             partition = Consecutive(tuple(n_rows if other == rank else 0 for other in range(group.size)))
             rows = np.atleast_1d(snapshot.arrays[name]) if rank == group.rank else None
-            spreads[_stored_name(rank, number)] = _Spread(partition, np.dtype(dtype), tuple(row_shape), rows)
+            spreads[_stored_name(rank, number)] = _Spread(
+                partition, dtypes.as_dtype(dtype), tuple(row_shape), rows
+            )
             entries.append({"path": path, "scalar": not shape, "rows": np.empty((0, *row_shape), dtype)})
         records[str(rank)] = {
             "values": values,

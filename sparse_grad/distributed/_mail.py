@@ -105,7 +105,9 @@ class Mailbox:
         if label == EXIT:
             self._departed.add(peer)
             return
-        array = layout and self._fill(peer, lowlevel.empty(tuple(layout[1]), np.dtype(layout[0])))
+        array = layout and self._fill(
+            peer, lowlevel.empty(tuple(layout[1]), lowlevel.dtypes.as_dtype(layout[0]))
+        )
         self._unread[peer, label].append(Letter(note, array))
 
     def _fill(self, peer: int, array: np.ndarray, *, idle: bool = False) -> np.ndarray:

@@ -49,7 +49,7 @@ def joint_form(call: str, name: str, notes: Sequence[Any]) -> JointForm | None:
     kind = next((kind for kind in (DENSE, ROWS, ELEMENTS) if kind in kinds), None)
     if kind is None:
         return None
-    return JointForm(kind, np.dtype(dtype), tuple(shape), densifies=kind == DENSE and len(kinds) > 1)
+    return JointForm(kind, dtypes.as_dtype(dtype), tuple(shape), densifies=kind == DENSE and len(kinds) > 1)
 
 
 def allreduce_values(

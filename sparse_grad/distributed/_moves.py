@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from rowtensor import lowlevel
-from rowtensor.lowlevel import as_ids, as_int
+from rowtensor.lowlevel import as_ids, as_int, dtypes
 from sparse_grad.autodiff._authoring import is_traced, resolve
 from sparse_grad.autodiff._tree import children, map_tree
 
@@ -89,7 +89,7 @@ def broadcast(x: Any, root: int = 0, *, comm: Comm = None) -> Any:
     with collective(group, "broadcast") as call:
         array = _root_operand(group, call, x, root)
     dtype, shape = call.each[root]
-    out = lowlevel.empty(tuple(shape), np.dtype(dtype))
+    out = lowlevel.empty(tuple(shape), dtypes.as_dtype(dtype))
     if array is not None:
         out[...] = array
     group.broadcast(out, root)
@@ -218,7 +218,7 @@ def neighbor_exchange(messages: Mapping[int, Any], *, comm: Comm = None) -> dict
         call.own = {str(peer): [array.dtype.name, array.shape] for peer, array in outgoing.items()}
     layouts = {peer: note[str(group.rank)] for peer, note in enumerate(call.each) if str(group.rank) in note}
     incoming = {
-        peer: lowlevel.empty(tuple(shape), np.dtype(dtype)) for peer, (dtype, shape) in layouts.items()
+        peer: lowlevel.empty(tuple(shape), dtypes.as_dtype(dtype)) for peer, (dtype, shape) in layouts.items()
     }
     if group.rank in outgoing:
         incoming[group.rank][...] = outgoing[group.rank]

@@ -39,7 +39,7 @@ class GradReducer:
         comm: Comm = None,
     ) -> None:
         self.mean = bool(mean)
-        self.wire_dtype = None if wire_dtype is None else np.dtype(np.dtype(wire_dtype).name)
+        self.wire_dtype = None if wire_dtype is None else np.dtype(dtypes.as_dtype(wire_dtype).name)
         if self.wire_dtype is not None and not dtypes.is_half(self.wire_dtype):
             raise ValueError(f"wire_dtype must be float16, bfloat16 or None, got {self.wire_dtype}")
         self.algorithm = (

@@ -18,11 +18,8 @@ BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float
 _FROM_AND_TO_FLOAT32 = {
     FLOAT64: (Opcode.FROM_FLOAT64, Opcode.TO_FLOAT64),
     np.dtype(np.float16): (Opcode.FROM_FLOAT16, Opcode.TO_FLOAT16),
-    dtypes.bfloat16: (Opcode.FROM_BFLOAT16, Opcode.TO_BFLOAT16),
     BOOL: (Opcode.FROM_BOOL, Opcode.TO_BOOL),
 }
-STORABLE = frozenset({FLOAT32, *_FROM_AND_TO_FLOAT32})
-FLOATS = STORABLE - {BOOL}
 NUMBERS = (float, int, bool)
 _MOST_AXES = 7
 _WIDEST_EXAMPLE = 2**17  # elements
@@ -39,8 +36,28 @@ def require(condition: Any, reason: str) -> None:
         raise Unfusable(reason)
 
 
+@functools.lru_cache(maxsize=256)
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtypes.has_kernel(dtype) and dtype.isnative
+
+
+@functools.lru_cache(maxsize=256)
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    return dtype == BOOL or is_float(dtype)
+
+
+@functools.cache
+def _from_and_to_float32(dtype: np.dtype[Any]) -> tuple[Opcode, Opcode]:
+    return (
+        (Opcode.FROM_BFLOAT16, Opcode.TO_BFLOAT16)
+        if dtypes.is_bfloat16(dtype)
+        else _FROM_AND_TO_FLOAT32[dtype]
+    )
+
+
+@functools.cache
 def computed_in(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype not in FLOATS:
+    if not is_float(dtype):
         raise Unfusable("it does not compute in real floating point")
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
@@ -63,7 +80,7 @@ def holding(fuser: Any, array: np.ndarray) -> Lazy:
 
 def is_readable(array: np.ndarray) -> bool:
     """Tell whether the interpreter can read `array` where it lies."""
-    return array.dtype in STORABLE and array.flags.aligned and array.size > 0 < array.ndim
+    return is_storable(array.dtype) and array.flags.aligned and array.size > 0 < array.ndim
 
 
 def unrepeated(array: np.ndarray, first_axis: int = 0) -> np.ndarray:
@@ -92,7 +109,7 @@ def constant(fuser: Any, x: Any, dtype: np.dtype[Any]) -> np.ndarray:
     if is_readable(x) and (fuser.is_backward or not can_change(x)):
         return x
     once = unrepeated(x)
-    copy = empty(once.shape, x.dtype if x.dtype in STORABLE else dtype)
+    copy = empty(once.shape, x.dtype if is_storable(x.dtype) else dtype)
     copy[...] = once
     return copy if once is x else np.broadcast_to(copy, x.shape)
 
@@ -123,15 +140,15 @@ def _number(x: float, _sign: float, dtype: np.dtype[Any], ndim: int) -> np.ndarr
 def converted(x: Lazy, dtype: np.dtype[Any]) -> Lazy:
     if x.dtype == dtype:
         return x
-    require(dtype in STORABLE, "it does not compute in real floating point")
+    require(is_storable(dtype), "it does not compute in real floating point")
     require(x.dtype != FLOAT64 or dtype == FLOAT32, "it rounds float64 to half precision")
     if x.value is None and x.op == "broadcast":
         return broadcast(converted(x.operands[0], dtype), x.shape)
     if x.value is None and x.op == Opcode.TO_BOOL:  # it is only ever applied to zeros and ones
         return converted(x.operands[0], dtype)
     if x.dtype != FLOAT32:
-        x = node(_FROM_AND_TO_FLOAT32[x.dtype][0], (x,), x.shape, FLOAT32)
-    return x if dtype == FLOAT32 else node(_FROM_AND_TO_FLOAT32[dtype][1], (x,), x.shape, dtype)
+        x = node(_from_and_to_float32(x.dtype)[0], (x,), x.shape, FLOAT32)
+    return x if dtype == FLOAT32 else node(_from_and_to_float32(dtype)[1], (x,), x.shape, dtype)
 
 
 def fuser_of(operands: Sequence[Any]) -> Any:

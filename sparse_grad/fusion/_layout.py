@@ -15,7 +15,6 @@ from ._arithmetic import form, multiply, total, widened
 from ._graph import (
     FLOAT32,
     FLOAT64,
-    FLOATS,
     as_lazy,
     broadcast,
     broadcast_shapes,
@@ -24,6 +23,7 @@ from ._graph import (
     filled,
     fuser_of,
     holding,
+    is_float,
     node,
     product,
     require,
@@ -152,7 +152,7 @@ def _concatenate(*parts: Any, axis: int, dtype: Any) -> Lazy:
     fuser, shape = fuser_of(parts), list(parts[0].shape)
     axis = normalize_axis_index(axis, len(shape))
     require(axis, _CHANGES_BATCH)
-    require(dtype is None and all(x.dtype in FLOATS for x in parts), "it does not join real floating point")
+    require(dtype is None and all(is_float(x.dtype) for x in parts), "it does not join real floating point")
     dtype = np.result_type(*{x.dtype for x in parts})
     regions, start = [], 0
     for x in parts:
@@ -202,7 +202,7 @@ def _aligned(x: Lazy, term: str, letters: str) -> Lazy:
 def _einsum(*operands: Any, terms: tuple[str, ...], result: str) -> Lazy:
     fuser, lengths = fuser_of(operands), dict[str, int]()
     for term, x in zip(terms, operands, strict=True):
-        is_plain = len(set(term)) == len(term) > 0 and term.isalpha() and x.dtype in FLOATS and x.size
+        is_plain = len(set(term)) == len(term) > 0 and term.isalpha() and is_float(x.dtype) and x.size
         fits = all(lengths.setdefault(letter, n) == n for letter, n in zip(term, x.shape, strict=True))
         require(is_plain and fits, "an operand repeats an axis, broadcasts, or is not real floating point")
     require(len(set(result)) == len(result) > 0 and set(result) <= set(lengths), "it works across the batch")

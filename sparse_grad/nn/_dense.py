@@ -23,7 +23,7 @@ from ._module import Module
 
 
 def _floating_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    dtype = np.dtype(dtype)
+    dtype = dtypes.as_dtype(dtype)
     if not dtypes.is_floating(dtype):
         raise TypeError(f"dtype must be floating, got {dtype}")
     return dtype

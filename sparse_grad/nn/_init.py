@@ -32,7 +32,8 @@ def new_table(
 
     `init` is the deviation of a normal distribution, or a function ``init(rng, shape)`` that draws a block.
     """
-    rows, dim, dtype = as_int(rows, "rows", minimum=0), as_int(dim, "dim", minimum=1), np.dtype(dtype)
+    rows, dim = as_int(rows, "rows", minimum=0), as_int(dim, "dim", minimum=1)
+    dtype = dtypes.as_dtype(dtype)
     if not dtypes.is_inexact(dtype):
         raise TypeError(f"dtype must be floating or complex, got {dtype}")
     entropy = _entropy(seed)

@@ -28,7 +28,7 @@ def _p_norm(out: Any, x: Any, axis: Any, keepdims: bool, p: float) -> Any:
 
 def _promoted(x: Any) -> Any:
     """NumPy's norms don't know bfloat16 as a floating type, and compute it in float64."""
-    return cast(x, np.dtype(np.float64)) if x.dtype == dtypes.bfloat16 else x
+    return cast(x, np.dtype(np.float64)) if dtypes.is_bfloat16(x.dtype) else x
 
 
 @implements(np.linalg.vector_norm)

@@ -59,7 +59,7 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     x1, x2 = np.moveaxis(as_operand(x1), axis, -1), np.moveaxis(as_operand(x2), axis, -1)
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vectors must have one length, got {x1.shape[-1]} and {x2.shape[-1]}")
-    x1, x2 = (widen(x) if x.dtype == dtypes.bfloat16 else x for x in (x1, x2))  # NumPy has no bfloat16 loop
+    x1, x2 = (widen(x) if dtypes.is_bfloat16(x.dtype) else x for x in (x1, x2))  # NumPy has no bfloat16 loop
     return np.einsum("...i,...i->...", conj(x1), x2)
 
 

@@ -154,7 +154,7 @@ def _cast_plain(x: Any, dtype: np.dtype[Any]) -> Any:
 @implements(np.astype)
 def _astype(x: Any, dtype: Any, *, copy: bool = True, device: str | None = None) -> Any:
     x = x if device is None else x.to_device(device)
-    dtype = np.dtype(dtype)
+    dtype = dtypes.as_dtype(dtype)
     return _converted(x, dtype, copy) if dtypes.is_inexact(dtype) else plain(x).astype(dtype)
 
 

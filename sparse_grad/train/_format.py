@@ -27,7 +27,6 @@ _MAX_AXES = 64
 
 _DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
-    "BF16": dtypes.bfloat16,
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
@@ -76,11 +75,11 @@ def name_of(path: Path) -> str:
 
 
 def little_endian(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.byteorder == "|" or dtype == dtypes.bfloat16 else dtype.newbyteorder("<")
+    return dtype if dtype.byteorder == "|" or _code_of(dtype) == "BF16" else dtype.newbyteorder("<")
 
 
 def is_storable(dtype: np.dtype) -> bool:
-    return little_endian(dtype) in _CODES or _carrier(little_endian(dtype).str) is not None
+    return bool(_code_of(little_endian(dtype)) or _carrier(little_endian(dtype).str))
 
 
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -120,7 +119,7 @@ class HeaderWriter:
                 notes[name]["fields"] = tensor.fields
             if tensor.state_of is not None:
                 notes[name]["state_of"] = tensor.state_of
-            code = _CODES.get(tensor.dtype)
+            code = _code_of(tensor.dtype)
             if code is None and (code := _carrier(tensor.dtype.str)):
                 notes[name]["dtype"] = tensor.dtype.str
                 shape.append(tensor.dtype.itemsize // _DTYPES[code].itemsize)
@@ -216,7 +215,7 @@ def _parse_tensor(
     name: str, entry: Any, note: Any, values: dict[str, Any], origin: int, checksums: Any
 ) -> Tensor:
     shape, (start, end) = _sizes(entry["shape"]), _sizes(entry["data_offsets"])
-    dtype, path = _DTYPES[entry["dtype"]], tuple(note["path"])
+    dtype, path = _dtype_of(entry["dtype"]), tuple(note["path"])
     _require(len(shape) <= _MAX_AXES, "too many axes")
     _require(math.prod(filter(None, shape)) * dtype.itemsize < 2**63, "impossible shape")
     _require(math.prod(shape) * dtype.itemsize == end - start, "the shape and the size disagree")
@@ -238,6 +237,14 @@ def _sizes(numbers: Any) -> list[int]:
     valid = isinstance(numbers, list) and all(type(n) is int and 0 <= n < 2**63 for n in numbers)
     _require(valid, "expected a list of sizes")
     return numbers
+
+
+def _code_of(dtype: np.dtype) -> str | None:
+    return "BF16" if dtypes.is_bfloat16(dtype) and dtype.isnative else _CODES.get(dtype)
+
+
+def _dtype_of(code: str) -> np.dtype:
+    return dtypes.bfloat16 if code == "BF16" else _DTYPES[code]  # not in the table: it is slow to import
 
 
 def _carrier(dtype: str) -> str | None:
