@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from .._columns.dataset import Dataset
 from .._columns.vocabulary import Vocabulary

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from rowtensor.lowlevel import empty, factors
 from sparse_grad import distributed as dist

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.linalg import LinearOperator, cg
-from scipy.special import logsumexp
+import scipy
 
 import sparse_grad as sg
 
@@ -97,6 +95,8 @@ class Tower(sg.nn.Module):
 
 def _regression(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The coefficients of a ridge regression, by conjugate gradients, whose cost is linear in the width."""
+    from scipy.sparse.linalg import LinearOperator, cg  # slow to import, and no other model needs it
+
     ridge = _RIDGE * np.einsum("ij,ij->", inputs, inputs, dtype=np.float64) / len(inputs) + 1e-12
     width, n_targets = inputs.shape[1], targets.shape[1]
 
@@ -138,8 +138,8 @@ class Towers(sg.nn.Module):
             return queries @ self.items(items).T + (bias - logs)[items]
 
         usual = logits(rng.choice(old_items, _SAMPLE))
-        totals = logsumexp(usual, axis=1, keepdims=True)
-        level = logsumexp(usual - totals, axis=0).mean()
+        totals = scipy.special.logsumexp(usual, axis=1, keepdims=True)
+        level = scipy.special.logsumexp(usual - totals, axis=0).mean()
         new = np.flatnonzero((before == 0) & (now > 0))
         for items in np.split(new, range(_SAMPLE, len(new), _SAMPLE)):
-            bias[items] += level - logsumexp(logits(items) - totals, axis=0)
+            bias[items] += level - scipy.special.logsumexp(logits(items) - totals, axis=0)
