@@ -49,7 +49,7 @@ from .operands import check_update, rounding_key
 from .products import careful_products
 from .rows import is_packed
 from .segments import pull_back_segments, reduce_segments
-from .selection import best_of_draws, code_dots, keep_best
+from .selection import best_for_one, best_of_draws, keep_best, sort_best, upper_bounds
 from .signals import uninterrupted
 from .sums import sum_groups, sum_of_squares
 from .tallies import Reduction

@@ -219,12 +219,24 @@ def best_of_draws(
     sharing: int,
     seed: int,
 ) -> np.ndarray: ...
-def code_dots(codes: np.ndarray, query: np.ndarray, out: np.ndarray) -> None: ...
+def best_for_one(
+    query: np.ndarray,
+    items: np.ndarray,
+    k: int,
+    listed: np.ndarray,
+    among: np.ndarray | None,
+    scale: np.ndarray | None,
+    bias: np.ndarray | None,
+    bounds: np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray] | None: ...
+def upper_bounds(codes: np.ndarray, terms: np.ndarray, query: np.ndarray) -> np.ndarray: ...
+def sort_best(best: np.ndarray, best_scores: np.ndarray) -> None: ...
 def keep_best(
     best: np.ndarray,
     best_scores: np.ndarray,
     scores: np.ndarray,
-    first_item: int,
+    first: int,
+    among: np.ndarray | None,
     offsets: np.ndarray,
     listed: np.ndarray,
 ) -> bool: ...

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .. import _kernels
 from .._base.checks import as_int64
-from .._base.memory import empty
+from .._base.memory import zeros
 
 
 class RowLists:
@@ -33,10 +33,17 @@ class RowLists:
 
 
 def _floats(values: ArrayLike, name: str, *shape: int) -> np.ndarray:
-    values = np.require(values, np.float32, ["C", "A"])
+    values = np.asarray(values, np.float32, order="C")
     if values.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {values.shape}")
-    return values
+    return values if values.flags.aligned else values.copy()
+
+
+def _item_numbers(among: ArrayLike, n_items: int) -> np.ndarray:
+    among = np.array(among, np.int64).ravel()
+    if len(among) and not 0 <= among.min() <= among.max() < n_items:
+        raise IndexError(f"among must be from 0 to {n_items - 1}, got {among.min()} to {among.max()}")
+    return among
 
 
 def _check_writable(array: np.ndarray, name: str, dtype: np.typing.DTypeLike, *shape: int) -> None:
@@ -110,26 +117,37 @@ def best_of_draws(
 
 
 class BestItems:
-    """The `k` best items for some queries, from their scores in blocks. `excluded` has a list for each."""
+    """The `k` best items for some queries, from their scores in blocks. `excluded` has a list for each.
 
-    def __init__(self, excluded: RowLists, k: int, dtype: np.typing.DTypeLike) -> None:
+    The scores are those of all items in order, or of the ascending items `among`.
+    """
+
+    def __init__(
+        self, excluded: RowLists, k: int, dtype: np.typing.DTypeLike, among: ArrayLike | None = None
+    ) -> None:
         if np.dtype(dtype) not in (np.float32, np.float64):
             raise TypeError(f"dtype must be float32 or float64, got {np.dtype(dtype)}")
         shape = (excluded.shape[0], as_int64(k, "k", minimum=1))
         self._items, self._scores = np.full(shape, -1, np.int64), np.full(shape, -np.inf, dtype)
+        self._among = None if among is None else _item_numbers(among, excluded.shape[1])
         self._excluded, self._n_offered = excluded, 0
 
     def offer(self, scores: np.ndarray) -> bool:
         """Take the scores of the next items, a row for each query. Returns False if one is NaN."""
         _check_writable(scores, "scores", self._scores.dtype, len(self._scores), scores.shape[-1])
-        first, lists = self._n_offered, self._excluded
+        first, lists, among = self._n_offered, self._excluded, self._among
+        if among is not None and first + scores.shape[1] > len(among):
+            raise ValueError(f"scores must be of the {len(among)} items, got {first + scores.shape[1]}")
         self._n_offered += scores.shape[1]
-        return _kernels.keep_best(self._items, self._scores, scores, first, lists.offsets, lists.columns)
+        return _kernels.keep_best(
+            self._items, self._scores, scores, first, among, lists.offsets, lists.columns
+        )
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """The items and their scores, best first. Ties go to the earlier item; -1 and -inf stand for none."""
-        order = np.arange(len(self._items))[:, None], np.lexsort((self._items, -self._scores))
-        return self._items[order], self._scores[order]
+        items, scores = self._items.copy(), self._scores.copy()
+        _kernels.sort_best(items, scores)
+        return items, scores
 
 
 class Sketch:
@@ -139,26 +157,56 @@ class Sketch:
     """
 
     def __init__(self, vectors: np.ndarray) -> None:
-        self._codes = empty(vectors.shape, np.dtype(np.int8))
-        self._steps, self._errors, self._norms = np.empty((3, len(vectors)), np.float32)
-        for start in range(0, len(vectors), 1024):
+        self.shape = n_rows, width = vectors.shape
+        self._codes = zeros((n_rows, -(-width // 32) * 32), np.dtype(np.int8))  # no row ends in a slow loop
+        self._terms = np.empty((3, n_rows), np.float32)
+        steps, errors, norms = self._terms
+        for start in range(0, n_rows, 1024):
             rows = slice(start, start + 1024)
-            steps = self._steps[rows] = np.maximum(np.abs(vectors[rows]).max(axis=1) / 127, 1e-37)
-            scaled = vectors[rows] / steps[:, None]
-            codes = self._codes[rows] = np.rint(scaled)
-            self._norms[rows] = steps * np.linalg.norm(codes, axis=1)
-            self._errors[rows] = steps * np.linalg.norm(scaled - codes, axis=1)
-        self._errors += 1e-4 * self._norms  # for float32's own rounding
+            steps[rows] = np.maximum(np.abs(vectors[rows]).max(axis=1) / 127, 1e-37)
+            scaled = vectors[rows] / steps[rows, None]
+            codes = self._codes[rows, :width] = np.rint(scaled)
+            scaled -= codes
+            norms[rows], errors[rows] = (steps[rows] * np.sqrt(np.vecdot(x, x)) for x in (codes, scaled))
+        errors += 1e-4 * norms  # for float32's own rounding
 
     def upper_bounds(self, query: ArrayLike) -> np.ndarray:
         """For each vector, a number that its dot product with the finite `query` does not pass."""
-        query = _floats(query, "query", self._codes.shape[1])
-        step = max(float(np.abs(query).max()) / min(2**15 - 1, 2**24 // len(query)), 1e-37)
-        scaled, bounds = query / np.float32(step), np.empty(len(self._codes), np.float32)
-        codes = np.rint(scaled)
-        _kernels.code_dots(self._codes, codes.astype(np.int16), bounds)
-        bounds *= self._steps
-        # By Cauchy and Schwarz, for what rounding took from the vectors and from the query.
-        bounds += self._errors * np.linalg.norm(scaled) + self._norms * np.linalg.norm(scaled - codes)
-        bounds *= step
-        return bounds
+        return _kernels.upper_bounds(self._codes, self._terms, _floats(query, "query", self.shape[1]))
+
+
+def best_for_one(
+    query: ArrayLike,
+    items: np.ndarray,
+    k: int,
+    excluded: ArrayLike,
+    *,
+    among: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    sketch: Sketch | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `BestItems` for one query, whose score for an item is their dot product * `scale` + `bias`.
+
+    `excluded` and `among` are ascending items, and no scale is negative. Without `among`, a `sketch` of the
+    items spares reading most of them, and changes no result.
+    """
+    n_items, width = items.shape
+    query, bounds = _floats(query, "query", width), None
+    if sketch is not None and among is None:
+        if sketch.shape != items.shape:
+            raise ValueError(f"sketch must have shape {items.shape}, got {sketch.shape}")
+        bounds = sketch.upper_bounds(query)
+    best = _kernels.best_for_one(
+        query,
+        _floats(items, "items", n_items, width),
+        as_int64(k, "k", minimum=1),
+        np.array(excluded, np.int32).ravel(),
+        None if among is None else _item_numbers(among, n_items),
+        None if scale is None else _floats(scale, "scale", n_items),
+        None if bias is None else _floats(bias, "bias", n_items),
+        bounds,
+    )
+    if best is None:
+        raise ValueError("the score of an item is NaN")
+    return best

@@ -27,6 +27,17 @@ def pairs_matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) 
     return matrix
 
 
+def rows_in(matrix: scipy.sparse.csr_array, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of `matrix[rows]`, and the places of its entries in `matrix`.
+
+    For a few rows, SciPy's indexing takes longer than all the rest of a request.
+    """
+    ends, offsets = matrix.indptr[1:][rows], np.zeros(len(rows) + 1, np.int64)
+    counts = ends - matrix.indptr[rows]
+    offsets[1:] = counts.cumsum()
+    return offsets, (ends - offsets[1:]).repeat(counts) + np.arange(offsets[-1])
+
+
 def as_item_sets(sets: ItemSets, n_rows: int, n_items: int | None, name: str) -> scipy.sparse.csr_array:
     """The nonzero entries of a sparse matrix, or one list of item numbers per row, as a `pairs_matrix`."""
     if scipy.sparse.issparse(sets):
@@ -81,19 +92,25 @@ def best_items(
     excluded: scipy.sparse.csr_array | None = None,
     *,
     rows: np.ndarray | None = None,
+    among: np.ndarray | None = None,
     scale: np.ndarray | None = None,
     bias: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`top_k` of checked arguments, in the type of `queries`. Each item's scores take its `scale` and `bias`.
 
-    `rows` says which row of `excluded` belongs to each query, if they are not in order.
+    `rows` says which row of `excluded` belongs to each query, if they are not in order. `among` are the only
+    items to choose from, in ascending order.
     """
+    n_items = len(items)
+    if among is not None:
+        items = items[among]
+        scale, bias = (None if each is None else each[among] for each in (scale, bias))
     best, best_scores = np.empty((len(queries), k), np.int64), np.empty((len(queries), k), queries.dtype)
     owners = np.arange(len(queries)) if rows is None else rows
 
     def rank(block: slice) -> None:
         some = queries[block]
-        kept = factors.BestItems(_lists(excluded, owners[block], len(items)), k, queries.dtype)
+        kept = factors.BestItems(_lists(excluded, owners[block], n_items), k, queries.dtype, among)
         width = _BLOCK_SCORES // max(len(some), 1 if items.dtype == queries.dtype else items.shape[1])
         for first in range(0, len(items), width):
             part = slice(first, first + width)
@@ -115,50 +132,8 @@ def best_items(
     return best, best_scores
 
 
-def best_for_one(
-    query: np.ndarray,
-    items: np.ndarray,
-    sketch: factors.Sketch,
-    k: int,
-    excluded: scipy.sparse.csr_array | None,
-    rows: np.ndarray,
-    scale: np.ndarray | None,
-    bias: np.ndarray | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """`best_items` for one query, scoring only the items that their `sketch` can't rule out."""
-
-    def adjusted(scores: np.ndarray, part: slice | np.ndarray) -> np.ndarray:
-        scores = scores if scale is None else scores * scale[part]
-        return scores if bias is None else scores + bias[part]
-
-    bounds, met = adjusted(sketch.upper_bounds(query[0]), slice(None)), _lists(excluded, rows, len(items))
-    likely = factors.BestItems(met, 4 * k + 32, np.float32)
-    if likely.offer(bounds[None]):
-        (found,), (their_bounds,) = likely.result()
-        found = np.sort(found[found >= 0])
-        scores = adjusted(items[found] @ query[0], found)
-        order = np.argsort(-scores, kind="stable")[:k]
-        if len(order) == k and scores[order[-1]] > their_bounds[-1]:
-            return found[order][None], scores[order][None]
-    return best_items(query, items, k, excluded, rows=rows, scale=scale, bias=bias)
-
-
-def lists_among(
-    matrix: scipy.sparse.csr_array, rows: np.ndarray, among: np.ndarray
-) -> scipy.sparse.csr_array:
-    """`matrix[rows][:, among]` for ascending columns, for which SciPy would go through all columns."""
-    lists = _lists(matrix, rows, matrix.shape[1])
-    places = np.searchsorted(among, lists.columns)
-    kept = np.append(among, -1)[places] == lists.columns
-    offsets = np.append(0, np.cumsum(kept))[lists.offsets]
-    return scipy.sparse.csr_array((kept[kept], places[kept], offsets), shape=(len(rows), len(among)))
-
-
 def _lists(matrix: scipy.sparse.csr_array | None, rows: np.ndarray, n_items: int) -> factors.RowLists:
     if matrix is None:
         return factors.RowLists(np.zeros(len(rows) + 1, np.int64), [], n_items)
-    if len(rows) == 1:  # SciPy's indexing would take a tenth of the whole query
-        items = matrix.indices[matrix.indptr[rows[0]] : matrix.indptr[rows[0] + 1]]
-        return factors.RowLists([0, len(items)], items, n_items)
-    part = matrix[rows]
-    return factors.RowLists(part.indptr, part.indices, n_items)
+    offsets, places = rows_in(matrix, rows)
+    return factors.RowLists(offsets, matrix.indices[places], n_items)

@@ -329,11 +329,16 @@ def selection_case(draw):
         best = factors.BestItems(lists, k, np.float32)
         for block in np.hsplit(scores, [cut]):
             best.offer(block.copy())
-        return np.where(drawn < 0, -np.inf, scores[rows, drawn]), best.result()[1]
+        alone = [
+            factors.best_for_one(query, items, k, columns[start:stop], sketch=sketch)[1]
+            for sketch in (None, factors.Sketch(np.asarray(items)))
+            for query, start, stop in zip(queries, offsets[:-1], offsets[1:], strict=True)
+        ]
+        return np.where(drawn < 0, -np.inf, scores[rows, drawn]), np.vstack([best.result()[1], *alone])
 
     def expect():
         allowed = np.pad(np.where(mask, -np.inf, scores), [(0, 0), (0, k)], constant_values=-np.inf)
-        return allowed.max(axis=1), -np.sort(-allowed)[:, :k]
+        return allowed.max(axis=1), np.tile(-np.sort(-allowed)[:, :k], (3, 1))
 
     return Case(call, (queries, items, offsets, columns), valid, expect)
 

@@ -24,9 +24,8 @@ def checked_ids(holder: Any, argument: str, role: str, name: str, known: Vocabul
     """Those of `ids_in` as they were given, in a column for `frame_of`, and as `Ids`."""
     listing: Any = [holder] if type(holder) in (int, str) else list(holder) if type(holder) is set else holder
     if is_sequence(listing) and (ids := plain_ids(listing)):
-        if isinstance(listing[0], str):
-            return ids.text, ids
-        return np.array(listing.tolist() if getattr(listing, "dtype", None) == "O" else listing), ids
+        first = listing[0]
+        return np.array(listing, object if isinstance(first, str) else type(first)), ids
     cells = ids_in(holder, argument, role, name, known)
     ids = plain_ids(cells) or Column(cells).ids()
     return cells.infer_objects().array, ids

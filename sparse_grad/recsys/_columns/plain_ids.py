@@ -18,6 +18,7 @@ from .vocabulary import Ids
 
 _INTEGERS = {int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 _MISSING = frozenset(MISSING)
+_FROM_A_SPREADSHEET = re.compile(r" (#[A-Z0/]+[!?]|[0-9.,]+[eE]\+[0-9]+) ")  # an error, or a rounded number
 _NUMBER = re.compile(r"-?[0-9]+([.,]0+)?")
 
 
@@ -71,7 +72,9 @@ def _digits(numbers: Any) -> pa.Array | None:
 def _are_ordinary(names: Any) -> bool:
     """Whether no name has odd spaces, stands for none, comes from a spreadsheet, or is among numbers."""
     joined = f" {' '.join(names)} "
-    if not joined.isprintable() or any(map(joined.__contains__, ("  ", " #", "e+", "E+"))):
+    if not joined.isprintable() or "  " in joined:
+        return False
+    if ("#" in joined or "+" in joined) and _FROM_A_SPREADSHEET.search(joined):
         return False
     if joined.isascii() and all(map(str.isdigit, names)):
         return True

@@ -16,6 +16,7 @@ from .._cache import Caching, cached
 from .spelling import comparable, groups_thousands
 
 _FEW_IDS = 256  # going through these is as quick as asking an index
+_MOST_IN_A_DICT = 1 << 15  # which answers sooner than an index, but takes four times the memory
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Vocabulary(Caching):
             return None
         if not (key := str(name)).isprintable():
             return None
+        if len(self) <= _MOST_IN_A_DICT:
+            return self._dict().get(key)
         index, rows = self._index()
         row = int(rows[index.find([key])[0]])
         return row if row < len(self) and self._keys[row].as_py() == key else None
@@ -90,6 +93,11 @@ class Vocabulary(Caching):
             if is_right:  # as it is unless two ids have one hash
                 return found
         return np.asarray(pc.index_in(keys, self._keys).fill_null(len(self)))
+
+    @cached
+    def _dict(self) -> dict[str, int]:
+        """The first row that has each key."""
+        return dict(zip(reversed(self._keys.to_pylist()), reversed(range(len(self))), strict=True))
 
     @cached
     def _index(self) -> tuple[rt.KeyIndex, np.ndarray]:

@@ -132,10 +132,11 @@ class MatrixFactorization(UserItemModel):
 
     def _best(self, users: np.ndarray, n: int, allowed: Filter = ANY_ITEM) -> tuple[np.ndarray, np.ndarray]:
         net = self._network
+        queries = net.users.weight.data.take(users, axis=0)
         found, scores = self._rank(
-            net.users(users), self._left_out(allowed), users, n, allowed, bias=net.item_bias.data[:-1]
+            queries, self._left_out(allowed), users, n, allowed, bias=net.item_bias.data[:-1]
         )
-        return found, self._as_ratings(scores + net.user_bias[users][:, None])
+        return found, self._as_ratings(scores + net.user_bias.data[users][:, None])
 
     def _whole_users(self, users: np.ndarray) -> np.ndarray:
         return np.column_stack([self._network.users(users), np.ones(len(users), np.float32)])
@@ -144,7 +145,7 @@ class MatrixFactorization(UserItemModel):
         return np.column_stack([self._item_vectors()[items], self._network.item_bias.data[items]])
 
     def _as_ratings(self, standardised: np.ndarray) -> np.ndarray:
-        return np.clip(self._mean + self._deviation * standardised.astype(np.float64), *self._range)
+        return (self._mean + self._deviation * standardised.astype(np.float64)).clip(*self._range)
 
     def _scorer(self, data: Dataset, validating: bool, k: int = 10) -> Scorer:
         users, items = (

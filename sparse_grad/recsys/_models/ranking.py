@@ -252,7 +252,7 @@ class RankingModel(UserItemModel):
         return gram(self._item_vectors())
 
     def _user_vectors(self, users: np.ndarray) -> np.ndarray:
-        return self._network.users(users)
+        return self._network.users.weight.data.take(users, axis=0)
 
     def _item_bias(self) -> np.ndarray | None:
         return None

@@ -10,6 +10,7 @@ import scipy
 
 import sparse_grad as sg
 
+from .._top_k import rows_in
 from .least_squares import gram
 
 _PRIOR_IDS = 3  # a feature of few ids starts near zero
@@ -47,8 +48,9 @@ class Tower(sg.nn.Module):
         """The vectors of `rows`. Where `own` has the last row instead, they come from the features alone."""
         vectors = self.own(rows if own is None else own)
         if self.bags is not None:
-            bags = self.bags[rows.ravel()]
-            vectors = vectors + self.features(bags.indices, bags.indptr, bags.data).reshape(vectors.shape)
+            offsets, places = rows_in(self.bags, rows.ravel())
+            sums = self.features(self.bags.indices[places], offsets, self.bags.data[places])
+            vectors = vectors + sums.reshape(vectors.shape)
         if self.dense is not None:
             projected = self.dense[rows.ravel()] @ self.features.weight[self.dense_rows]
             vectors = vectors + projected.reshape(vectors.shape)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import scipy.sparse
 from numpy.typing import ArrayLike
 
@@ -23,11 +22,14 @@ from .._columns.pairs import PairSchema
 from .._columns.table import ColumnName, Table
 from .._columns.vocabulary import Ids, Vocabulary
 from .._notices import notify, shown
-from .._top_k import best_for_one, best_items, lists_among, pairs_matrix
+from .._top_k import best_items, pairs_matrix
 from .base import Model
 
 _BLOCK_PAIRS = 1 << 16
-_SKETCHED_BYTES = 1 << 22  # a smaller table is read from the cache
+_FEW_QUERIES = 5  # a product of matrices pays off only for more
+_NO_ROWS = np.zeros(0, np.int32)
+_SKETCHED_BYTES = 1 << 20  # a smaller table is read from the cache
+_SKETCHED_WIDTH = 32  # a narrower row's sketch is hardly shorter
 
 
 class Filter(NamedTuple):
@@ -187,18 +189,22 @@ class UserItemModel(Model):
     ) -> tuple[np.ndarray, np.ndarray]:
         """`best_items` of the allowed ones, without those in each query's row of `met`."""
         # A query of no width scores by the bias alone.
-        vectors, among = self._item_vectors()[:, : queries.shape[1]], allowed.among
-        if allowed.exclude is not None:
-            bias = np.zeros(len(vectors), np.float32) if bias is None else bias.copy()
-            bias[allowed.exclude] = -np.inf
-        if among is None and len(queries) == 1 and vectors.nbytes >= _SKETCHED_BYTES:
-            return best_for_one(queries, vectors, self._sketch(), n, met, rows, scale, bias)
-        if among is None:
-            return best_items(queries, vectors, n, met, rows=rows, scale=scale, bias=bias)
-        met = None if met is None else lists_among(met, rows, among)
-        scale, bias = (None if each is None else each[among] for each in (scale, bias))
-        found, scores = best_items(queries, vectors[among], n, met, scale=scale, bias=bias)
-        return np.append(among, [-1])[found], scores
+        vectors, (among, exclude, _) = self._item_vectors()[:, : queries.shape[1]], allowed
+        if not 0 < len(queries) <= _FEW_QUERIES:
+            if exclude is not None:
+                bias = np.zeros(len(vectors), np.float32) if bias is None else bias.copy()
+                bias[exclude] = -np.inf
+            return best_items(queries, vectors, n, met, rows=rows, among=among, scale=scale, bias=bias)
+        is_large = vectors.nbytes >= _SKETCHED_BYTES and vectors.shape[1] >= _SKETCHED_WIDTH
+        sketch = self._sketch() if is_large and among is None else None
+        found, scores = np.empty((len(queries), n), np.int64), np.empty((len(queries), n), np.float32)
+        for place, row in enumerate(rows.tolist()):
+            listed = _NO_ROWS if met is None else met.indices[met.indptr[row] : met.indptr[row + 1]]
+            listed = listed if exclude is None else np.union1d(listed, exclude)
+            found[place], scores[place] = factors.best_for_one(
+                queries[place], vectors, n, listed, among=among, scale=scale, bias=bias, sketch=sketch
+            )
+        return found, scores
 
     def _rank_by(
         self, scores: np.ndarray, n: int, allowed: Filter, users: np.ndarray | None = None
@@ -249,7 +255,7 @@ class UserItemModel(Model):
 
     def _length(self, n: int) -> int:
         self._check_fitted()
-        if not isinstance(n, Integral) or n < 1:
+        if not isinstance(n, (int, Integral)) or n < 1:
             raise ValueError(f"n must be a whole number of at least 1, got {n!r}")
         return min(int(n), len(self._items))
 
@@ -259,9 +265,7 @@ class UserItemModel(Model):
         """One id or several as an array, and their rows."""
         known = self._users if role == "user" else self._items
         if (row := known.row(ids)) is not None:
-            return pa.array([ids], pa.large_string()) if isinstance(ids, str) else np.array([ids]), np.array(
-                [row]
-            )
+            return np.array([ids], object if isinstance(ids, str) else None), np.array([row])
         given, checked = checked_ids(ids, argument, role, self.columns_[role], known)
         return given, self._rows(role, checked, quiet=quiet, fallback=fallback)
 

@@ -9,59 +9,33 @@ import pytest
 
 import rowtensor as rt
 from sparse_grad.recsys import MatrixFactorization
-from sparse_grad.recsys._columns import id_lists, pairs, plain_ids, vocabulary
+from sparse_grad.recsys._columns import answers, id_lists, pairs, plain_ids, vocabulary
+from sparse_grad.recsys._columns.cells import Column
 from sparse_grad.recsys._columns.vocabulary import Ids, Vocabulary
 
 NUMBERS = list(range(-3, 300))
 NAMES = ["a b", "\u00e9", "e\u0301", "1.5", "12.0", "3,000", "007", "x-1", "1e5", "\u00b2", "\u0663", "new"]
 ODD = [
-    *(
-        "",
-        " ",
-        "a  b",
-        " a b",
-        "a\u00a0b",
-        "a\u200bb",
-        "a\tb",
-        "a\0",
-        "\udc80",
-        "NA",
-        "None",
-        "-",
-        "\\N",
-        "?",
-    ),
-    *(
-        "#N/A",
-        "#tag",
-        "1.2e+01",
-        "1,2E+15",
-        "-1",
-        "12,00",
-        "12",
-        "a b",
-        b"12",
-        None,
-        np.nan,
-        True,
-        (12,),
-        [1],
-    ),
-    *(12, 12.0, 1.5, np.inf, 2.0**24, 2.0**53, 2**63, 2**70, -(2**63), np.int8(12), np.timedelta64(12, "s")),
+    "",
+    " ",
+    "a  b",
+    " a b",
+    "a\u00a0b",
+    "a\u200bb",
+    "a\tb",
+    "a\0",
+    "\udc80",
+    "NA",
+    "None",
+    "-",
+    "\\N",
+    "?",
 ]
+ODD += ["#N/A", "#DIV/0!", "#NAME?", "#tag", "a1e+12", "1.2e+01", "1,2E+15", "-1", "12,00", "12", "a b"]
+ODD += [b"12", None, np.nan, True, (12,), [1], np.int8(12), np.timedelta64(12, "s")]
+ODD += [12, 12.0, 1.5, np.inf, 2.0**24, 2.0**53, 2**63, 2**70, -(2**63)]
 POOLS = [NUMBERS, list(map(str, NUMBERS)), list(map(float, NUMBERS)), NAMES, [2**63 + 1, 12], ODD]
-TYPES = [
-    "object",
-    "str",
-    "string",
-    "category",
-    "int32",
-    "uint64",
-    "Int64",
-    "float32",
-    "int64[pyarrow]",
-    "M8[ns]",
-]
+TYPES = [object, str, "string", "category", "i4", "u8", "f4", "Int64", "int64[pyarrow]", "M8[ns]"]
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +118,22 @@ def test_any_request_ends_as_it_does_without_the_shortcuts(model, monkeypatch):
         assert ours == general or "UnicodeEncodeError" in general  # pandas stops at any column with one
 
 
+@pytest.mark.parametrize("others", [[], ["a b", "c"], list(map(str, range(19)))])
+def test_no_id_is_plain_that_a_column_has_something_to_say_about(others):
+    for name in (each for each in [*ODD, *NAMES] if isinstance(each, str)):
+        if ids := plain_ids.plain_ids(cells := [name, name, *others]):
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                checked = Column(pd.Series(cells, dtype=object)).ids()
+            assert ids.text.take(ids.codes) == checked.text.take(checked.codes)
+
+
+@pytest.mark.parametrize("blocks", [answers.create_dataframe_from_blocks, None])
 @pytest.mark.parametrize(
     "users", [[1, 2], ["1", "2"], [1.0, 2.0], np.array([1, 2], np.int32), range(2), 1, "1"]
 )
-def test_the_answer_is_an_ordinary_frame(model, users):
+def test_the_answer_is_an_ordinary_frame(model, monkeypatch, users, blocks):
+    monkeypatch.setattr(answers, "create_dataframe_from_blocks", blocks)
     found = model.recommend(users, 2)
     owners = np.repeat(users, 2)
     expected = pd.DataFrame(
@@ -159,8 +145,11 @@ def test_the_answer_is_an_ordinary_frame(model, users):
     pd.testing.assert_frame_equal(model.recommend(users, 2), expected)
 
 
+@pytest.mark.parametrize("most_in_a_dict", [0, 1000])
 @pytest.mark.parametrize(("twins", "collides"), [([], False), (["5.0"], False), ([], True)])
-def test_the_index_finds_the_first_row_of_a_key_even_if_hashes_collide(monkeypatch, twins, collides):
+def test_the_index_finds_the_first_row_of_a_key_even_if_hashes_collide(
+    monkeypatch, twins, collides, most_in_a_dict
+):
     class Colliding(rt.KeyIndex):
         def find(self, keys):
             return super().find(keys if isinstance(keys, np.ndarray) else rt.hash_keys(keys) % 7)
@@ -170,6 +159,7 @@ def test_the_index_finds_the_first_row_of_a_key_even_if_hashes_collide(monkeypat
 
     if collides:
         monkeypatch.setattr(rt, "KeyIndex", Colliding)
+    monkeypatch.setattr(vocabulary, "_MOST_IN_A_DICT", most_in_a_dict)
     names = [*twins, *map(str, range(400))]
     known = Vocabulary(pa.array(names, pa.large_string()), False)
     keys = [name.removesuffix(".0") for name in names]
@@ -177,4 +167,5 @@ def test_the_index_finds_the_first_row_of_a_key_even_if_hashes_collide(monkeypat
         expected = [keys.index(name) if name in keys else len(keys) for name in asked]
         ids = Ids(np.array([*range(len(asked)), -1]), pa.array(asked, pa.large_string()), False)
         assert known.rows(ids).tolist() == [*expected, len(keys) + 1]
-        assert all(known.row(name) in (row, None) for name, row in zip(asked, expected, strict=True))
+        for name, row in zip(asked, expected, strict=True):
+            assert known.row(name) == (row if name in keys else None) or (collides and not known.row(name))

@@ -118,6 +118,7 @@ def test_one_query_through_the_sketch_is_exact(monkeypatch):
 
     expected = answers()
     monkeypatch.setattr(user_item, "_SKETCHED_BYTES", 1)
+    monkeypatch.setattr(user_item, "_SKETCHED_WIDTH", 1)
     for found, wanted in zip(answers(), expected, strict=True):
         pd.testing.assert_frame_equal(found, wanted, atol=1e-5)
     last = expected[2]["item"].iloc[-1]

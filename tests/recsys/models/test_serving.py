@@ -63,6 +63,7 @@ def small_requests(model):
         lambda: model.predict(pd.DataFrame(pairs).astype(float).map("{:.1f}".format)),
         lambda: model.recommend(3, among=items, exclude=[(4,), (8,)]),
         lambda: model.recommend([3, 4, GRUMPY, -1], among=items),
+        lambda: model.recommend(items, among=items),
         lambda: model.recommend(-1, among=items, include_met=True),
         lambda: model.similar_items([3, -1], among=items),
         lambda: model.user_vectors([3, -1]),
@@ -87,6 +88,7 @@ def test_a_request_costs_no_more_in_a_large_model(kind, monkeypatch):
 def test_threads_may_ask_at_once_from_the_first_request_on(model, monkeypatch):
     monkeypatch.setattr(_top_k, "_BLOCK_QUERIES", 16)  # so that a batch limits BLAS, and starts threads
     monkeypatch.setattr(user_item, "_SKETCHED_BYTES", 1)
+    monkeypatch.setattr(user_item, "_SKETCHED_WIDTH", 1)
 
     def requests_to(model):
         return [*small_requests(model), lambda: model.recommend(7), lambda: model.recommend(range(40))]
@@ -127,6 +129,13 @@ def test_threads_that_ask_at_once_fill_a_cache_once():
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("filters", [{}, {"exclude": range(50)}, {"among": range(40, 140), "exclude": [44]}])
+def test_a_batch_gets_the_lists_that_each_user_gets_alone(model, filters):
+    users = [UNKNOWN, *range(20), GRUMPY, 3]
+    alone = pd.concat([model.recommend(user, 4, **filters) for user in users], ignore_index=True)
+    pd.testing.assert_frame_equal(model.recommend(users, 4, **filters), alone, atol=1e-5)
+
+
 def test_the_vectors_rank_as_recommend_does(model):
     users, items = [*model.users_[:20], GRUMPY, UNKNOWN], pd.Index(model.items_)
     products = model.user_vectors(users) @ model.item_vectors().T
@@ -162,7 +171,7 @@ def test_vectors_of_unknown_ids(model):
             method()
 
 
-@pytest.mark.parametrize("users", [[3], [GRUMPY], [3, 4, GRUMPY]])
+@pytest.mark.parametrize("users", [[3], [GRUMPY], [3, 4, GRUMPY], [*range(20), GRUMPY]])
 @pytest.mark.parametrize("among", [None, range(150)])
 def test_include_met_adds_what_was_met_but_no_dislikes(model, users, among):
     def pairs(table):

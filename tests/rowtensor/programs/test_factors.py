@@ -1,5 +1,7 @@
 """The solver, the sampler and the selection, against dense NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -119,9 +121,45 @@ def test_a_sketch_bounds_dot_products_closely(width, scale):
         assert slack.max() < 0.03 * width * scale**2 * (1 if width > 1 else 9)
 
 
+@pytest.mark.parametrize("width", [0, 5, 16, 32, 64, 100])
+@pytest.mark.parametrize("k", [1, 7, 4000])
+def test_the_best_items_for_one_query(width, k):
+    rng, n_items = np.random.default_rng(width), 3500
+    # Whole numbers, so that scores are exact and many tie.
+    items, query = rng.integers(-3, 4, (n_items, width)).astype(np.float32), rng.integers(-3, 4, width)
+    scale, bias, excluded = rng.integers(3, size=n_items), rng.integers(9, size=n_items), np.arange(0, 999, 3)
+    sketch, some = factors.Sketch(items) if width else None, np.flatnonzero(rng.random(n_items) < 0.3)
+    for among, terms in itertools.product([None, some], [{}, {"bias": bias}, {"scale": scale, "bias": bias}]):
+        scores = items @ query * terms.get("scale", 1) + terms.get("bias", 0)
+        allowed = np.setdiff1d(np.arange(n_items) if among is None else among, excluded)
+        best = allowed[np.argsort(-scores[allowed], kind="stable")[:k]]
+        lacking = k - len(best)
+        expected = np.append(best, [-1] * lacking), np.append(scores[best], [-np.inf] * lacking)
+        for each in (None, sketch):
+            found = factors.best_for_one(query, items, k, excluded, among=among, sketch=each, **terms)
+            np.testing.assert_equal(found, expected)
+        kept = factors.BestItems(
+            factors.RowLists([0, len(excluded)], excluded, n_items), k, np.float64, among
+        )
+        for block in np.split(scores if among is None else scores[among], [100]):
+            kept.offer(block[None])
+        np.testing.assert_equal([each[0] for each in kept.result()], expected)
+
+
+def test_a_sketch_changes_no_result_where_it_cannot_tell_the_items_apart():
+    rng = np.random.default_rng(0)
+    items = (rng.normal(size=40) + 1e-3 * rng.normal(size=(3000, 40))).astype(np.float32)
+    query, sketch = rng.normal(size=40), factors.Sketch(items)
+    expected = factors.best_for_one(query, items, 5, [])
+    np.testing.assert_equal(factors.best_for_one(query, items, 5, [], sketch=sketch), expected)
+    for each in (None, sketch):
+        with pytest.raises(ValueError, match="NaN"):
+            factors.best_for_one(query * np.nan, items, 5, [], sketch=each)
+
+
 def test_bad_arguments_never_reach_a_kernel():
     solutions, table, mask, terms = problem(4, 3)
-    lists = lists_of(mask)
+    lists, query, sketch = lists_of(mask), table[0], factors.Sketch(solutions)
     for error, message, call in [
         (ValueError, "offsets must rise", lambda: factors.RowLists([0, 2, 1], [0], 1)),
         (IndexError, "columns must be", lambda: factors.RowLists([0, 1], [1], 1)),
@@ -133,6 +171,11 @@ def test_bad_arguments_never_reach_a_kernel():
         ),
         (IndexError, "rows must be", lambda: factors.best_of_draws(solutions, [4], table, lists, 1, 0)),
         (ValueError, "scores must", lambda: factors.BestItems(lists, 1, np.float64).offer(solutions)),
+        (ValueError, "of the 2 items", lambda: factors.BestItems(lists, 1, "f", [0, 1]).offer(solutions)),
+        (IndexError, "among must", lambda: factors.best_for_one(query, table, 1, [], among=[23])),
+        (ValueError, "query must", lambda: factors.best_for_one(query[1:], table, 1, [])),
+        (ValueError, "bias must", lambda: factors.best_for_one(query, table, 1, [], bias=[0])),
+        (ValueError, "sketch must", lambda: factors.best_for_one(query, table, 1, [], sketch=sketch)),
     ]:
         with pytest.raises(error, match=message):
             call()
