@@ -16,7 +16,7 @@ from .._cache import Caching, cached
 from .spelling import comparable, groups_thousands
 
 _FEW_IDS = 256  # going through these is as quick as asking an index
-_MOST_IN_A_DICT = 1 << 15  # which answers sooner than an index, but takes four times the memory
+_MOST_AS_OBJECTS = 1 << 15  # Python's strings and dicts answer sooner, but take several times the memory
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Vocabulary(Caching):
             return None
         if not (key := str(name)).isprintable():
             return None
-        if len(self) <= _MOST_IN_A_DICT:
+        if len(self) <= _MOST_AS_OBJECTS:
             return self._dict().get(key)
         index, rows = self._index()
         row = int(rows[index.find([key])[0]])
@@ -127,23 +127,25 @@ class Vocabulary(Caching):
     def ids(self, rows: np.ndarray) -> np.ndarray:
         """The ids of `rows`: integers if they came as integers, else strings."""
         ids = self.column(rows)
-        return ids if self._are_integers else ids.to_numpy(zero_copy_only=False)
+        return ids if isinstance(ids, np.ndarray) else ids.to_numpy(zero_copy_only=False)
 
     def column(self, rows: np.ndarray) -> Any:
-        """As `ids`, but strings stay in an Arrow array."""
-        if not self._are_integers:
-            return self._text.take(rows)
-        if (integers := self._integers()) is not None:
-            return integers[rows]
+        """As `ids`, but strings may stay in an Arrow array."""
+        if (ids := self._in_numpy()) is not None:
+            return ids[rows]
         text = self._text.take(rows)
+        if not self._are_integers:
+            return text
         try:
             return np.array(text.cast(pa.int64()))
         except pa.ArrowInvalid:
             return np.array(text.cast(pa.uint64()))
 
     @cached
-    def _integers(self) -> np.ndarray | None:
-        """None if some are beyond int64."""
+    def _in_numpy(self) -> np.ndarray | None:
+        """All ids, since NumPy picks some sooner than Arrow. None for many strings, or beyond int64."""
+        if not self._are_integers:
+            return self._text.to_numpy(zero_copy_only=False) if len(self) <= _MOST_AS_OBJECTS else None
         try:
             return np.asarray(self._text.cast(pa.int64()))
         except pa.ArrowInvalid:

@@ -159,7 +159,7 @@ def test_the_index_finds_the_first_row_of_a_key_even_if_hashes_collide(
 
     if collides:
         monkeypatch.setattr(rt, "KeyIndex", Colliding)
-    monkeypatch.setattr(vocabulary, "_MOST_IN_A_DICT", most_in_a_dict)
+    monkeypatch.setattr(vocabulary, "_MOST_AS_OBJECTS", most_in_a_dict)
     names = [*twins, *map(str, range(400))]
     known = Vocabulary(pa.array(names, pa.large_string()), False)
     keys = [name.removesuffix(".0") for name in names]
