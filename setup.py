@@ -1,4 +1,4 @@
-"""Builds the Cython modules of pyx/ into rowtensor._kernels, and those of the tape in their place.
+"""Builds the Cython modules of pyx/ into rowtensor._kernels, and those of sparse_grad in their place.
 
 ROWTENSOR_BUILD_ISA=avx2,avx512 builds only those sets. ROWTENSOR_SANITIZE=1 adds AddressSanitizer and UBSan.
 """
@@ -14,7 +14,6 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 PACKAGE = "rowtensor._kernels"
-TAPE = [f"sparse_grad.autodiff.{name}" for name in ("_trace", "_backward", "_copies")]
 GENERATED = Path("build/cython")
 
 # These are compiled for each instruction set, and every other pyx/*.pyx once. The slowest to build go first.
@@ -88,7 +87,9 @@ def translate_to_c() -> dict[str, Extension]:
         interfaces.symlink_to(os.path.relpath("pyx", interfaces.parent))
     gc.set_threshold(200_000)  # otherwise a third of the time goes to scanning syntax trees
     sources = {f"{PACKAGE}.{source.stem}": source for source in sorted(Path("pyx").glob("*.pyx"))}
-    sources |= {name: Path(*name.split(".")).with_suffix(".pyx") for name in TAPE}
+    sources |= {
+        ".".join(path.with_suffix("").parts): path for path in sorted(Path("sparse_grad").glob("*/*.pyx"))
+    }
     modules = cythonize(
         [
             Extension(name, [str(source)], include_dirs=["pyx", np.get_include()])

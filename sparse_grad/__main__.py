@@ -21,15 +21,20 @@ _TRAIN = """Train a model on FILE and report how good it is.
 
 With --test, it trains on all of FILE and is scored on the test file. Without, a fifth of
 the rows is held out to score it, and --out then saves a model trained again on all rows.
-Training stops early on a validation part of the training rows, never on the scored rows."""
+Training stops early on a validation part of the training rows, never on the scored rows.
+
+With --online, a click log of any size is learned in one pass, and each row is scored
+just before it is learned."""
 _TRAIN_EXAMPLES = """examples:
   sparse-grad train ratings.csv --out films.model --plot curve.png
   sparse-grad train plays.tsv.gz --user listener --item song --weight plays
   sparse-grad train views.csv --model two-tower --item-features movies.csv
   sparse-grad train monday.parquet --model dlrm --test tuesday.parquet --label bought --json
+  sparse-grad train monday.tsv.gz --online --out clicks.model --plot monday.png
+  sparse-grad train tuesday.tsv.gz --resume clicks.model --out clicks.model
   mpiexec -n 4 sparse-grad train clicks.csv --model fm --out clicks.model
 """
-_FILE = "delimited text, Parquet, JSON or another --format, compressed or not"
+_FILE = "delimited text, Parquet, JSON or another --format, compressed or not; - is standard input"
 
 
 class _Once(argparse.Action):
@@ -101,6 +106,23 @@ def _add_format_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_online_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("online training", "For click logs (fm, dlrm). Ctrl-C saves to --out.")
+    group.add_argument("--online", action="store_true", help="learn in one pass, a batch at a time")
+    group.add_argument(
+        "--resume", metavar="MODEL", action=_Once, help="go on from this model, online, with all of FILE"
+    )
+    group.add_argument(
+        "--max-rows",
+        metavar="N",
+        type=int,
+        help="the most values to keep; those unused for longest make room (default: 10,000,000)",
+    )
+    group.add_argument(
+        "--save-every", metavar="SECONDS", type=float, help="how often to save to --out (default: 300)"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sparse-grad",
@@ -149,7 +171,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--plot", metavar="FILE", help="draw the learning curve (.png, .svg, .pdf)")
     train.add_argument("--seed", metavar="N", type=int, help="fixes the result (default: 0)")
     train.add_argument("--epochs", metavar="N", type=int, help="train this long instead of stopping early")
-    train.add_argument("--dim", metavar="N", type=int, help="the width of the embeddings")
+    train.add_argument(
+        "--dim", metavar="N", type=int, help="the width of the embeddings; 0 makes fm a logistic regression"
+    )
     train.add_argument("--lr", metavar="RATE", type=float, help="their learning rate")
     train.add_argument("--batch-size", metavar="N", type=int, help="the most rows in one step")
     train.add_argument("--l2", metavar="X", type=float, help="the penalty on large vectors (mf, als, bpr)")
@@ -172,6 +196,7 @@ def _parser() -> argparse.ArgumentParser:
             action=_Once,
             help=f"a table of {role} ids and then their categories, numbers, lists or vectors (two-tower)",
         )
+    _add_online_options(train)
     _add_column_options(train, features=True)
 
     evaluate = command("evaluate", "score a saved model on a file", "films.model new_ratings.csv")
@@ -193,6 +218,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     subject.add_argument("--item", metavar="ID", action=_Once, help="list the items most like this one")
     subject.add_argument("--all", action="store_true", help="list the best items of every user; needs --out")
+    recommend.add_argument(
+        "--include-met", action="store_true", help="also list what the user has met, for goods bought again"
+    )
     recommend.add_argument("-n", type=int, default=10, help="how many (default: %(default)s)")
 
     predict = command(

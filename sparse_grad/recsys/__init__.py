@@ -16,6 +16,7 @@ from ._models.choice import choose_model
 from ._models.dlrm import DLRM
 from ._models.fm import FactorizationMachine
 from ._models.mf import MatrixFactorization
+from ._models.running_scores import RunningScores
 from ._models.scores import Assessment
 from ._models.training import DivergedError
 from ._models.two_tower import TwoTower
@@ -33,6 +34,7 @@ __all__ = [
     "FactorizationMachine",
     "MatrixFactorization",
     "Model",
+    "RunningScores",
     "Schema",
     "Table",
     "TableReader",
@@ -50,3 +52,4 @@ __all__ = [
 ]
 
 _publish(__name__)
+_publish(f"{__name__}._columns")  # pickles name its files

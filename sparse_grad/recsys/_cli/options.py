@@ -11,8 +11,27 @@ from typing import Any
 from sparse_grad.recsys import Dataset, DataWarning, Schema, Table, TableReader
 
 ROLES = ("user", "item", "rating", "label")
+COLUMNS = (*ROLES, "categorical", "numeric", "ignore", "weight", "dislikes")
+SETTINGS = (
+    "seed",
+    "epochs",
+    "dim",
+    "lr",
+    "batch_size",
+    "l2",
+    "alpha",
+    "prior",
+    "bins",
+    "weight_power",
+    "max_rows",
+)
 _DIALECT = ("separator", "header", "encoding", "format")
 _FOR_EVERY_FILE = ("decimal", "skip_bad_rows")
+
+
+def flag(name: str) -> str:
+    """An argument as the command line spells it."""
+    return "-k" if name == "k" else f"--{name.replace('_', '-')}"
 
 
 def given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from sparse_grad import distributed as dist
-from sparse_grad.recsys import Assessment
+from sparse_grad.recsys import Assessment, Schema
+
+from .._notices import listed
 
 Report = tuple[dict[str, Any], str]
 """A command's result, for --json and for reading."""
@@ -33,6 +35,15 @@ def reported(scores: Assessment) -> Report:
     """The metrics, each beside its baseline."""
     text = f"{_in_words(scores.metrics)}\nBaseline, {scores.baseline_name}: {_in_words(scores.baseline)}"
     return {**scores.metrics, "baseline": scores.baseline}, text
+
+
+def described(schema: Schema) -> str:
+    """The columns by their roles and kinds."""
+    parts = [f"{role} {listed([name])}" for role, name in schema.columns.items()]
+    for kind in dict.fromkeys(["numeric", "categorical", *schema.features.values()]):
+        if names := [name for name in schema.features if schema.features[name] == kind]:
+            parts.append(f"{kind} {listed(names, 50)}")
+    return "; ".join(parts)
 
 
 def _in_words(metrics: dict[str, float | None]) -> str:

@@ -1,10 +1,10 @@
-"""The learning curve."""
+"""The curves of training."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from sparse_grad.recsys import Model
+from sparse_grad.recsys import Model, RunningScores
 
 from .._extra import require
 
@@ -37,4 +37,24 @@ def plot_history(model: Model, path: str) -> None:
         if name != "loss":
             axes.axvline(model.epochs_, color="grey", linestyle="--", label=f"chosen: epoch {model.epochs_}")
             axes.legend()
+    figure.savefig(path)
+
+
+def plot_online(scores: RunningScores, path: str) -> None:
+    """Draw the running loss beside the baseline's, and the click rate against the prediction."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.8, 3.6), dpi=150, layout="constrained")
+    (loss, calibration), curve, groups = figure.subplots(1, 2), scores.curve(), scores.calibration()
+    loss.plot("rows", "logloss", data=curve, label="all rows so far")
+    loss.plot("rows", "recent", ".", data=curve, label="the latest rows", markersize=3)
+    loss.plot("rows", "baseline", "--", data=curve, label="baseline: the click rate", color="grey")
+    loss.set(xlabel="rows", xscale="log", title="log loss on rows before they are learned")
+    ends = 0, 1.1 * groups[["mean_prediction", "click_rate"]].to_numpy().max()
+    calibration.plot("mean_prediction", "click_rate", "o-", data=groups, label="rows in ten equal groups")
+    calibration.plot(ends, ends, "--", color="grey", label="perfect")
+    calibration.set(xlabel="mean prediction", ylabel="click rate", title="calibration")
+    for axes in (loss, calibration):
+        axes.grid(alpha=0.3)
+        axes.legend()
     figure.savefig(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ def recommend(arguments: Namespace) -> Report:
     if arguments.all and arguments.out is None:
         raise ValueError("--all needs --out, the file to write the lists to")
     _check_files(arguments)
+    if arguments.include_met and arguments.item is not None:
+        raise ValueError("--include-met applies to --user and --all, not to --item")
     if (model := _load(arguments)).schema_.features:
         raise ValueError(
             f"{arguments.model} is a click model ({model.kind}), which has no items; use predict"
@@ -67,18 +70,17 @@ def recommend(arguments: Namespace) -> Report:
             "note: this model ranks by predicted rating, which favours little-known items; for the items "
             "that a user is likely to choose, train with --model als"
         )
+    best_items = partial(model.recommend, include_met=arguments.include_met)
     if arguments.all:
         users, height = model.users_, max(_PART_ROWS // max(min(arguments.n, len(model.items_)), 1), 1)
-        parts = (
-            model.recommend(users[top : top + height], arguments.n) for top in range(0, len(users), height)
-        )
+        parts = (best_items(users[top : top + height], arguments.n) for top in range(0, len(users), height))
         return _written(arguments.out, parts, titles)
 
     subject = given(arguments, ("user", "item"))
     ((role, name),) = subject.items()
     if not name.strip():
         raise ValueError(f"--{role} is empty")
-    found = (model.recommend if role == "user" else model.similar_items)(name.strip(), arguments.n)
+    found = (best_items if role == "user" else model.similar_items)(name.strip(), arguments.n)
     if arguments.out:
         return _written(arguments.out, iter([found]), titles, found.columns[1])
     result = {**subject, "items": [str(item) for item in found.iloc[:, 1]], "scores": found["score"].tolist()}

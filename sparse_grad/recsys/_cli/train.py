@@ -12,17 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from sparse_grad import distributed as dist
-from sparse_grad.recsys import Model, Schema, Table, choose_model
+from sparse_grad.recsys import Model, Table, choose_model
 
 from .._notices import listed
 from .files import check_outputs
-from .options import ROLES, given, list_length, reader, side_table, skipped_rows
-from .output import Report, reported, say
+from .online import check_online, train_online
+from .options import COLUMNS, SETTINGS, flag, given, list_length, reader, side_table, skipped_rows
+from .output import Report, described, reported, say
 from .plot import check_plot_path, plot_history
 
 _FEATURES = ("user_features", "item_features")
-_COLUMNS = (*ROLES, "categorical", "numeric", "ignore", "weight", "dislikes")
-_SETTINGS = ("seed", "epochs", "dim", "lr", "batch_size", "l2", "alpha", "prior", "bins", "weight_power")
 _HELD_OUT = {"random": "a random fifth", "time": "the latest fifth"}
 
 
@@ -43,15 +42,21 @@ def _failing_together() -> Iterator[None]:
 
 def _check_outputs(arguments: Namespace) -> None:
     check_outputs(arguments, ("file", "test", *_FEATURES), ("out", "plot"))
+    check_outputs(arguments, ("resume",), ("plot",))  # --out may replace it
     if arguments.plot:
         check_plot_path(arguments.plot)
 
 
 def train(arguments: Namespace) -> Report:
     """Train a model, score it, and save it."""
+    if arguments.online or arguments.resume is not None:
+        with _failing_together():
+            check_online(arguments)
+            _check_outputs(arguments)
+        return train_online(arguments)
     split = None if arguments.test else arguments.split or "random"
     with _failing_together():
-        _check_split(arguments)
+        _check_flags(arguments)
         if dist.rank() == 0:
             _check_outputs(arguments)
         table = (file := reader(arguments.file, arguments)).read()
@@ -77,7 +82,7 @@ def train(arguments: Namespace) -> Report:
             say(f"splitting by the time in {listed([rows.columns['time']])}")
         if not arguments.out:
             del rows
-    say(f"{model.kind} with {_description(training.schema)}")
+    say(f"{model.kind} with {described(training.schema)}")
 
     started = time.perf_counter()
     model.fit(training, **features, progress=True, distributed=True)
@@ -106,7 +111,9 @@ def train(arguments: Namespace) -> Report:
     return result | metrics, "\n".join(lines)
 
 
-def _check_split(arguments: Namespace) -> None:
+def _check_flags(arguments: Namespace) -> None:
+    if foreign := list(given(arguments, ("max_rows", "save_every"))):
+        raise ValueError(f"{flag(foreign[0])} applies only with --online")
     if arguments.test and arguments.split:
         raise ValueError("--split doesn't apply with --test, which gives the rows to score")
     if arguments.time is not None and arguments.split != "time":
@@ -117,13 +124,5 @@ def _new_model(table: Table, arguments: Namespace) -> Model:
     features = list(given(arguments, _FEATURES))
     kind = arguments.model or ("two-tower" if features else None)
     if features and kind != "two-tower":
-        raise ValueError(f"--{features[0].replace('_', '-')} doesn't apply to --model {kind}")
-    return choose_model(table, kind, **given(arguments, (*_COLUMNS, *_SETTINGS)))
-
-
-def _description(schema: Schema) -> str:
-    parts = [f"{role} {listed([name])}" for role, name in schema.columns.items()]
-    for kind in dict.fromkeys(["numeric", "categorical", *schema.features.values()]):
-        if names := [name for name in schema.features if schema.features[name] == kind]:
-            parts.append(f"{kind} {listed(names, 50)}")
-    return "; ".join(parts)
+        raise ValueError(f"{flag(features[0])} doesn't apply to --model {kind}")
+    return choose_model(table, kind, **given(arguments, (*COLUMNS, *SETTINGS)))

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from .._notices import listed, notify, option
 from .dataset import Dataset
-from .kinds import GivenKinds, feature_values, given_kinds, kind_of
+from .kinds import GivenKinds, feature_values, given_kinds, kind_of, kind_of_constant
 from .leaks import gives_label_away, labels_among_features, outcomes
 from .lists import is_list
 from .names import names_export_index, names_outcome
@@ -43,8 +43,9 @@ class ClickSchema(Schema):
         label: ColumnName | None,
         weight: ColumnName | None,
         given: GivenKinds,
+        more_follow: bool = False,
     ) -> ClickSchema:
-        """Choose the label, and the kind of each other column."""
+        """Choose the label, and the kind of each other column. If `more_follow`, constants may yet vary."""
         columns = find_roles(table, {"label": label}) if y is None else {}
         notify_of_positions(table, columns, {"label": label})
         if weight is not None:
@@ -61,7 +62,8 @@ class ClickSchema(Schema):
         features = {
             name: kind for name, kind in kinds.items() if kind not in _NO_FEATURES and name in table.names
         }
-        features |= _found_features(table, [name for name in table.names if name not in kinds], clicked)
+        others = [name for name in table.names if name not in kinds]
+        features |= _found_features(table, others, clicked, more_follow)
         if not features:
             raise table.error("no column is left to use as a feature")
         classes = labels.classes(as_numbers=y is None)
@@ -85,15 +87,17 @@ class ClickSchema(Schema):
             for name, kind in self.features.items()
             if name not in sources
         }
-        blanks = Table(pd.DataFrame(absent, range(len(table))))
+        blanks = Table(pd.DataFrame(absent, range(len(table)))) if absent else table
         features = {
-            name: feature_values(*((table, sources[name]) if name in sources else (blanks, name)), kind)
+            name: feature_values(
+                table if name in sources else blanks, sources.get(name, name), kind, for_keys=self.more_follow
+            )
             for name, kind in self.features.items()
         }
         rows = Dataset(self, columns, sources, features=features)
         if labels is None:
             return rows
-        if table.names is self.names and labels.min() == labels.max():
+        if table.names is self.names and not self.more_follow and labels.min() == labels.max():
             raise table.error(f"every label is {labels[0]:g}; a click model needs both 0 and 1")
         return replace(rows, targets=labels)
 
@@ -125,11 +129,13 @@ def _are_sparse_lines(names: list[str]) -> bool:
     return all(map(_OF_SPARSE_LINES.fullmatch, names))
 
 
-def _found_features(table: Table, names: list[str], clicked: np.ndarray) -> dict[str, str]:
+def _found_features(table: Table, names: list[str], clicked: np.ndarray, more_follow: bool) -> dict[str, str]:
     """The kinds of those columns that say something about a row before its label is known."""
     features, unused, too_good, is_plain = {}, [], [], not _are_sparse_lines(table.names)
     for name in names:
         kind, cells = kind_of(table, name)
+        if kind is None and cells is not None and more_follow:
+            kind = kind_of_constant(cells)
         if (
             kind is None
             or names_export_index(name)

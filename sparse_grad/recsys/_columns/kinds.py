@@ -14,6 +14,7 @@ from .._notices import listed, notify, option, shown
 from .cells import MISSING, Column, matches
 from .lists import LIST_KINDS, has_list_cells, kind_of_list_text, kind_of_short_ids, read_lists, values_in
 from .names import names_id
+from .plain import Texts, plain_numbers
 from .table import ColumnName, Table
 from .vectors import holds_vectors, read_vectors
 
@@ -57,6 +58,11 @@ def kind_of(table: Table, name: str) -> tuple[str | None, Column | None]:
     return kind, column
 
 
+def kind_of_constant(column: Column) -> str:
+    """The kind of a column that has one value in the first rows of a log. Categories can take any other."""
+    return "numeric" if _holds_amounts(column) else "categorical"
+
+
 def _notify_of_twins(column: Column, words: pa.Array) -> None:
     """Say if two categories are spelled almost alike, as "Drama" and "DRAMA" are."""
     spellings: dict[str, str] = {}
@@ -69,12 +75,20 @@ def _notify_of_twins(column: Column, words: pa.Array) -> None:
             return
 
 
-def feature_values(table: Table, name: str, kind: str) -> Any:
-    """A column of that kind as `Encoder` takes it: numbers, a row of numbers each, `Ids` or `Lists`."""
+def feature_values(table: Table, name: str, kind: str, *, for_keys: bool = False) -> Any:
+    """A column of that kind as `Encoder` takes it: numbers, a row of numbers each, `Ids` or `Lists`.
+
+    If they are only `for_keys`, categories may be `Texts`.
+    """
     if kind in LIST_KINDS:
         return read_lists(table, name, kind)
     if kind == "vector":
         return read_vectors(table, name)
+    if (text := table.text_of(name)) is not None:
+        if kind == "categorical" and for_keys:
+            return Texts(text.chunk(0) if text.num_chunks == 1 else text.combine_chunks())
+        if kind == "numeric" and (numbers := plain_numbers(text)) is not None:
+            return numbers
     column = table[name]
     if kind == "categorical":
         return column.categories()

@@ -37,6 +37,7 @@ class Schema(ABC):
     settings: dict[str, Any] = field(
         default_factory=dict, repr=False
     )  # those of the model that chose all this
+    more_follow: bool = field(default=False, repr=False)  # each table is only a part of a log
 
     _inputs: ClassVar[tuple[str, ...]]  # the roles that predicting needs
 
@@ -104,6 +105,7 @@ def _with_weights(rows: Dataset, table: Table, name: str) -> Dataset:
         numbers = np.maximum(numbers, 0)
     cells.reject(is_bad := (numbers < 0) | (numbers > 1e15), "is not a weight from 0 to 1e15")
     weights = np.where(is_bad, 0, numbers).astype(np.float32)
-    if not (weights > 0).any() and not (rows.disliked is not None and rows.disliked.all()):
+    may_be_zero = rows.schema.more_follow or (rows.disliked is not None and rows.disliked.all())
+    if not (weights > 0).any() and not may_be_zero:
         raise table.error(f"no weight in column {shown(name)} is above 0")
     return replace(rows, columns=rows.columns | {"weight": name}, weights=cells.per_row(weights, 0))

@@ -15,7 +15,7 @@ _THREE_ZEROS = r"\d[.,]000$"
 
 def groups_thousands(text: pa.Array) -> bool:
     """Whether "3,000" is three thousand, rather than 3 in a column that is written with three decimals."""
-    if not _may_spell_numbers(*characters_of(text)):
+    if not _what_to_respell(text)[0]:
         return False
     has_zeros = pc.match_substring_regex(text, _THREE_ZEROS)
     return bool(pc.any(has_zeros).as_py() and not pc.all(has_zeros).as_py())
@@ -23,14 +23,14 @@ def groups_thousands(text: pa.Array) -> bool:
 
 def comparable(text: pa.Array, has_thousands: bool) -> pa.Array:
     """`text` with one spelling for each id. `has_thousands` is what `groups_thousands` said."""
-    characters, offsets = characters_of(text)
-    if _may_spell_numbers(characters, offsets):
+    has_numbers, has_accents = _what_to_respell(text)
+    if has_numbers:
         scientific = pc.match_substring_regex(text, _SCIENTIFIC)
         if pc.any(scientific).as_py():
             plain = [_without_exponent(number) for number in text.filter(scientific).to_pylist()]
             text = pc.replace_with_mask(text, scientific, pa.array(plain, text.type))
         text = pc.replace_substring_regex(text, _whole_number(has_thousands), r"\1")
-    if characters.isascii():
+    if not has_accents:
         return text
     return pa.array([unicodedata.normalize("NFC", key) for key in text.to_pylist()], pa.large_string())
 
@@ -48,22 +48,24 @@ def comparable_cell(cell: str) -> str | None:
     )
 
 
-def characters_of(text: pa.Array) -> tuple[bytes, np.ndarray]:
-    """The bytes of all the strings, and where each starts and the last one ends."""
+def buffers_of(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Arrow's own bytes of some strings, and where in those each starts and the last one ends."""
     if not len(text):
-        return b"", np.zeros(1, np.int64)
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
     _, starts, data = text.buffers()
     width = np.int64 if text.type == pa.large_string() else np.int32
     offsets = np.frombuffer(starts, width, text.offset + len(text) + 1)[text.offset :]
-    first, last = int(offsets[0]), int(offsets[-1])
-    return data[first:last].to_pybytes() if last > first else b"", offsets - first
+    return np.frombuffer(data or b"", np.uint8), offsets
 
 
-def _may_spell_numbers(characters: bytes, offsets: np.ndarray) -> bool:
-    """A quick test that spares most columns the regular expressions."""
-    if b"." not in characters and b"," not in characters and b"+" not in characters:
-        return False
-    return bool((np.frombuffer(characters, np.uint8)[offsets[1:] - 1] - np.uint8(ord("0")) < 10).any())
+def _what_to_respell(text: pa.Array) -> tuple[bool, bool]:
+    """Whether there may be numbers with a mark, and accents. This spares most columns all further work."""
+    characters, offsets = buffers_of(text)
+    if not len(own := characters[offsets[0] : offsets[-1]]):
+        return False, False
+    has_marks = own.min() <= ord(".") and any(map(own.tobytes().__contains__, b".,+"))
+    ends_in_digit = has_marks and (characters[offsets[1:] - 1] - np.uint8(ord("0")) < 10).any()
+    return bool(ends_in_digit), bool(own.max() > 127)
 
 
 def _whole_number(has_thousands: bool) -> str:

@@ -6,7 +6,7 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -33,6 +33,13 @@ class SkippingFrame(pd.DataFrame):
         return SkippingFrame
 
 
+class ArrowRows(NamedTuple):
+    """What a reader gives for a `Table`: its columns, and the line or the number of each row."""
+
+    table: pa.Table
+    lines: pd.Index
+
+
 class Table:
     """A table with a `name` for messages, which the models take wherever they take a data frame.
 
@@ -41,20 +48,43 @@ class Table:
     With `skip_bad_rows`, training and scoring drop the rows with a bad value, and give a DataWarning.
     """
 
+    _arrow: Any = None  # the ArrowRows, until there is a frame
+
     def __init__(self, data: Any, *, name: str | None = None, skip_bad_rows: bool = False) -> None:
         self.name, self.skip_bad_rows = name, skip_bad_rows or isinstance(data, SkippingFrame)
-        self.frame = _as_pandas(data, name or "data")
-        self.names = [str(label) for label in self.frame.columns]
+        self._rejected: list[tuple[np.ndarray, str]] | None = None
+        if isinstance(data, ArrowRows):
+            self._arrow, self.names = data, data.table.column_names
+        else:
+            self.frame = _as_pandas(data, name or "data")
+            self.names = self.frame.columns = [str(label) for label in self.frame.columns]
         if len(set(self.names)) < len(self.names):
             raise self.error(f"several columns are called {Counter(self.names).most_common(1)[0][0]!r}")
-        self.frame.columns = self.names
-        self._rejected: list[tuple[np.ndarray, str]] | None = None
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """The table for pandas. A reader's batch gets it only on demand, as it costs more than the rest."""
+        frame = as_frame(self._arrow.table).set_axis(self._arrow.lines)
+        frame.columns, self._arrow = self.names, None
+        return frame
 
     def __len__(self) -> int:
-        return len(self.frame)
+        return len(self._arrow.lines if self._arrow else self.frame)
 
     def __getitem__(self, name: str) -> Column:
+        if self._arrow and (text := self.text_of(name)) is not None:
+            return self.column_of(pd.Series(text, self._arrow.lines, pd.ArrowDtype(text.type), name))
         return self.column_of(self.frame[name])
+
+    def text_of(self, name: str) -> pa.ChunkedArray | None:
+        """The cells of a column, if Arrow holds them as text without nulls."""
+        if self._arrow:
+            cells = self._arrow.table[name]
+        elif isinstance(array := self.frame[name].array, pd.arrays.ArrowExtensionArray):
+            cells = pa.chunked_array(pa.array(array))
+        else:
+            return None
+        return cells if cells.type in (pa.string(), pa.large_string()) and not cells.null_count else None
 
     def column_of(self, cells: pd.Series) -> Column:
         """`cells`, which stand beside this table's rows, as one of its columns."""
@@ -90,7 +120,8 @@ class Table:
 
     def find_all(self, names: Collection[str]) -> dict[str, str | None]:
         """For each of `names` the column of that name, perhaps in another letter case or punctuation."""
-        found: dict[str, str | None] = {name: name if name in self.frame.columns else None for name in names}
+        own = set(self.names if self._arrow else self.frame.columns)
+        found: dict[str, str | None] = {name: name if name in own else None for name in names}
         if not (others := [name for name in names if found[name] is None]):
             return found
         spellings = defaultdict(list)
@@ -108,13 +139,17 @@ class Table:
             raise self.error(f"no column {shown(name)} for {option(setting)}; there are {listed(self.names)}")
         return found
 
+    def read_leniently(self, read: Callable[[Table], T]) -> tuple[T, list[tuple[np.ndarray, str]]]:
+        """`read` of all rows; and for each kind of bad cell, its rows and a message about the first."""
+        lenient, rejected = copy.copy(self), list[tuple[np.ndarray, str]]()
+        lenient._rejected, lenient.skip_bad_rows = rejected, False
+        return read(lenient), rejected
+
     def read_usable(self, read: Callable[[Table], T]) -> tuple[T, np.ndarray | None]:
         """`read` of this table, and a mask of the rows to keep if `skip_bad_rows` drops some."""
         if not self.skip_bad_rows:
             return read(self), None
-        lenient = copy.copy(self)
-        lenient._rejected = rejected = list[tuple[np.ndarray, str]]()
-        result = read(lenient)
+        result, rejected = self.read_leniently(read)
         if not rejected:
             return result, None
         usable = np.ones(len(self), bool)

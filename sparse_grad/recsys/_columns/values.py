@@ -10,6 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_ROWS_TO_RELEASE = 1 << 18  # less memory is better kept for the next batch
+
 
 def as_frame(table: pa.Table) -> pd.DataFrame:
     """A frame of Arrow's own types, since NumPy's turn 64-bit ids into floats as soon as one is missing."""
@@ -61,7 +63,8 @@ def _factorized_by_arrow(series: pd.Series) -> tuple[np.ndarray, pd.Index]:
     codes = np.concatenate([chunk.indices.fill_null(-1) for chunk in chunks])
     values = pd.Index(pd.arrays.ArrowExtensionArray(chunks[-1].dictionary))  # type: ignore[attr-defined]
     del chunks
-    pa.default_memory_pool().release_unused()
+    if len(codes) >= _ROWS_TO_RELEASE:
+        pa.default_memory_pool().release_unused()
     return codes, values
 
 
@@ -86,10 +89,11 @@ def as_text(values: pd.Index) -> pa.Array:
         except UnicodeError:
             raise ValueError("a string holds bytes that are not valid Unicode") from None
         return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-    return pa.array([_spelled(value) for value in values], pa.large_string())
+    return pa.array([spelled(value) for value in values], pa.large_string())
 
 
-def _spelled(value: object) -> str:
+def spelled(value: object) -> str:
+    """One value as text, as `as_text` writes it."""
     if isinstance(value, bytes):
         with suppress(UnicodeError):
             return value.decode()

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from .._cutting import cut_lines
 from .._notices import BadRows, notify, option, shown
 from .rows import LINE_LENGTH, Rows
 from .text import Text
@@ -66,7 +67,10 @@ class Split:
     def __init__(self, data: bytes, dialect: Dialect, width: int, height: int | None = None) -> None:
         self._dialect, self.data, self._width = dialect, data, width
         is_plain = height and dialect.quoting != "escaped" and b'"' not in data and data[:3] != BOM_UTF8
-        table, misfits = _parsed(data if is_plain else self._bytes, dialect, width)
+        table = _cut(data, dialect, width, height) if height and is_plain else None
+        misfits: list[pyarrow.csv.InvalidRow] = []
+        if table is None:
+            table, misfits = _parsed(data if is_plain else self._bytes, dialect, width)
         fit = np.ones(len(table) + len(misfits) + bool(is_plain), bool)
         fit[[row.number - 1 for row in misfits]] = False
         self.lines, self.rest, spans = np.arange(len(fit)), b"", np.ones(len(fit), np.int32)
@@ -122,6 +126,14 @@ class Split:
                 ends = np.isin(last, list(b'" ')) & np.isin(after, [ord("\n"), ord(self._dialect.mark)])
                 is_stray[self.fit] |= is_quoted & ~ends
         return np.flatnonzero(np.append(is_stray, must_close and bool(self.rest)))
+
+
+def _cut(data: bytes, dialect: Dialect, width: int, height: int) -> pa.Table | None:
+    """What `_parsed` gives for text without quotes, far sooner; or None unless every line is a row."""
+    if width == 1 or (columns := cut_lines(data, ord(dialect.mark), width, height)) is None:
+        return None
+    arrays = [pa.StringArray.from_buffers(height, *map(pa.py_buffer, buffers)) for buffers in columns]
+    return pa.table(arrays, [str(place) for place in range(width)])
 
 
 def _parsed(

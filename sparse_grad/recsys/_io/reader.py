@@ -14,9 +14,8 @@ from urllib.parse import unquote
 import pandas as pd
 import pyarrow as pa
 
-from .._columns.table import SkippingFrame, Table
+from .._columns.table import ArrowRows, SkippingFrame, Table
 from .._columns.typed import with_types
-from .._columns.values import as_frame
 from .._notices import BadRows, OneNotice, listed, shown
 from . import delimited, pairs, parquet, records, sparse
 from .decimal_mark import settled
@@ -171,7 +170,7 @@ class TableReader:
             raise ValueError(f"{self._name}: the parts differ in their types: {shown(error, 200)}") from None
 
     def _table(self, table: pa.Table, index: pd.Index) -> Table:
-        return Table(as_frame(table).set_axis(index), name=self._name, skip_bad_rows=self.skip_bad_rows)
+        return Table(ArrowRows(table, index), name=self._name, skip_bad_rows=self.skip_bad_rows)
 
     def _read_parts(self) -> Iterator[Rows]:
         """Folders such as `day=3` add a column."""

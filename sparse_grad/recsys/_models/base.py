@@ -67,6 +67,7 @@ class Model(Trials):
     _target: ClassVar[str | None]  # as in `Schema`
     _metrics: ClassVar[tuple[str, ...]]
     _baseline: ClassVar[str]  # what a model has to beat, in words
+    _may_be_zero: ClassVar[tuple[str, ...]] = ("seed",)  # among the whole numbers
     _kinds: ClassVar[dict[str, type[Model]]] = {}
 
     @property
@@ -259,7 +260,7 @@ class Model(Trials):
             "columns": self.columns_,
             "trained_on": self.schema_.names,
         }
-        sg.save(path, recommender={**state, **self._state()}, network=self.network_)
+        sg.save(path, recommender={**state, **self._state()}, **self._parts())
 
     @classmethod
     def load(cls: type[M], path: str | os.PathLike[str]) -> M:
@@ -268,7 +269,7 @@ class Model(Trials):
         with CheckpointFile(path) as file:  # both reads see one file, even if a save replaces it
             sg.load(file, recommender=state)
             model = cls._from_state(state, path)
-            sg.load(file, network=model.network_)
+            sg.load(file, **model._parts())
         return model
 
     @classmethod
@@ -286,12 +287,20 @@ class Model(Trials):
             model.epochs_, model.history_ = state["epochs"], state["history"]
             model.schema_ = model._saved_schema(state)
             model._restore(state)
-            model.network_ = model._new_network(np.random.default_rng(0))
+            model._restore_network(state)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise sg.CheckpointError(f"{path} holds a damaged model: {error!r}") from error
         if not isinstance(model, cls):
             raise sg.CheckpointError(f"{path} holds a {type(model).__name__}, not a {cls.__name__}")
         return model
+
+    def _parts(self) -> dict[str, Any]:
+        """What a checkpoint holds beside `_state`."""
+        return {"network": self._network}
+
+    def _restore_network(self, state: dict[str, Any]) -> None:
+        """Make the `_parts` that a checkpoint is to fill."""
+        self.network_ = self._new_network(np.random.default_rng(0))
 
     def _check_settings(self) -> None:
         """Check the settings, and keep a copy that `set_params` can't put at odds with the weights."""
@@ -300,7 +309,7 @@ class Model(Trials):
             name, value = setting.name, settings[setting.name]
             kind = setting.type if value is None else str(setting.type).removesuffix(" | None")
             if kind == "int":
-                lowest = 0 if name == "seed" else 1
+                lowest = 0 if name in self._may_be_zero else 1
                 if not isinstance(value, Integral) or value < lowest:
                     raise ValueError(f"{name} must be a whole number of at least {lowest}, got {value!r}")
             elif kind == "float" and not (isinstance(value, Real) and 0 <= float(value) < math.inf):

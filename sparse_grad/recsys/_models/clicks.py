@@ -2,74 +2,31 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit
 
 import sparse_grad as sg
 
 from .._columns.click_logs import ClickSchema
 from .._columns.dataset import Dataset
 from .._columns.features import Encoder, Inputs
-from .._columns.table import ColumnName, Table
+from .._columns.table import ColumnName, Table, are_records
 from .._metrics import auc, log_loss
-from .._notices import notify, shown
+from .._notices import notify
 from .base import Model
 from .category_dropout import CategoryDropout
+from .predictor import Predictor
 from .scores import Scorer
 from .training import Run, Task, train_epochs
 from .tuning import Ladders, UsualFloat, UsualInt, is_usual
 from .vectors import squared_norm
 
-_BLOCK_ROWS = 4096
-_ROWS_TO_NOTICE = 20  # that fewer hold only new categories is usual
-_COLUMNS_TO_NOTICE = 12
 _LOOSER = {"prior": 1 / 8, "dim": 2, "lr": 2}  # the factors from one trial to the next
 _ROWS_TO_CHOOSE = 1500  # with fewer, the validation rows would choose a prior by chance
-
-
-class ClickNetwork(sg.nn.Module):
-    """A logistic regression, plus the interactions that a subclass computes from a vector per field."""
-
-    vector_rows: Sequence[np.ndarray] = ()  # for models that were stored without them
-
-    def __init__(self, encoder: Encoder, dim: int, rng: np.random.Generator, init: float = 0.01) -> None:
-        self.vectors = sg.nn.Embedding(encoder.n_rows, dim, init=init, seed=rng)
-        self.weights = sg.Parameter(np.zeros(encoder.n_rows, np.float32))
-        self.slopes = sg.Parameter(np.zeros(encoder.n_amounts, np.float32))
-        self.bias = sg.Parameter(np.zeros((), np.float32))
-        self.vector_rows = encoder.vector_rows()
-
-    @abstractmethod
-    def interactions(self, vectors: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """One logit per row, from (rows, fields, dim) and (rows, numeric fields)."""
-
-    def look_up(
-        self, ids: np.ndarray, bags: Sequence[Any], dense: Sequence[Any]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each field's vector and weight. A list takes the mean of its rows, and a vector a weighted sum."""
-
-        def fields(table: sg.Parameter, singles: np.ndarray) -> np.ndarray:
-            sums = [sg.embedding_bag(table, bag.indices, bag.indptr, weights=bag.data) for bag in bags]
-            sums += [each @ table[rows] for each, rows in zip(dense, self.vector_rows, strict=True)]
-            return np.concatenate([singles, *(each[:, None] for each in sums)], 1) if sums else singles
-
-        return fields(self.vectors.weight, self.vectors(ids)), fields(self.weights, self.weights[ids])
-
-    def logits(self, vectors: np.ndarray, weights: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """The logits for rows already looked up."""
-        return self.bias + weights.sum(axis=1) + ranks @ self.slopes + self.interactions(vectors, ranks)
-
-    def forward(
-        self, ids: np.ndarray, ranks: np.ndarray, bags: Sequence[Any] = (), dense: Sequence[Any] = ()
-    ) -> np.ndarray:
-        """The logit of a click for each row."""
-        return self.logits(*self.look_up(ids, bags, dense), ranks)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -81,7 +38,7 @@ class ClickModel(Model):
     linear_lr: float = 0.2
     prior: float = UsualFloat(5.0)
     linear_prior: float = 5.0
-    batch_size: int = 1024
+    batch_size: int = UsualInt(1024)
     bins: int = 10
     min_count: int = 2
     label: ColumnName | None = None
@@ -97,8 +54,12 @@ class ClickModel(Model):
     _loosening = 0  # the steps from the usual settings that the validation rows chose
 
     def predict(self, data: Any) -> np.ndarray:
-        """The probability of a click for each row of a data frame."""
-        return self._predict(self._encoded(self._rows_of(data, None, "predicting")))
+        """The probability of a click for each row of a table. For a request, a list of dicts is quickest."""
+        self._check_fitted()
+        predictor = self._predictor()
+        if are_records(data) and (inputs := predictor.of_records(data)) is not None:
+            return predictor(inputs)
+        return predictor(predictor.encoded(self._rows_of(data, None, "predicting")))
 
     def predict_proba(self, data: Any) -> np.ndarray:
         """For each row the probabilities of `classes_`."""
@@ -142,27 +103,12 @@ class ClickModel(Model):
         return value * _LOOSER[name] ** self._loosening if is_usual(value) else value
 
     def _ladders(self, data: Dataset) -> Ladders:
-        is_open = any(is_usual(getattr(self, name)) for name in _LOOSER)
+        is_open = self.dim > 0 and any(is_usual(getattr(self, name)) for name in _LOOSER)
         has_rows = len(data) * (1 - self.validation_fraction) >= _ROWS_TO_CHOOSE
         return {"_loosening": range(3 if is_open and has_rows else 1)}
 
-    def _encoded(self, data: Dataset, quiet: bool = False) -> Inputs:
-        inputs = self._encoder(data.features)
-        if not quiet and (n_rows := len(inputs.ids)) >= _ROWS_TO_NOTICE:
-            strange = self._encoder.strange_columns(inputs)
-            for name, count in list(strange.items())[:_COLUMNS_TO_NOTICE]:
-                notify(
-                    f"in {count:,} of {n_rows:,} rows, training saw no value of {shown(name)} like theirs "
-                    "often enough; these new categories are taken as rare ones"
-                )
-        return inputs
-
-    def _predict(self, inputs: Inputs) -> np.ndarray:
-        logits = np.empty(len(inputs.ids))
-        for start in range(0, len(logits), _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
-            logits[block] = self._network(*inputs.part(block))
-        return expit(logits)
+    def _predictor(self) -> Predictor:
+        return Predictor(self._encoder, self._network)
 
     def _start(self, data: Dataset, rng: np.random.Generator) -> None:
         labels = data.targets
@@ -184,14 +130,19 @@ class ClickModel(Model):
         # Each of a value's n rows carries 1/n of its prior, so a step only touches the rows of its batch.
         shares = 1 / np.maximum(counts, 1).astype(np.float32)
         net = self.network_
-        net.vectors.weight.data[counts == 0] = 0
+        if net.vectors is not None:
+            net.vectors.weight.data[counts == 0] = 0
         clicks = np.sum(row_weights * labels, dtype=np.float64)
         net.bias.data[...] = np.log((clicks + 1) / (len(labels) - clicks + 1))
         # With more fields there are more pairs, each of which should explain less.
         prior = self._chosen("prior") * self._encoder.n_fields
 
-        def penalty(vectors: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> np.ndarray:
-            return np.sum(shares[ids] * (prior * squared_norm(vectors) + self.linear_prior * weights**2)) / 2
+        def penalty(vectors: Any, weights: np.ndarray, ids: np.ndarray) -> np.ndarray:
+            of_vectors = 0 if vectors is None else prior * squared_norm(vectors)
+            return np.sum(shares[ids] * (of_vectors + self.linear_prior * weights**2)) / 2
+
+        def penalty_of(rows: np.ndarray) -> np.ndarray:
+            return penalty(None if net.vectors is None else net.vectors(rows), net.weights[rows], rows)
 
         def batch(rows: np.ndarray, _: np.random.Generator) -> tuple[Any, ...]:
             ids, *others = inputs.part(rows)
@@ -200,24 +151,21 @@ class ClickModel(Model):
         def loss(
             ids: np.ndarray, ranks: np.ndarray, bags: Any, dense: Any, labels: np.ndarray, weight: np.ndarray
         ) -> np.ndarray:
-            vectors, weights = net.look_up(ids, bags, dense)
+            vectors, weights = net.look_up(Inputs(ids, ranks, bags, dense))
             logits = net.logits(vectors, weights, ranks)
             total = np.sum(weight * sg.losses.binary_cross_entropy(logits, labels, reduction="none"))
             if not bags and not dense:
                 return (total + penalty(vectors, weights, ids)) / max(len(labels), 1)
             if dense:  # every row uses all of these
-                total += len(labels) * penalty(
-                    net.vectors(vector_rows), net.weights[vector_rows], vector_rows
-                )
+                total += len(labels) * penalty_of(vector_rows)
             used = np.concatenate([ids.ravel(), *(bag.indices for bag in bags)])
-            return (total + penalty(net.vectors(used), net.weights[used], used)) / max(len(labels), 1)
+            return (total + penalty_of(used)) / max(len(labels), 1)
 
         # A step moves every field at once, so more fields need smaller steps.
         damping = self._encoder.n_fields**-0.5
-        groups = [
-            {"params": [net.vectors.weight], "lr": self._chosen("lr") * damping},
-            {"params": [net.weights, net.slopes, net.bias], "lr": self.linear_lr * damping},
-        ]
+        groups = [{"params": [net.weights, net.slopes, net.bias], "lr": self.linear_lr * damping}]
+        if net.vectors is not None:
+            groups.insert(0, {"params": [net.vectors.weight], "lr": self._chosen("lr") * damping})
         optimizer = sg.optim.Adagrad(groups + self._more_groups())
         return train_epochs(Task(loss, optimizer, batch, len(labels)), self.batch_size, self.seed, run)
 
@@ -226,11 +174,12 @@ class ClickModel(Model):
         return []
 
     def _scorer(self, data: Dataset, validating: bool, k: int = 10) -> Scorer:
-        inputs, labels = self._encoded(data, quiet=validating), data.targets
+        inputs, labels = self._predictor().encoded(data, quiet=validating), data.targets
         has_both = len(labels) > 0 and labels.min() < labels.max()
         if not has_both and not validating:
             notify("AUC is undefined, since the rows to score don't have both labels")
-        rate = labels.mean() if self._click_rate is None else self._click_rate
+        rate = self._rate_in_training()
+        rate = labels.mean() if rate is None else rate
 
         def metrics(clicks: np.ndarray) -> dict[str, float]:
             if validating and data.weights is not None:  # it has to stop by what it trains for
@@ -238,7 +187,10 @@ class ClickModel(Model):
                 return {"logloss": float(np.mean(data.relative_weights() * losses))}
             return ({"auc": auc(labels, clicks)} if has_both else {}) | {"logloss": log_loss(labels, clicks)}
 
-        return Scorer(lambda: metrics(self._predict(inputs)), lambda: metrics(np.full(len(labels), rate)))
+        return Scorer(lambda: metrics(self._predictor()(inputs)), lambda: metrics(np.full(len(labels), rate)))
+
+    def _rate_in_training(self) -> float | None:
+        return self._click_rate
 
     def _choose_schema(self, table: Table, y: ArrayLike | None) -> ClickSchema:
         return ClickSchema.of(table, y, self.label, self.weight, self._given_kinds())

@@ -12,15 +12,18 @@ import numpy as np
 import sparse_grad as sg
 
 from .._columns.features import Encoder
-from .clicks import ClickModel, ClickNetwork
+from .click_network import ClickNetwork
+from .online import OnlineModel
 from .tuning import UsualFloat
 
 
 class DeepNetwork(ClickNetwork):
     """One MLP makes a vector of the numbers; another reads it and the dot products of all vectors."""
 
+    init = 0.1  # from smaller vectors the products vanish in the MLP
+
     def __init__(self, encoder: Encoder, dim: int, hidden: Sequence[int], rng: np.random.Generator) -> None:
-        super().__init__(encoder, dim, rng, init=0.1)  # from smaller vectors the products vanish in the MLP
+        super().__init__(encoder, dim, rng)
         n_vectors = encoder.n_fields + 1
         self.pairs = np.flatnonzero(np.tri(n_vectors, k=-1))
         self.bottom = sg.nn.MLP([encoder.n_amounts + 1, *hidden, dim], seed=rng)
@@ -35,7 +38,7 @@ class DeepNetwork(ClickNetwork):
 
 
 @dataclass(kw_only=True, eq=False)
-class DLRM(ClickModel):
+class DLRM(OnlineModel):
     """Predicts the probability of a click with MLPs over the numbers and the fields' pairwise dot products.
 
     It takes the data and the settings of `FactorizationMachine`, and keeps that model's linear part, without

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .clicks import ClickModel, ClickNetwork
-from .vectors import squared_norm
+from .._columns.features import Inputs
+from .click_network import ClickNetwork, combined
+from .online import OnlineModel
+from .vectors import squared_norm, sum_of_singles
 
 
 class PairwiseNetwork(ClickNetwork):
@@ -18,9 +22,20 @@ class PairwiseNetwork(ClickNetwork):
         total = np.einsum("bfd->bd", vectors)
         return (squared_norm(total) - squared_norm(vectors).sum(axis=1)) / 2
 
+    def interactions_from(
+        self, vectors: np.ndarray, inputs: Inputs, vector_rows: Sequence[np.ndarray]
+    ) -> Any:
+        """Here each distinct vector is squared once, and none is copied for each row that uses it."""
+        others = combined(vectors, inputs, vector_rows)
+        total = sum(others, sum_of_singles(vectors, inputs.ids))
+        squares = sum(
+            map(squared_norm, others), sum_of_singles(squared_norm(vectors)[:, None], inputs.ids)[:, 0]
+        )
+        return (squared_norm(total) - squares) / 2
+
 
 @dataclass(kw_only=True, eq=False)
-class FactorizationMachine(ClickModel):
+class FactorizationMachine(OnlineModel):
     """Predicts the probability of a click from a weight per value and the dot products of their vectors.
 
     `fit` takes a data frame with a label of 0 or 1, which `label` names if its name is unusual. The other
@@ -33,10 +48,14 @@ class FactorizationMachine(ClickModel):
     rates, `lr` and `linear_lr`, are divided by the root of the number of fields.
 
     Trials on the validation rows lower `prior`, widen `dim` and raise `lr` while that gains. Any of the three
-    that is given stays as it is. `Model` describes the other settings.
+    that is given stays as it is. A `dim` of 0 gives a logistic regression. `max_rows` bounds the tables of
+    `partial_fit` and `fit_online`. `Model` describes the other settings.
     """
 
     _kind = "fm"
+    _may_be_zero = ("seed", "dim")
 
-    def _new_network(self, rng: np.random.Generator) -> PairwiseNetwork:
-        return PairwiseNetwork(self._encoder, self._chosen("dim"), rng)
+    def _new_network(self, rng: np.random.Generator) -> ClickNetwork:
+        return (PairwiseNetwork if self._chosen("dim") else ClickNetwork)(
+            self._encoder, self._chosen("dim"), rng
+        )

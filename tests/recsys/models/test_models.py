@@ -101,7 +101,7 @@ def test_a_failed_fit_leaves_the_model_as_it_was(kind):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"dim": 0}, {"epochs": 0}, {"epochs": 1.5}, {"lr": np.nan}, {"seed": -1}, {"validation_fraction": 1}],
+    [{"dim": -1}, {"epochs": 0}, {"epochs": 1.5}, {"lr": np.nan}, {"seed": -1}, {"validation_fraction": 1}],
 )
 def test_bad_settings_are_named(kind, setting):
     with pytest.raises(ValueError, match=f"{next(iter(setting))} must"):

@@ -1,0 +1,75 @@
+"""The batches of a log on their way to the step: read ahead, and checked so that no good row is lost."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from .._columns.dataset import Dataset
+from .._columns.schema import Schema
+from .._columns.table import Table
+from .._notices import notify
+
+T = TypeVar("T")
+
+_PATIENCE = 1.0  # seconds; a thread that takes longer to end is waiting for input, and holds nothing
+
+
+class Ahead(Generic[T]):
+    """`items`, which another thread works out a little in advance. An error comes in its turn."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._ready, self._is_closed = queue.Queue[list[T] | BaseException | None](2), False
+        self._thread = threading.Thread(target=self._work, args=[items], name="sparse-grad feed", daemon=True)
+        self._thread.start()
+
+    def __iter__(self) -> Iterator[T]:
+        while (message := self._ready.get()) is not None:
+            if isinstance(message, BaseException):
+                raise message
+            yield message.pop()
+
+    def close(self) -> None:
+        """End the thread, and the iteration of any other that waits for it."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with suppress(queue.Empty):
+            while True:
+                self._ready.get_nowait()
+        self._ready.put(None)  # the thread puts one more at most
+        self._thread.join(_PATIENCE)
+
+    def _work(self, items: Iterable[T]) -> None:
+        try:
+            for item in items:
+                self._ready.put([item])
+                if self._is_closed:
+                    return
+            self._ready.put(None)
+        except BaseException as error:
+            self._ready.put(error)
+
+
+def usable_rows(tables: Iterable[Table], schema: Schema) -> Iterator[tuple[Dataset, int]]:
+    """Each table's rows, and how many were skipped. Without `skip_bad_rows`, those before a bad one come."""
+    has_notified = False
+    for table in filter(len, tables):
+        rows, rejected = table.read_leniently(lambda lenient: schema.read(lenient, purpose="training"))
+        if not rejected:
+            yield rows, 0
+            continue
+        first, problem = min((int(bad[0]), problem) for bad, problem in rejected)
+        if not table.skip_bad_rows:
+            yield rows[:first], 0
+            raise ValueError(problem)
+        if not has_notified:
+            notify(f"skipping the rows with a bad cell. The first: {problem}")
+        usable, has_notified = np.ones(len(rows), bool), True
+        usable[np.concatenate([bad for bad, _ in rejected])] = False
+        yield rows[usable], len(rows) - int(usable.sum())

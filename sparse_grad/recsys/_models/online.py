@@ -1,0 +1,250 @@
+"""Click models that go on learning, a table or a stream of them at a time."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Generator, Iterable
+from contextlib import closing, nullcontext
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rowtensor.lowlevel import uninterrupted
+
+from .._columns.click_logs import ClickSchema
+from .._columns.dataset import Dataset
+from .._columns.features import Encoder
+from .._columns.fields import Named
+from .._columns.keys import KeyEncoder
+from .._columns.table import Table, as_table
+from .._notices import notify
+from .clicks import ClickModel
+from .feed import Ahead, usable_rows
+from .learner import Contents, Learner, Rows, Totals
+from .predictor import Predictor
+from .running_scores import RunningScores
+from .tuning import UsualInt, is_usual
+
+M = TypeVar("M", bound="OnlineModel")
+
+_MOST_STEP_ROWS = 8192
+_MAY_CHANGE = ("lr", "linear_lr", "mlp_lr", "prior", "linear_prior", "batch_size", "max_rows")
+_FOR_FIT_ONLY = ("epochs", "max_epochs", "patience", "validation_fraction")
+_LEAST_FITTED_ROWS = 10_000
+
+
+@dataclass(kw_only=True, eq=False)
+class OnlineModel(ClickModel):
+    """A click model that can also learn in one pass, with its categories in keyed tables."""
+
+    max_rows: int = UsualInt(10_000_000)
+
+    _learner = cast(Learner | None, None)
+    _fitted_rows = 0  # in models that were stored without it
+
+    def partial_fit(self: M, data: Any, y: ArrayLike | None = None) -> M:
+        """Learn these rows in one pass, in their order, and return the model: a new, trained or loaded one.
+
+        A new model takes the meaning of the columns and the ranges of their numbers from these rows, so give
+        it some thousands. If a row is bad, none is learned.
+        """
+        if isinstance(data, Dataset):
+            schema = self.schema_ if self._is_trained else self._untrained(data, y)[0].schema_
+            rows = replace(self._rows_of(data, y, "training") if self._is_trained else data, schema=schema)
+        else:
+            schema = self._schema_for(table := as_table(data), y)
+            rows = replace(schema, more_follow=True).read(table, y, purpose="training")
+        learner = self._go_online(rows, schema)
+        self._learn(learner, _to_learn(rows, learner.keying), RunningScores())
+        return self
+
+    def fit_online(
+        self, batches: Iterable[Any], scores: RunningScores | None = None
+    ) -> Generator[RunningScores, None, None]:
+        """Learn the tables of `batches` as `partial_fit` does, and yield the `scores` so far after each.
+
+        Other threads take the next few batches and hash them meanwhile. A bad row raises once all rows before
+        it are learned. Whatever ends the loop, the model is whole, and `scores` counts just what it learned.
+        """
+        scores = RunningScores() if scores is None else scores
+        with closing(Ahead(map(as_table, batches))) as reading:
+            if (first := next(tables := filter(len, reading), None)) is None:
+                return
+            schema = self._schema_for(first, None)
+            checked = usable_rows(chain([first], tables), replace(schema, more_follow=True))
+            for rows, skipped in checked:
+                scores.skipped_rows += skipped
+                if len(rows):
+                    break
+            else:
+                return
+            learner = self._go_online(rows, schema)
+            hashed = (
+                (_to_learn(rows, learner.keying), skipped) for rows, skipped in chain([(rows, 0)], checked)
+            )
+            with closing(Ahead(hashed)) as prepared, closing(reading):  # first, since the other waits for it
+                for to_learn, skipped in prepared:
+                    if self._learner is not learner:
+                        raise ValueError(
+                            "the model was trained afresh or resized while fit_online was running"
+                        )
+                    scores.skipped_rows += skipped
+                    self._learn(learner, to_learn, scores)
+                    yield scores
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As `Model.save`. A model that has learned online keeps what it needs to go on to the same bits."""
+        with self._learner.still() if self._learner else nullcontext():
+            super().save(path)
+
+    @property
+    def rows_learned_(self) -> int:
+        """How many rows the model has been trained on, by `fit` and since."""
+        self._check_fitted()
+        return self._learner.totals.rows if self._learner else self._fitted_rows
+
+    @property
+    def _is_trained(self) -> bool:
+        return self.__sklearn_is_fitted__()
+
+    def _schema_for(self, table: Table, y: ArrayLike | None) -> Any:
+        if self._is_trained:
+            return self.schema_
+        if not len(table):
+            raise table.error("data has no rows")
+        (model := replace(self))._check_settings()
+        return ClickSchema.of(table, y, self.label, self.weight, model._given_kinds(), more_follow=True)
+
+    def _go_online(self, rows: Dataset, schema: Any) -> Learner:
+        """Get ready to learn with the present settings, and `rows` first. All changes at once, or nothing."""
+        model = copy.copy(self)
+        model._check_settings()
+        if not self._is_trained:
+            model._start_online(rows, schema)
+        else:
+            model._fitted_settings = self._with_changes(model._fitted_settings)
+            if self._learner is None or (
+                self._learner.max_rows != self.max_rows and not is_usual(self.max_rows)
+            ):
+                model._move_to_new_tables()
+        with uninterrupted:
+            return cast(Learner, self._become(model)._learner)
+
+    def _with_changes(self, present: dict[str, Any]) -> dict[str, Any]:
+        """The settings of training so far, with those `present` ones that may change in its course."""
+        fitted = present | self._fitted_settings
+        for name in present.keys() - {*_MAY_CHANGE, *_FOR_FIT_ONLY}:
+            if present[name] != fitted[name]:
+                raise ValueError(
+                    f"{name} is {present[name]!r}, but the model was trained with {fitted[name]!r}; "
+                    "to change it, train a new model"
+                )
+        return fitted | {name: present[name] for name in _MAY_CHANGE if name in present}
+
+    def _start_online(self, rows: Dataset, schema: ClickSchema) -> None:
+        self.schema_, self.epochs_, self.history_ = replace(schema, names=list(schema.names)), 1, []
+        self._encoder = Encoder.of(
+            rows.features, rows.targets, schema.amounts, self.bins, 1, more_follow=True
+        ).emptied()
+        self.network_ = self._new_network(np.random.default_rng(self.seed))
+        self._learner = self._new_learner(Totals(), self.max_rows)
+
+    def _new_learner(self, totals: Totals, max_rows: int) -> Learner:
+        # A row needs a value and a stand-in for each field, and all the elements of its vectors.
+        if max_rows < (least := 2 * self._encoder.n_fields + sum(map(len, self._encoder.vector_rows()))):
+            raise ValueError(f"max_rows must be at least {least} for these columns, got {max_rows}")
+        return Learner(self._network, self._encoder, totals, self.min_count, int(max_rows), self.seed)
+
+    def _move_to_new_tables(self) -> None:
+        """Leave the old network whole, for requests that other threads are answering."""
+        old = self._learner
+        totals = replace(old.totals) if old else self._totals_of_fit()
+        contents = old.contents() if old else self._contents_of_fit(totals)
+        max_rows = max(self.max_rows, len(contents.keys)) if is_usual(self.max_rows) else self.max_rows
+        tables = (self._network.weights, self._network.vectors)
+        self._encoder = self._encoder.emptied()
+        self.network_ = copy.deepcopy(self._network, {id(table): table for table in tables})
+        self._learner = self._new_learner(totals, max_rows)
+        self._learner.fill(contents)
+        if (excess := len(contents.keys) - max_rows) > 0:
+            notify(f"max_rows is {max_rows:,}, so the model forgets {excess:,} of its values")
+        if old:
+            for new, state in list(zip(self._learner.optimizer.state, old.optimizer.state, strict=True))[
+                len(old.tables) :
+            ]:
+                new["sum"][...] = state["sum"]
+
+    def _totals_of_fit(self) -> Totals:
+        n_rows = self._fitted_rows or max(self._encoder.n_rows, _LEAST_FITTED_ROWS)
+        return Totals(n_rows, n_rows * (self._click_rate or 0.5), fitted_rows=n_rows)
+
+    def _contents_of_fit(self, totals: Totals) -> Contents:
+        """Adagrad's sums are not stored, so they are estimated from how often each row was used."""
+        shares = []
+        for _, field in self._encoder.fields:
+            # A vocabulary is in order of appearance, so Zipf's law fits it.
+            ranks = np.arange(1, len(field.vocabulary) + 1) if isinstance(field, Named) else np.zeros(0)
+            shares += [1 / (ranks * np.log(len(ranks) + 2)), np.full(field.size - len(ranks), 0.1)]
+        share, rate = np.concatenate(shares), totals.clicks / totals.rows
+        sums = [(totals.rows * share * rate * (1 - rate))[:, None]]
+        weights = self._network.weights.data[:, None]
+        rows = [np.where(weights == 0, np.finfo(np.float32).tiny, weights)]  # 0 marks a row that is new
+        if self._network.vectors is not None:
+            rows.append(vectors := self._network.vectors.weight.data)
+            sums.append(sums[0] * (share @ vectors**2))
+        order = np.argsort(-share, kind="stable")
+        keys = KeyEncoder(self._encoder).row_keys()
+        return Contents(keys[order], [each[order] for each in rows], [each[order] for each in sums])
+
+    def _online_groups(self) -> list[dict[str, float]]:
+        """Adagrad's settings for the weights, any vectors, the slopes and the bias, and any layers.
+
+        One pass can't spread a penalty over a value's rows. Adagrad's `eps` has its effect: the first steps
+        are the gradient over the prior.
+        """
+        n_fields = self._encoder.n_fields
+        linear = {"lr": 1.75 * self.linear_lr * n_fields**-0.5, "eps": self.linear_lr * self.linear_prior / 3}
+        rate = self._chosen("lr") * n_fields**-0.5
+        vectors = [{"lr": rate, "eps": rate * self._chosen("prior") * n_fields}] * bool(self.dim)
+        layers = [{"lr": group["lr"], "eps": 0} for group in self._more_groups()]
+        return [linear, *vectors, linear, *layers]
+
+    def _learn(self, learner: Learner, rows: Rows, scores: RunningScores) -> None:
+        most = _MOST_STEP_ROWS if is_usual(self.batch_size) else self.batch_size
+        learner.learn(rows, self._online_groups(), most, scores)
+
+    def _predictor(self) -> Predictor:
+        return Predictor(self._encoder, self._network, self._learner)
+
+    def _rate_in_training(self) -> float | None:
+        return self._learner.totals.clicks / self._learner.totals.rows if self._learner else self._click_rate
+
+    def _parts(self) -> dict[str, Any]:
+        return super()._parts() | ({"optimizer": self._learner.optimizer} if self._learner else {})
+
+    def _start(self, data: Dataset, rng: np.random.Generator) -> None:
+        self._learner, self._fitted_rows = None, len(data)
+        super()._start(data, rng)
+
+    def _state(self) -> dict[str, Any]:
+        state = super()._state() | {"fitted_rows": self._fitted_rows}
+        if self._learner:
+            state["online"] = {"totals": asdict(self._learner.totals), "max_rows": self._learner.max_rows}
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._fitted_rows = int(state.get("fitted_rows", 0))
+
+    def _restore_network(self, state: dict[str, Any]) -> None:
+        super()._restore_network(state)
+        if online := state.get("online"):
+            self._learner = self._new_learner(Totals(**online["totals"]), online["max_rows"])
+
+
+def _to_learn(rows: Dataset, keying: KeyEncoder) -> Rows:
+    return Rows(keying(rows.features), rows.targets, rows.weights)
