@@ -6,6 +6,10 @@ import numpy as np
 
 from rowtensor.lowlevel import empty
 
+ctypedef fused offset:
+    int32_t
+    int64_t
+
 
 cdef extern from * nogil:
     """
@@ -121,3 +125,14 @@ def cut_lines(bytes data not None, uint8_t separator, int64_t width, int64_t n_l
                 )
             line += height
     return [(all_offsets[at], all_characters[firsts[at] : firsts[at] + sizes[at]]) for at in range(width)]
+
+
+def short_cells(const offset[::1] offsets, uint64_t longest):
+    """The places of the cells that have from 1 to `longest` bytes."""
+    places = np.empty(offsets.shape[0], np.int64)
+    cdef int64_t[::1] found = places
+    cdef int64_t i, count = 0
+    for i in range(offsets.shape[0] - 1):
+        found[count] = i
+        count += <uint64_t>offsets[i + 1] - <uint64_t>offsets[i] - 1 < longest
+    return places[:count]

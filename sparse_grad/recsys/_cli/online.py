@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
+import rowtensor as rt
 from sparse_grad import distributed as dist
 from sparse_grad.recsys import DLRM, DivergedError, FactorizationMachine, Model, RunningScores, choose_model
 
@@ -42,7 +44,8 @@ def train_online(arguments: Namespace) -> Report:
     # Opened now, so that a wrong name doesn't show only after the work.
     test = arguments.test and reader(arguments.test, arguments, columns or file.schema.names)
     try:
-        _learn(model, file, scores, arguments)
+        with _cores_left_for_reading():
+            _learn(model, file, scores, arguments)
     except DivergedError:
         raise
     except (KeyboardInterrupt, ValueError, OSError):
@@ -83,6 +86,16 @@ def _model(arguments: Namespace) -> ClickModel:
     settings = given(arguments, (*COLUMNS, *SETTINGS))
     choose_model(None, model.kind, **settings)  # which names a flag that doesn't apply
     return model.set_params(**settings)
+
+
+@contextmanager
+def _cores_left_for_reading() -> Iterator[None]:
+    """A kernel's threads spin between its calls, which would take the cores of the two that read ahead."""
+    rt.set_num_threads(max(1, (threads := rt.get_num_threads()) - 2))
+    try:
+        yield
+    finally:
+        rt.set_num_threads(threads)
 
 
 def _learn(model: ClickModel, file: Any, scores: RunningScores, arguments: Namespace) -> None:

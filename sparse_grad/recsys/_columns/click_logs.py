@@ -17,6 +17,7 @@ from .kinds import GivenKinds, feature_values, given_kinds, kind_of, kind_of_con
 from .leaks import gives_label_away, labels_among_features, outcomes
 from .lists import is_list
 from .names import names_export_index, names_outcome
+from .plain import plain_numbers
 from .roles import Wanted, find_roles, in_order_of, is_row_number, notify_of_positions, roles_again
 from .schema import Schema, target_column
 from .table import ColumnName, Table, are_unnamed
@@ -80,7 +81,7 @@ class ClickSchema(Schema):
         self, table: Table, y: ArrayLike | None, wanted: Wanted, given: Mapping[str, ColumnName], purpose: str
     ) -> Dataset:
         columns = roles_again(table, wanted, self.columns, self.names)
-        labels = None if purpose == "predicting" else target_column(table, y, columns.get("label")).labels()
+        labels = None if purpose == "predicting" else _labels(table, y, columns.get("label"))
         sources = self._sources(table, columns.get("label"))
         absent = {
             name: 0.0 if kind == "numeric" else None
@@ -127,6 +128,14 @@ class ClickSchema(Schema):
 def _are_sparse_lines(names: list[str]) -> bool:
     """Whether the columns are those that the reader gives for libsvm, libffm and Vowpal Wabbit."""
     return all(map(_OF_SPARSE_LINES.fullmatch, names))
+
+
+def _labels(table: Table, y: ArrayLike | None, name: str | None) -> np.ndarray:
+    text = table.text_of(str(name)) if y is None else None
+    numbers = None if text is None else plain_numbers(text)
+    if numbers is not None and ((numbers == 0) | (numbers == 1)).all():
+        return (numbers == 1).astype(np.float32)
+    return target_column(table, y, name).labels()
 
 
 def _found_features(table: Table, names: list[str], clicked: np.ndarray, more_follow: bool) -> dict[str, str]:

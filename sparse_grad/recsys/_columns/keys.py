@@ -15,15 +15,17 @@ import pyarrow as pa
 import scipy.sparse
 
 import rowtensor as rt
+from rowtensor.lowlevel import empty
 
 from .._cache import cached
+from .._cutting import short_cells
 from .._gathering import number_keys
 from .cells import MISSING
 from .features import Encoder, Inputs
 from .fields import Amounts, Categories, Named, Presence, Values, Vectors, as_ids, mean_bags
 from .lists import split_lists
 from .plain import Texts, categories_in, numbers_in
-from .spelling import buffers_of, comparable, groups_thousands
+from .spelling import buffers_of, comparable
 
 _EMPTY = int(rt.hash_keys([""])[0])  # for a missing category and an empty list
 _STAND_IN = -1  # for what has no row
@@ -53,11 +55,11 @@ class KeyedInputs(NamedTuple):
 class Gathered(NamedTuple):
     """A batch as its distinct `keys`, and `inputs` and `vector_rows` for a small table with a row for each.
 
-    The first keys, one for each field, stand in for those without a row. `stand_ins` has each other key's.
+    The first keys, one for each field, stand in for those without a row. `fields` has each key's field.
     """
 
     keys: np.ndarray
-    stand_ins: np.ndarray
+    fields: np.ndarray
     inputs: Inputs
     vector_rows: Sequence[np.ndarray]
 
@@ -81,8 +83,8 @@ class KeyEncoder:
 
     def __call__(self, columns: Mapping[str, Any]) -> KeyedInputs:
         n_rows = len(columns[self._fields[0][0]])
-        keys = np.empty((self._n_singles, n_rows), np.int64)
-        ranks = np.empty((len(self._amounts), n_rows), np.float32)
+        keys = empty((self._n_singles, n_rows), np.int64)
+        ranks = empty((len(self._amounts), n_rows), np.float32)
         amounts, bags, dense = itertools.count(), [], []
         for place, (name, field) in enumerate(self._fields):
             values = columns[name]
@@ -114,7 +116,7 @@ class KeyEncoder:
     def gathered(self, batch: KeyedInputs) -> Gathered:
         """`batch` for a table of its own keys, which is small enough to stay in the cache."""
         n_fields, n_rows = len(self._fields), len(batch.ranks)
-        parts, counts = [self._salts + _STAND_IN], []
+        parts, counts = [self._salts + _STAND_IN], [np.ones(n_fields, np.int64)]
 
         def numbered(keys: np.ndarray) -> np.ndarray:
             distinct, ids, per_field = number_keys(keys, sum(map(len, parts)))
@@ -133,7 +135,7 @@ class KeyEncoder:
             scipy.sparse.csr_array((matrix.data, own, matrix.indptr), shape=(n_rows, len(keys)))
             for (matrix, _), own in zip(batch.bags, columns, strict=True)
         )
-        fields = np.append(np.full(n_fields, -1), np.repeat(np.arange(n_fields), np.concatenate(counts)))
+        fields = np.repeat(np.tile(np.arange(n_fields, dtype=np.int32), 2), np.concatenate(counts))
         return Gathered(keys, fields, Inputs(ids, batch.ranks, bags, batch.dense), vector_rows)
 
     def row_keys(self) -> np.ndarray:
@@ -164,13 +166,13 @@ class KeyEncoder:
         if not isinstance(values, Texts):
             ids = as_ids(values)
             return np.append(self._hashed(ids.text, place), _EMPTY)[ids.codes]
-        hashes, lengths = self._hashed(values.text, place), np.diff(buffers_of(values.text)[1])
-        if len(short := np.flatnonzero((lengths > 0) & (lengths <= _LONGEST_MISSING))):
+        hashes = self._hashed(values.text, place)
+        if len(short := short_cells(buffers_of(values.text)[1], _LONGEST_MISSING)):
             hashes[short[_MISSING.find(hashes[short]) >= 0]] = _EMPTY
         return hashes
 
     def _hashed(self, text: pa.Array, place: int) -> np.ndarray:
-        return rt.hash_keys(comparable(text, self._has_thousands[place] or groups_thousands(text)))
+        return rt.hash_keys(comparable(text, self._has_thousands[place]))
 
     def _bags(self, lists: Any, place: int) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         values, owners = split_lists(lists)

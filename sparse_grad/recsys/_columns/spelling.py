@@ -15,16 +15,14 @@ _THREE_ZEROS = r"\d[.,]000$"
 
 def groups_thousands(text: pa.Array) -> bool:
     """Whether "3,000" is three thousand, rather than 3 in a column that is written with three decimals."""
-    if not _what_to_respell(text)[0]:
-        return False
-    has_zeros = pc.match_substring_regex(text, _THREE_ZEROS)
-    return bool(pc.any(has_zeros).as_py() and not pc.all(has_zeros).as_py())
+    return _what_to_respell(text)[0] and _some_end_in_zeros(text)
 
 
-def comparable(text: pa.Array, has_thousands: bool) -> pa.Array:
-    """`text` with one spelling for each id. `has_thousands` is what `groups_thousands` said."""
+def comparable(text: pa.Array, has_thousands: bool = False) -> pa.Array:
+    """`text` with one spelling for each id. `has_thousands` is what `groups_thousands` said earlier."""
     has_numbers, has_accents = _what_to_respell(text)
     if has_numbers:
+        has_thousands = has_thousands or _some_end_in_zeros(text)
         scientific = pc.match_substring_regex(text, _SCIENTIFIC)
         if pc.any(scientific).as_py():
             plain = [_without_exponent(number) for number in text.filter(scientific).to_pylist()]
@@ -63,9 +61,16 @@ def _what_to_respell(text: pa.Array) -> tuple[bool, bool]:
     characters, offsets = buffers_of(text)
     if not len(own := characters[offsets[0] : offsets[-1]]):
         return False, False
-    has_marks = own.min() <= ord(".") and any(map(own.tobytes().__contains__, b".,+"))
+    if own.view(np.int8).min() > ord("."):  # as signed bytes, those beyond ASCII come first too
+        return False, False
+    has_marks = any(map(own.tobytes().__contains__, b".,+"))
     ends_in_digit = has_marks and (characters[offsets[1:] - 1] - np.uint8(ord("0")) < 10).any()
     return bool(ends_in_digit), bool(own.max() > 127)
+
+
+def _some_end_in_zeros(text: pa.Array) -> bool:
+    has_zeros = pc.match_substring_regex(text, _THREE_ZEROS)
+    return bool(pc.any(has_zeros).as_py() and not pc.all(has_zeros).as_py())
 
 
 def _whole_number(has_thousands: bool) -> str:

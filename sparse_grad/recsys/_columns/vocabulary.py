@@ -51,7 +51,7 @@ class Vocabulary(Caching):
         present = pd.unique(ids.codes)
         present = present[present >= 0]
         text = ids.text.take(present)
-        groups = np.asarray(pc.dictionary_encode(comparable(text, groups_thousands(text))).indices)
+        groups = np.asarray(pc.dictionary_encode(comparable(text)).indices)
         firsts = np.unique(groups, return_index=True)[1]
         if min_count > 1:
             firsts = firsts[np.bincount(groups, np.bincount(ids.codes + 1)[present + 1]) >= min_count]
@@ -64,7 +64,7 @@ class Vocabulary(Caching):
         """The row of each id. Unknown ids share the row `len(self)`, and missing ones the next."""
         keys = ids.text
         if not ids.are_integers:
-            keys = comparable(keys, self._groups_thousands or groups_thousands(keys))
+            keys = comparable(keys, self._groups_thousands)
         found = np.empty(len(keys) + 1, np.int32)
         found[:-1], found[-1] = self._find(keys), len(self) + 1
         return found[ids.codes]

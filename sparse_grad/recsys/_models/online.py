@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -24,14 +24,14 @@ from .._columns.table import Table, as_table
 from .._notices import notify
 from .clicks import ClickModel
 from .feed import Ahead, usable_rows
-from .learner import Contents, Learner, Rows, Totals
+from .learner import Contents, Learner, Step, Totals
 from .predictor import Predictor
 from .running_scores import RunningScores
 from .tuning import UsualInt, is_usual
 
 M = TypeVar("M", bound="OnlineModel")
 
-_MOST_STEP_ROWS = 8192
+_MOST_STEP_ROWS = 32_768
 _MAY_CHANGE = ("lr", "linear_lr", "mlp_lr", "prior", "linear_prior", "batch_size", "max_rows")
 _FOR_FIT_ONLY = ("epochs", "max_epochs", "patience", "validation_fraction")
 _LEAST_FITTED_ROWS = 10_000
@@ -59,7 +59,8 @@ class OnlineModel(ClickModel):
             schema = self._schema_for(table := as_table(data), y)
             rows = replace(schema, more_follow=True).read(table, y, purpose="training")
         learner = self._go_online(rows, schema)
-        self._learn(learner, _to_learn(rows, learner.keying), RunningScores())
+        steps = learner.steps(rows, learner.totals.rows, self._most_step_rows)
+        learner.learn(steps, self._online_groups(), RunningScores())
         return self
 
     def fit_online(
@@ -83,17 +84,15 @@ class OnlineModel(ClickModel):
             else:
                 return
             learner = self._go_online(rows, schema)
-            hashed = (
-                (_to_learn(rows, learner.keying), skipped) for rows, skipped in chain([(rows, 0)], checked)
-            )
+            hashed = self._in_steps(learner, chain([(rows, 0)], checked), learner.totals.rows)
             with closing(Ahead(hashed)) as prepared, closing(reading):  # first, since the other waits for it
-                for to_learn, skipped in prepared:
+                for steps, skipped in prepared:
                     if self._learner is not learner:
                         raise ValueError(
                             "the model was trained afresh or resized while fit_online was running"
                         )
                     scores.skipped_rows += skipped
-                    self._learn(learner, to_learn, scores)
+                    learner.learn(steps, self._online_groups(), scores)
                     yield scores
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -164,13 +163,14 @@ class OnlineModel(ClickModel):
         old = self._learner
         totals = replace(old.totals) if old else self._totals_of_fit()
         contents = old.contents() if old else self._contents_of_fit(totals)
-        max_rows = max(self.max_rows, len(contents.keys)) if is_usual(self.max_rows) else self.max_rows
+        n_keys = len(contents[0].keys)
+        max_rows = max(self.max_rows, n_keys) if is_usual(self.max_rows) else self.max_rows
         tables = (self._network.weights, self._network.vectors)
         self._encoder = self._encoder.emptied()
         self.network_ = copy.deepcopy(self._network, {id(table): table for table in tables})
         self._learner = self._new_learner(totals, max_rows)
         self._learner.fill(contents)
-        if (excess := len(contents.keys) - max_rows) > 0:
+        if (excess := n_keys - max_rows) > 0:
             notify(f"max_rows is {max_rows:,}, so the model forgets {excess:,} of its values")
         if old:
             for new, state in list(zip(self._learner.optimizer.state, old.optimizer.state, strict=True))[
@@ -182,7 +182,7 @@ class OnlineModel(ClickModel):
         n_rows = self._fitted_rows or max(self._encoder.n_rows, _LEAST_FITTED_ROWS)
         return Totals(n_rows, n_rows * (self._click_rate or 0.5), fitted_rows=n_rows)
 
-    def _contents_of_fit(self, totals: Totals) -> Contents:
+    def _contents_of_fit(self, totals: Totals) -> list[Contents]:
         """Adagrad's sums are not stored, so they are estimated from how often each row was used."""
         shares = []
         for _, field in self._encoder.fields:
@@ -198,7 +198,7 @@ class OnlineModel(ClickModel):
             sums.append(sums[0] * (share @ vectors**2))
         order = np.argsort(-share, kind="stable")
         keys = KeyEncoder(self._encoder).row_keys()
-        return Contents(keys[order], [each[order] for each in rows], [each[order] for each in sums])
+        return [Contents(keys[order], own[order], sum_[order]) for own, sum_ in zip(rows, sums, strict=True)]
 
     def _online_groups(self) -> list[dict[str, float]]:
         """Adagrad's settings for the weights, any vectors, the slopes and the bias, and any layers.
@@ -213,9 +213,16 @@ class OnlineModel(ClickModel):
         layers = [{"lr": group["lr"], "eps": 0} for group in self._more_groups()]
         return [linear, *vectors, linear, *layers]
 
-    def _learn(self, learner: Learner, rows: Rows, scores: RunningScores) -> None:
-        most = _MOST_STEP_ROWS if is_usual(self.batch_size) else self.batch_size
-        learner.learn(rows, self._online_groups(), most, scores)
+    @property
+    def _most_step_rows(self) -> int:
+        return _MOST_STEP_ROWS if is_usual(self.batch_size) else self.batch_size
+
+    def _in_steps(
+        self, learner: Learner, batches: Iterable[tuple[Dataset, int]], learned: int
+    ) -> Iterator[tuple[list[Step], int]]:
+        for rows, skipped in batches:
+            yield learner.steps(rows, learned, self._most_step_rows), skipped
+            learned += len(rows)
 
     def _predictor(self) -> Predictor:
         return Predictor(self._encoder, self._network, self._learner)
@@ -244,7 +251,3 @@ class OnlineModel(ClickModel):
         super()._restore_network(state)
         if online := state.get("online"):
             self._learner = self._new_learner(Totals(**online["totals"]), online["max_rows"])
-
-
-def _to_learn(rows: Dataset, keying: KeyEncoder) -> Rows:
-    return Rows(keying(rows.features), rows.targets, rows.weights)

@@ -200,7 +200,7 @@ def test_max_rows_bounds_the_tables_and_keeps_what_is_in_use():
     log = ads(["good", "bad"], 6000).assign(visitor=[f"v{n // 2 * 7 % 1500}" for n in range(6000)])
     model = FactorizationMachine(max_rows=300, min_count=1).partial_fit(log)
     asked = [{"ad": ad, "slot": "top", "visitor": "new"} for ad in ("good", "bad")]
-    assert model.network_.weights.weight.shape[0] == model.network_.vectors.weight.shape[0] == 300
+    assert model.network_.weights.weight.shape[0] == 300 >= model.network_.vectors.weight.shape[0]
     assert model.predict(asked) == pytest.approx([0.8, 0.2], abs=0.07)
     with pytest.warns(DataWarning, match="max_rows is 200, so the model forgets 100"):
         model.set_params(max_rows=200).partial_fit(log[:10])
