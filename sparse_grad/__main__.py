@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rowtensor import __version__
@@ -247,12 +249,23 @@ def _explain(error: Exception) -> str:
     return f"out of memory. {error}" if isinstance(error, MemoryError) else str(error)
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Modules live for good, and searching them for garbage takes a sixth of a short command."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 2 for bad input or a missing extra, 130 after Ctrl-C."""
     try:
         arguments = _parser().parse_args(argv)
-        from .recsys._cli.commands import run  # only now, so that --help is quick and needs no extra
-
+        with _uncollected() if argv is None else nullcontext():  # only in a process of our own
+            from .recsys._cli.commands import run  # only now, so that --help is quick and needs no extra
         run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
