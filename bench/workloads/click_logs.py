@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -169,6 +169,16 @@ SHAPES = {
         pairs=((1, 4), (5, 7)),
         pair_effect=0.2,
         drift=0.8,
+    ),
+    "pairs": replace(CRITEO, rows=500_000, test_rows=100_000, pair_effect=0.4),
+    "strong": ClickLog(
+        rows=200_000,
+        test_rows=50_000,
+        bias=-2.0,
+        counts=(Count(3, 0.8), Count(100, 0.8, 0.2)),
+        categories=tuple(Category(size, 0.8) for size in (2, 4, 8, 20, 60, 300, 2000, 50_000) * 2),
+        pairs=(),
+        pair_effect=0,
     ),
     "short": ClickLog(
         rows=5000,

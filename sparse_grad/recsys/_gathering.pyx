@@ -15,14 +15,15 @@ cdef uint64_t FACTOR = secrets.randbits(64) | 1  # so that nobody can choose key
 def number_keys(const int64_t[:, :] keys, int32_t first):
     """Number the distinct keys of each field, from `first` on, in order of appearance.
 
-    Return them, each key's number, and how many each field has.
+    Return them, how often each occurs, each key's number, and how many each field has.
     """
     cdef int64_t field, i, key, n_fields = keys.shape[0], length = keys.shape[1]
     if first < 0 or first + n_fields * length >= 2**31:
         raise ValueError(f"a batch holds fewer than 2**31 values, got {n_fields} times {length}")
     cdef int bits = int(2 * length + 1).bit_length()
     found, numbered = np.empty(n_fields * length + 1, np.int64), np.empty((n_fields, length), np.int32)
-    counted = np.empty(n_fields, np.int64)
+    counted, tallied = np.empty(n_fields, np.int64), np.empty(len(found), np.int32)
+    cdef int32_t[::1] uses = tallied
     cdef int64_t[::1] distinct = found, counts = counted
     cdef int32_t[:, ::1] ids = numbered
     cdef int32_t[::1] slots = np.empty(1 << bits, np.int32)  # a key's place in `distinct`, or 0
@@ -39,10 +40,11 @@ def number_keys(const int64_t[:, :] keys, int32_t first):
                     at = (at + 1) & mask
                 if not slots[at]:
                     count += 1
-                    slots[at], distinct[count] = count, key
+                    slots[at], distinct[count], uses[count] = count, key, 0
+                uses[slots[at]] += 1
                 ids[field, i] = first + slots[at] - 1
             counts[field] = count - before
-    return found[1 : count + 1], numbered, counted
+    return found[1 : count + 1], tallied[1 : count + 1], numbered, counted
 
 
 cdef inline bint add_rows(

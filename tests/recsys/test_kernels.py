@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from sparse_grad.recsys._cutting import cut_lines
+from sparse_grad.recsys._cutting import cut_lines, short_cells
 from sparse_grad.recsys._gathering import number_keys, spread_to_fields, sum_fields
 from sparse_grad.recsys._numbers import find_places, parse_plain
 
@@ -35,9 +35,10 @@ def test_lines_are_cut_as_split_does_it(seed):
 def test_a_batch_is_gathered_and_summed(length, width):
     rng = np.random.default_rng(length)
     keys = rng.choice(rng.integers(-(2**63), 2**63, 300), (4, 2 * length))[:, ::2]
-    distinct, ids, counts = number_keys(keys, 5)
+    distinct, uses, ids, counts = number_keys(keys, 5)
     assert list(distinct) == [key for field in keys for key in dict.fromkeys(field)]
     assert np.array_equal(distinct[ids - 5], keys)
+    assert np.array_equal(uses, np.bincount(ids.ravel() - 5))
     assert list(counts) == [len(set(field)) for field in keys]
 
     table, sums = (rng.integers(-9, 9, (n, width)).astype(np.float32) for n in (len(distinct) + 5, length))
@@ -60,3 +61,8 @@ def test_nothing_out_of_bounds_is_touched():
         assert not parse_plain(np.array([0, bad]), np.frombuffer(b"1", np.uint8), np.empty(1))
         with pytest.raises(ValueError, match="field 0 has no knots"):
             find_places(np.ones((1, 1)), np.ones(1), np.array([0, bad]), np.empty((1, 1), np.int64))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_short_cells_are_found(dtype):
+    assert list(short_cells(np.cumsum([7, 0, 1, 5, 4, 0, 3], dtype=dtype), 4)) == [1, 3, 5]

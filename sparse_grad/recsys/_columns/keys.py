@@ -55,11 +55,13 @@ class KeyedInputs(NamedTuple):
 class Gathered(NamedTuple):
     """A batch as its distinct `keys`, and `inputs` and `vector_rows` for a small table with a row for each.
 
-    The first keys, one for each field, stand in for those without a row. `fields` has each key's field.
+    The first keys, one for each field, stand in for those without a row. `fields` has each key's field,
+    and `uses` how often it occurs; for a stand-in that is a guess.
     """
 
     keys: np.ndarray
     fields: np.ndarray
+    uses: np.ndarray
     inputs: Inputs
     vector_rows: Sequence[np.ndarray]
 
@@ -116,11 +118,12 @@ class KeyEncoder:
     def gathered(self, batch: KeyedInputs) -> Gathered:
         """`batch` for a table of its own keys, which is small enough to stay in the cache."""
         n_fields, n_rows = len(self._fields), len(batch.ranks)
-        parts, counts = [self._salts + _STAND_IN], [np.ones(n_fields, np.int64)]
+        parts, uses, counts = [self._salts + _STAND_IN], [], []
 
         def numbered(keys: np.ndarray) -> np.ndarray:
-            distinct, ids, per_field = number_keys(keys, sum(map(len, parts)))
+            distinct, own_uses, ids, per_field = number_keys(keys, sum(map(len, parts)))
             parts.append(distinct)
+            uses.append(own_uses)
             counts.append(per_field)
             return ids
 
@@ -135,8 +138,12 @@ class KeyEncoder:
             scipy.sparse.csr_array((matrix.data, own, matrix.indptr), shape=(n_rows, len(keys)))
             for (matrix, _), own in zip(batch.bags, columns, strict=True)
         )
-        fields = np.repeat(np.tile(np.arange(n_fields, dtype=np.int32), 2), np.concatenate(counts))
-        return Gathered(keys, fields, Inputs(ids, batch.ranks, bags, batch.dense), vector_rows)
+        places, distinct = np.arange(n_fields, dtype=np.int32), np.concatenate(counts, dtype=np.int32)
+        fields, inputs = (
+            np.append(places, places.repeat(distinct)),
+            Inputs(ids, batch.ranks, bags, batch.dense),
+        )
+        return Gathered(keys, fields, np.concatenate([distinct, *uses]), inputs, vector_rows)
 
     def row_keys(self) -> np.ndarray:
         """The key of each of the `Encoder`'s table rows."""

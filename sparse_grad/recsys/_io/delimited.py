@@ -25,7 +25,7 @@ _STRAY = f"a quote opens a field, but none closes it at its end. Mend it, or {QU
 _SWALLOWED = f"a quote opens a field whose lines look like rows. If they are, mend it, or {QUOTINGS}"
 _ROUNDS = 32  # of taking out stray quotes, each of which can hide others
 _BEYOND_CHANCE = 5  # lines
-_HEIGHT = 24_000  # rows among which the calls for each column, here and in a model, hardly count
+_HEIGHT = 32_000  # rows among which the calls for each column, here and in a model, hardly count
 _PER_COLUMN = 1 << 13  # the least bytes in a block, since each block costs some calls for each column
 _IN_CACHE = 1 << 19  # bytes that Arrow parses at a time: it goes over them again for each column
 

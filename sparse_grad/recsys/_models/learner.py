@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,12 +17,17 @@ from .._columns.features import Encoder
 from .._columns.keys import Gathered, KeyedInputs, KeyEncoder, key_encoder
 from .._notices import option
 from .click_network import ClickNetwork
+from .pace import Pace, common_error, step_rows
 from .running_scores import RunningScores
 from .training import DivergedError
 from .vectors import sum_of_singles
 
 _MOST_WAITING = 1_000_000
-_FIRST_STEP_ROWS = 16
+_ROWS_FOR_MEANS = 1024
+_INIT_SHARE = 0.3  # of `fit`'s deviation, since one pass leaves a rare key's vector much as it started
+_RANKS_MEAN_SQUARE = 1 / 3
+_FEW_USES = 8  # of a key in a step; they can't overshoot by much
+_CENTRES_INERTIA = 16  # rows
 
 
 class Step(NamedTuple):
@@ -32,22 +36,6 @@ class Step(NamedTuple):
     batch: Gathered
     labels: np.ndarray
     weights: np.ndarray | None
-
-
-@dataclass
-class Totals:
-    """What a model has learned from. `fitted_rows` are those among `rows` that `fit` had."""
-
-    rows: int = 0
-    clicks: float = 0.0
-    fitted_rows: int = 0
-    weighted_rows: int = 0
-    weight: float = 0.0
-
-    @property
-    def log_odds(self) -> float:
-        """Those of a click, which are 0 before the first row."""
-        return math.log((self.clicks + 1) / (self.rows - self.clicks + 1))
 
 
 class Contents(NamedTuple):
@@ -61,27 +49,31 @@ class Contents(NamedTuple):
 class Learner:
     """It gives `network` keyed tables, in which a new key borrows the rows of its field's stand-in.
 
-    A key gets a weight in its `min_count`-th step, and a vector in its next.
+    A key gets a weight in its `min_count`-th step, and a vector in its next. A vector counts from its field's
+    entry in `centres`, which follows their mean. Or the vectors would go to learning what the weights can,
+    and would swing from step to step, since all fields make up for the same error at once.
     """
 
     def __init__(
         self,
         network: ClickNetwork,
         encoder: Encoder,
-        totals: Totals,
+        pace: Pace,
         min_count: int,
         max_rows: int,
         seed: int,
     ) -> None:
-        self.network, self.encoder, self.totals, self.max_rows = network, encoder, totals, max_rows
+        self.network, self.encoder, self.pace, self.max_rows = network, encoder, pace, max_rows
         self.min_count = min_count
         policy: dict[str, Any] = {"max_rows": max_rows, "seed": seed}
         policy["max_candidates"] = min(max_rows, _MOST_WAITING)
         network.weights = sg.nn.KeyedEmbedding(1, init=0, min_count=min_count, **policy)
         self.tables = [network.weights]
-        if network.vectors is not None:
+        dim = 0 if network.vectors is None else network.vectors.weight.shape[1]
+        self.centres = np.zeros((encoder.n_fields, dim), np.float32)
+        if dim:
             network.vectors = sg.nn.KeyedEmbedding(
-                network.vectors.weight.shape[1], init=network.init, min_count=1, **policy
+                dim, init=network.init * _INIT_SHARE, min_count=1, **policy
             )
             self.tables.append(network.vectors)
         groups = [[table.weight] for table in self.tables] + [[network.slopes, network.bias]]
@@ -123,7 +115,7 @@ class Learner:
         """`rows` in even steps, to follow `learned` others. It reads no table, so any thread may do it."""
         inputs, steps, start = self.keying(rows.features), [], 0
         while left := len(rows) - start:
-            size = math.ceil(left / math.ceil(left / min(_step_rows(learned + start), most_rows)))
+            size = math.ceil(left / math.ceil(left / min(step_rows(learned + start), most_rows)))
             while True:
                 batch = self.keying.gathered(inputs.part(part := slice(start, start + size)))
                 if len(batch.keys) <= self.max_rows or size == 1:
@@ -137,43 +129,49 @@ class Learner:
 
     def learn(self, steps: list[Step], groups: list[dict[str, float]], scores: RunningScores) -> None:
         """Score each step's rows and learn them. `groups` has the settings of the optimizer's."""
-        totals = self.totals
         for step in steps:
             with self.still(), uninterrupted, np.errstate(over="ignore", invalid="ignore"):
-                self._set(groups, len(step.labels))
+                self._set_rates(groups, len(step.labels))
+                self._damp(step.batch)
                 result = sg.TrainStep(partial(self._loss, step), self.optimizer, has_aux=True)()
                 if result.skipped:
                     raise DivergedError(
-                        f"training diverged after {totals.rows:,} rows; try a lower {option('lr')}"
+                        f"training diverged after {self.pace.rows:,} rows; try a lower {option('lr')}"
                     )
-                before = totals.log_odds
-                totals.rows += len(step.labels)
-                totals.clicks += float(step.labels.sum())
+                before = self.pace.log_odds
+                self.pace.count(step.labels, result.aux)
                 # Or the weights of frequent values would learn the click rate, and rare ones would lack it.
-                self.network.bias.data[...] += totals.log_odds - before
+                self.network.bias.data[...] += self.pace.log_odds - before
                 scores.add(step.labels, result.aux)
 
-    def _set(self, groups: list[dict[str, float]], n_rows: int) -> None:
+    def _set_rates(self, groups: list[dict[str, float]], n_rows: int) -> None:
         # The dense parameters' sums lack the rows of `fit`, which would have slowed them by this much.
-        slowing = (1 - self.totals.fitted_rows / (self.totals.rows + n_rows)) ** 0.5
+        slowing, dense = (1 - self.pace.fitted_rows / (self.pace.rows + n_rows)) ** 0.5, len(self.tables)
         for place, (group, settings) in enumerate(zip(self.optimizer.param_groups, groups, strict=True)):
-            group["lr"], group["eps"] = (
-                settings["lr"] * (1 if place < len(self.tables) else slowing),
-                settings["eps"] + 1e-10,
-            )
+            boost = self.pace.boost if place in (0, dense) else 1  # for the linear part
+            group["lr"] = settings["lr"] * boost * (1 if place < dense else slowing)
+            group["eps"] = settings["eps"] / boost + 1e-10
 
-    def _relative(self, weights: np.ndarray) -> np.ndarray:
-        """`weights` over the mean of all so far, so that their unit doesn't matter."""
-        self.totals.weighted_rows += len(weights)
-        self.totals.weight += float(weights.sum(dtype=np.float64))
-        return weights * np.float32(self.totals.weighted_rows / (self.totals.weight or 1))
+    def _damp(self, batch: Gathered) -> None:
+        """Raise Adagrad's sums for the weights that the step uses so often that they would overshoot."""
+        groups, state, dense = self.optimizer.param_groups, self.optimizer.state, len(self.tables)
+        frequent, n_fields = np.flatnonzero(batch.uses > _FEW_USES), self.encoder.n_fields
+        with self.tables[0].weight._store.finding(batch.keys[frequent]) as rows:
+            sums, rows, uses = state[0]["sum"][:, 0], rows[rows >= 0], batch.uses[frequent[rows >= 0]]
+            sums[rows] = self.pace.damped(sums[rows], groups[0]["lr"], uses, n_fields)
+        for own, share in zip(state[dense:], (_RANKS_MEAN_SQUARE, 1), strict=False):  # slopes and bias
+            uses = share * len(batch.inputs.ranks)
+            own["sum"][...] = self.pace.damped(own["sum"], groups[dense]["lr"], uses, n_fields)
 
     def _loss(self, step: Step) -> tuple[Any, np.ndarray]:
-        logits = self._logits(step.batch)
-        losses = sg.losses.binary_cross_entropy(logits, step.labels, reduction="none")
-        return np.sum(losses if step.weights is None else self._relative(step.weights) * losses), logits
+        # After `fit` the means of the vectors are in use.
+        logits = self._logits(step.batch, centres_move=not self.pace.fitted_rows)
+        weights = 1 if step.weights is None else self.pace.relative(step.weights)
+        losses = weights * sg.losses.binary_cross_entropy(logits, step.labels, reduction="none")
+        common = common_error(plain(logits), step.labels, weights, self.encoder.n_fields)
+        return np.sum(losses - common * logits), logits
 
-    def _logits(self, batch: Gathered) -> np.ndarray:
+    def _logits(self, batch: Gathered, centres_move: bool = False) -> np.ndarray:
         network, weights = self.network, self.network.weights(batch.keys)
         # A key that no step has reached has a weight of 0. If it has just got a row, that learns as well.
         is_new, n_fields = plain(weights)[:, 0] == 0, self.encoder.n_fields
@@ -183,12 +181,15 @@ class Learner:
         vectors = None
         if network.vectors is not None:
             vectors = network.vectors(np.where(is_new, batch.keys[batch.fields], batch.keys))
+            if centres_move:
+                self._centre(plain(vectors), batch.inputs.ids[:_ROWS_FOR_MEANS])
+            vectors = vectors - self.centres.take(batch.fields, axis=0)
         return network.logits_from(vectors, weights, batch.inputs, batch.vector_rows)
 
-
-def _step_rows(learned: int) -> int:
-    """Adagrad's rate falls with the root of the rows learned, and a 64th of them changes little."""
-    return max(int(3 * learned**0.5), learned // 64, _FIRST_STEP_ROWS)
+    def _centre(self, vectors: np.ndarray, ids: np.ndarray) -> None:
+        centres = self.centres[: ids.shape[1]]  # the fields of lists and of vectors come last, and keep 0
+        offsets = vectors.take(ids, axis=0).sum(axis=0) - len(ids) * centres
+        centres += offsets / (len(ids) + _CENTRES_INERTIA)
 
 
 def _contents(table: sg.nn.KeyedEmbedding, adagrad: dict[str, np.ndarray]) -> Contents:

@@ -24,14 +24,15 @@ from .._columns.table import Table, as_table
 from .._notices import notify
 from .clicks import ClickModel
 from .feed import Ahead, usable_rows
-from .learner import Contents, Learner, Step, Totals
+from .learner import Contents, Learner, Step
+from .pace import Pace
 from .predictor import Predictor
 from .running_scores import RunningScores
 from .tuning import UsualInt, is_usual
 
 M = TypeVar("M", bound="OnlineModel")
 
-_MOST_STEP_ROWS = 32_768
+_MOST_STEP_ROWS = 40_000  # so that a reader's full batch is one step
 _MAY_CHANGE = ("lr", "linear_lr", "mlp_lr", "prior", "linear_prior", "batch_size", "max_rows")
 _FOR_FIT_ONLY = ("epochs", "max_epochs", "patience", "validation_fraction")
 _LEAST_FITTED_ROWS = 10_000
@@ -59,7 +60,7 @@ class OnlineModel(ClickModel):
             schema = self._schema_for(table := as_table(data), y)
             rows = replace(schema, more_follow=True).read(table, y, purpose="training")
         learner = self._go_online(rows, schema)
-        steps = learner.steps(rows, learner.totals.rows, self._most_step_rows)
+        steps = learner.steps(rows, learner.pace.rows, self._most_step_rows)
         learner.learn(steps, self._online_groups(), RunningScores())
         return self
 
@@ -84,7 +85,7 @@ class OnlineModel(ClickModel):
             else:
                 return
             learner = self._go_online(rows, schema)
-            hashed = self._in_steps(learner, chain([(rows, 0)], checked), learner.totals.rows)
+            hashed = self._in_steps(learner, chain([(rows, 0)], checked), learner.pace.rows)
             with closing(Ahead(hashed)) as prepared, closing(reading):  # first, since the other waits for it
                 for steps, skipped in prepared:
                     if self._learner is not learner:
@@ -104,7 +105,7 @@ class OnlineModel(ClickModel):
     def rows_learned_(self) -> int:
         """How many rows the model has been trained on, by `fit` and since."""
         self._check_fitted()
-        return self._learner.totals.rows if self._learner else self._fitted_rows
+        return self._learner.pace.rows if self._learner else self._fitted_rows
 
     @property
     def _is_trained(self) -> bool:
@@ -150,47 +151,48 @@ class OnlineModel(ClickModel):
             rows.features, rows.targets, schema.amounts, self.bins, 1, more_follow=True
         ).emptied()
         self.network_ = self._new_network(np.random.default_rng(self.seed))
-        self._learner = self._new_learner(Totals(), self.max_rows)
+        self._learner = self._new_learner(Pace(), self.max_rows)
 
-    def _new_learner(self, totals: Totals, max_rows: int) -> Learner:
+    def _new_learner(self, pace: Pace, max_rows: int) -> Learner:
         # A row needs a value and a stand-in for each field, and all the elements of its vectors.
         if max_rows < (least := 2 * self._encoder.n_fields + sum(map(len, self._encoder.vector_rows()))):
             raise ValueError(f"max_rows must be at least {least} for these columns, got {max_rows}")
-        return Learner(self._network, self._encoder, totals, self.min_count, int(max_rows), self.seed)
+        return Learner(self._network, self._encoder, pace, self.min_count, int(max_rows), self.seed)
 
     def _move_to_new_tables(self) -> None:
         """Leave the old network whole, for requests that other threads are answering."""
         old = self._learner
-        totals = replace(old.totals) if old else self._totals_of_fit()
-        contents = old.contents() if old else self._contents_of_fit(totals)
+        pace = replace(old.pace) if old else self._pace_of_fit()
+        contents = old.contents() if old else self._contents_of_fit(pace)
         n_keys = len(contents[0].keys)
         max_rows = max(self.max_rows, n_keys) if is_usual(self.max_rows) else self.max_rows
         tables = (self._network.weights, self._network.vectors)
         self._encoder = self._encoder.emptied()
         self.network_ = copy.deepcopy(self._network, {id(table): table for table in tables})
-        self._learner = self._new_learner(totals, max_rows)
+        self._learner = self._new_learner(pace, max_rows)
         self._learner.fill(contents)
         if (excess := n_keys - max_rows) > 0:
             notify(f"max_rows is {max_rows:,}, so the model forgets {excess:,} of its values")
         if old:
+            self._learner.centres[...] = old.centres
             for new, state in list(zip(self._learner.optimizer.state, old.optimizer.state, strict=True))[
                 len(old.tables) :
             ]:
                 new["sum"][...] = state["sum"]
 
-    def _totals_of_fit(self) -> Totals:
+    def _pace_of_fit(self) -> Pace:
         n_rows = self._fitted_rows or max(self._encoder.n_rows, _LEAST_FITTED_ROWS)
-        return Totals(n_rows, n_rows * (self._click_rate or 0.5), fitted_rows=n_rows)
+        return Pace(n_rows, n_rows * (self._click_rate or 0.5), fitted_rows=n_rows)
 
-    def _contents_of_fit(self, totals: Totals) -> list[Contents]:
+    def _contents_of_fit(self, pace: Pace) -> list[Contents]:
         """Adagrad's sums are not stored, so they are estimated from how often each row was used."""
         shares = []
         for _, field in self._encoder.fields:
             # A vocabulary is in order of appearance, so Zipf's law fits it.
             ranks = np.arange(1, len(field.vocabulary) + 1) if isinstance(field, Named) else np.zeros(0)
             shares += [1 / (ranks * np.log(len(ranks) + 2)), np.full(field.size - len(ranks), 0.1)]
-        share, rate = np.concatenate(shares), totals.clicks / totals.rows
-        sums = [(totals.rows * share * rate * (1 - rate))[:, None]]
+        share, rate = np.concatenate(shares), pace.clicks / pace.rows
+        sums = [(pace.rows * share * rate * (1 - rate))[:, None]]
         weights = self._network.weights.data[:, None]
         rows = [np.where(weights == 0, np.finfo(np.float32).tiny, weights)]  # 0 marks a row that is new
         if self._network.vectors is not None:
@@ -204,12 +206,15 @@ class OnlineModel(ClickModel):
         """Adagrad's settings for the weights, any vectors, the slopes and the bias, and any layers.
 
         One pass can't spread a penalty over a value's rows. Adagrad's `eps` has its effect: the first steps
-        are the gradient over the prior.
+        are about the gradient over the prior. The factors were chosen on logs of many shapes.
         """
         n_fields = self._encoder.n_fields
-        linear = {"lr": 1.75 * self.linear_lr * n_fields**-0.5, "eps": self.linear_lr * self.linear_prior / 3}
-        rate = self._chosen("lr") * n_fields**-0.5
-        vectors = [{"lr": rate, "eps": rate * self._chosen("prior") * n_fields}] * bool(self.dim)
+        linear = {
+            "lr": 2.5 * self.linear_lr * n_fields**-0.5,
+            "eps": 0.8 * self.linear_lr * self.linear_prior,
+        }
+        rate = 1.5 * self._chosen("lr") * n_fields**-0.5
+        vectors = [{"lr": rate, "eps": 0.5 * rate * self._chosen("prior") * n_fields}] * bool(self.dim)
         layers = [{"lr": group["lr"], "eps": 0} for group in self._more_groups()]
         return [linear, *vectors, linear, *layers]
 
@@ -228,7 +233,7 @@ class OnlineModel(ClickModel):
         return Predictor(self._encoder, self._network, self._learner)
 
     def _rate_in_training(self) -> float | None:
-        return self._learner.totals.clicks / self._learner.totals.rows if self._learner else self._click_rate
+        return self._learner.pace.clicks / self._learner.pace.rows if self._learner else self._click_rate
 
     def _parts(self) -> dict[str, Any]:
         return super()._parts() | ({"optimizer": self._learner.optimizer} if self._learner else {})
@@ -240,7 +245,8 @@ class OnlineModel(ClickModel):
     def _state(self) -> dict[str, Any]:
         state = super()._state() | {"fitted_rows": self._fitted_rows}
         if self._learner:
-            state["online"] = {"totals": asdict(self._learner.totals), "max_rows": self._learner.max_rows}
+            pace, max_rows, centres = self._learner.pace, self._learner.max_rows, self._learner.centres
+            state["online"] = {"pace": asdict(pace), "max_rows": max_rows, "centres": centres}
         return state
 
     def _restore(self, state: dict[str, Any]) -> None:
@@ -250,4 +256,5 @@ class OnlineModel(ClickModel):
     def _restore_network(self, state: dict[str, Any]) -> None:
         super()._restore_network(state)
         if online := state.get("online"):
-            self._learner = self._new_learner(Totals(**online["totals"]), online["max_rows"])
+            self._learner = self._new_learner(Pace(**online["pace"]), online["max_rows"])
+            self._learner.centres[...] = online["centres"]

@@ -80,6 +80,17 @@ def test_the_saved_model_knows_all_rows(run):
     assert len(run("recommend model --item 4 -n 2 --json")["items"]) == 2
 
 
+def test_include_met_lists_every_item(run):
+    run("train ratings.csv --out model --epochs 1")
+    unmet, every = (
+        set(run(f"recommend model --user 007 -n 999 --json {flag}")["items"])
+        for flag in ("", "--include-met")
+    )
+    user, item = (RATINGS.iloc[:, place].astype(str) for place in (0, 1))
+    assert every == set(item)
+    assert every - unmet == set(item[user == "007"])
+
+
 def test_notices_go_to_standard_error(run, capsys):
     run("train ratings.csv --out model --epochs 1")
     assert main(["recommend", "model", "--user", "7", "--json"]) == 0

@@ -71,6 +71,7 @@ def test_steps_are_those_of_dense_adagrad():
     known = pd.get_dummies(log[["ad", "slot"]]).astype(float)
     in_field = np.array([[name.startswith(field) for field in ("ad", "slot")] for name in known], float)
     weights, sums, clicks, losses = np.zeros(len(in_field) + 3), 0, 0, []
+    curvature = 0
     rate, eps = model._online_groups()[0].values()
 
     def columns(rows):
@@ -80,14 +81,45 @@ def test_steps_are_those_of_dense_adagrad():
 
     for start in range(0, 160, 16):
         x, y = columns(rows := slice(start, start + 16)), log["click"].to_numpy()[rows]
-        losses.append(recsys.log_loss(y, expit(x @ weights)))
-        gradient = (expit(x @ weights) - y) @ x
-        sums += gradient**2
+        chances, values = expit(x @ weights), x[:, :-3].sum(axis=0)
+        losses.append(recsys.log_loss(y, chances))
+        gradient = (chances - y) @ x  # with two fields, all of it
+        uses = np.append(values, (values > 0) @ in_field)
+        uses = np.append(np.where((uses > 8) & (weights[:-1] != 0), uses, 0), 16)
+        least = (rate * 20 * curvature * uses) ** 2
+        sums = sums + np.clip(least - sums, 0, least / 20) + gradient**2
+        curvature += (np.mean(chances * (1 - chances)) - curvature) / 5
         weights -= rate * gradient / (np.sqrt(sums) + eps)
         weights[-1] += logit((clicks + y.sum() + 1) / (start + 18)) - logit((clicks + 1) / (start + 2))
         clicks += y.sum()
     assert scores.log_loss == pytest.approx(np.mean(losses), abs=1e-6)
     np.testing.assert_allclose(model.predict(log), expit(columns(slice(None)) @ weights), atol=1e-5)
+
+
+@pytest.mark.parametrize("dim", [0, 8])
+def test_large_steps_do_not_swing_where_the_columns_agree(dim):
+    rng = np.random.default_rng(0)
+    kind = rng.integers(3, size=120_000)
+    chance = np.array([0.2, 0.5, 0.7])[kind]
+    log = {f"c{n}": np.where(rng.random(len(kind)) < 0.99, kind, n % 3) for n in range(30)}
+    log = pd.DataFrame(log | {"click": rng.random(len(kind)) < chance})
+    model, errors = FactorizationMachine(dim=dim, categorical=list(log)[:-1]), []
+    for rows in parts(log, 10_000):
+        errors.append(np.abs(model.partial_fit(rows).predict(log[:500]) - chance[:500]).mean())
+    assert np.mean(errors) < 0.035
+
+
+@pytest.mark.parametrize(("effect", "pair", "excess"), [(0.3, 0.5, 0.01), (1, 0, 0.02)])
+def test_many_columns_with_small_or_large_effects_come_near_the_truth(effect, pair, excess):
+    rng = np.random.default_rng(0)
+    codes, effects = rng.geometric(0.4, (30, 110_000)) % 8, rng.normal(0, effect, (30, 8))
+    logits = np.take_along_axis(effects, codes, 1).sum(axis=0) + pair * (-1) ** (codes[0] + codes[1])
+    logits -= logits.mean()
+    log = pd.DataFrame({f"c{n}": each for n, each in enumerate(codes)})
+    log["click"] = rng.random(len(log)) < expit(logits)
+    model = FactorizationMachine(categorical=list(log)[:-1]).partial_fit(log[:100_000])
+    best = recsys.log_loss(log["click"][100_000:], expit(logits[100_000:]))
+    assert model.evaluate(log[100_000:])["logloss"] < best + excess
 
 
 @MODELS
