@@ -31,6 +31,7 @@ nav:
       - gpu.md
       - ddp.md
       - recommenders.md
+      - online.md
       - serving.md
       - files.md
       - names.md
