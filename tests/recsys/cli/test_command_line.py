@@ -83,8 +83,7 @@ def test_the_saved_model_knows_all_rows(run):
 def test_include_met_lists_every_item(run):
     run("train ratings.csv --out model --epochs 1")
     unmet, every = (
-        set(run(f"recommend model --user 007 -n 999 --json {flag}")["items"])
-        for flag in ("", "--include-met")
+        set(run(f"recommend model --user 007 -n 99 --json {flag}")["items"]) for flag in ("", "--include-met")
     )
     user, item = (RATINGS.iloc[:, place].astype(str) for place in (0, 1))
     assert every == set(item)
