@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import signal
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 
 from tqdm import tqdm
@@ -43,17 +45,19 @@ def train_online(arguments: Namespace) -> Report:
     file = reader(arguments.file, arguments, columns)
     # Opened now, so that a wrong name doesn't show only after the work.
     test = arguments.test and reader(arguments.test, arguments, columns or file.schema.names)
-    try:
-        with _cores_left_for_reading():
-            _learn(model, file, scores, arguments)
-    except DivergedError:
-        raise
-    except (KeyboardInterrupt, ValueError, OSError):
-        say(f"Learned {scores.rows:,} rows. {_saved(model, scores, arguments.out)}")
-        raise
-    if not scores.rows:
-        raise ValueError(f"{arguments.file}: every row has a bad cell")
-    seconds, saved = time.perf_counter() - started, _saved(model, scores, arguments.out)
+    with _command_settings(), closing(model.iter_fit(file, scores)) as batches:
+        with _saving_at(KeyboardInterrupt, model, scores, arguments.out):
+            if any(each.rows for each in batches):  # the first batch
+                say(f"{model.kind} with {described(model.schema_)}")
+            # Now, when a mistake in it costs no work and changes no file.
+            test_rows = model.schema_.read(test.read()) if test and scores.rows else None
+        with _saving_at((KeyboardInterrupt, ValueError, OSError), model, scores, arguments.out):
+            _learn(model, chain([scores], batches), arguments)
+            seconds = time.perf_counter() - started
+        if not scores.rows:
+            raise ValueError(f"{arguments.file}: every row has a bad cell")
+        with _saving_at(KeyboardInterrupt, model, scores, arguments.out):
+            saved = _saved(model, scores, arguments.out)
 
     result: dict[str, Any] = {"model": model.kind, "rows": scores.rows, "rows_learned": model.rows_learned_}
     if arguments.skip_bad_rows:
@@ -67,11 +71,10 @@ def train_online(arguments: Namespace) -> Report:
         f"On each row before it was learned: {text}",
         f"Mean prediction {scores.mean_prediction:.4g}, click rate {scores.click_rate:.4g}.",
     ]
-    if test:
-        rows = model.schema_.read(test.read())
-        metrics, text = reported(model.assess(rows))
-        result["test"] = {"rows": len(rows), **metrics}
-        lines.append(f"On {len(rows):,} test rows: {text}")
+    if test_rows is not None:
+        metrics, text = reported(model.assess(test_rows))
+        result["test"] = {"rows": len(test_rows), **metrics}
+        lines.append(f"On {len(test_rows):,} test rows: {text}")
     if arguments.plot:
         plot_online(scores, arguments.plot)
     return result, "\n".join([*lines, saved])
@@ -89,30 +92,40 @@ def _model(arguments: Namespace) -> ClickModel:
 
 
 @contextmanager
-def _cores_left_for_reading() -> Iterator[None]:
-    """A kernel's threads spin between its calls, which would take the cores of the two that read ahead."""
-    rt.set_num_threads(max(1, (threads := rt.get_num_threads()) - 2))
+def _command_settings() -> Iterator[None]:
+    """Take SIGTERM for Ctrl-C, and leave the cores of the two threads that read ahead to them."""
+    threads, handler = rt.get_num_threads(), signal.signal(signal.SIGTERM, signal.default_int_handler)
+    rt.set_num_threads(max(1, threads - 2))  # a kernel's threads spin between its calls
     try:
         yield
     finally:
         rt.set_num_threads(threads)
+        signal.signal(signal.SIGTERM, handler)
 
 
-def _learn(model: ClickModel, file: Any, scores: RunningScores, arguments: Namespace) -> None:
+@contextmanager
+def _saving_at(errors: Any, model: ClickModel, scores: RunningScores, path: str | None) -> Iterator[None]:
+    try:
+        yield
+    except DivergedError:
+        raise
+    except errors:
+        say(f"Learned {scores.rows:,} rows. {_saved(model, scores, path)}")
+        raise
+
+
+def _learn(model: ClickModel, batches: Iterator[RunningScores], arguments: Namespace) -> None:
     interval = _SAVE_EVERY if arguments.save_every is None else arguments.save_every
-    due, counted = time.monotonic() + interval, 0
-    bar = tqdm(desc="learning", unit=" rows", unit_scale=True, leave=False, disable=None)
-    with bar, closing(model.fit_online(file, scores)) as batches:
-        for _ in batches:
-            if not counted and scores.rows:
-                say(f"{model.kind} with {described(model.schema_)}")
+    due, counted, reported_rows = time.monotonic() + interval, 0, 0
+    with tqdm(desc="learning", unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
+        for scores in batches:
             bar.set_postfix(logloss=f"{scores.log_loss:.4f}", refresh=False)
             bar.update(scores.rows - counted)
             counted = scores.rows
-            if time.monotonic() >= due:
+            if time.monotonic() >= due and scores.rows > reported_rows:
                 saved = f" {_saved(model, scores, arguments.out)}" if arguments.out else ""
                 say(f"Learned {scores.rows:,} rows so far, with logloss {scores.log_loss:.4f}.{saved}")
-                due = time.monotonic() + interval
+                due, reported_rows = time.monotonic() + interval, scores.rows
 
 
 def _saved(model: ClickModel, scores: RunningScores, path: str | None) -> str:

@@ -77,6 +77,13 @@ class ClickSchema(Schema):
             classes=classes,
         )
 
+    def with_classes_of(self, table: Table, y: ArrayLike | None, label: str | None) -> ClickSchema:
+        """With the spelling of each label that these rows hold, for when the first rows lacked one."""
+        labels = target_column(table, y, label)
+        spelled = labels.classes(as_numbers=y is None)
+        classes = [(spelled if n in labels.as_labels else self.classes)[n] for n in (0, 1)]
+        return replace(self, classes=classes)
+
     def _read(
         self, table: Table, y: ArrayLike | None, wanted: Wanted, given: Mapping[str, ColumnName], purpose: str
     ) -> Dataset:

@@ -18,11 +18,11 @@ def groups_thousands(text: pa.Array) -> bool:
     return _what_to_respell(text)[0] and _some_end_in_zeros(text)
 
 
-def comparable(text: pa.Array, has_thousands: bool = False) -> pa.Array:
-    """`text` with one spelling for each id. `has_thousands` is what `groups_thousands` said earlier."""
+def comparable(text: pa.Array, has_thousands: bool | None = None) -> pa.Array:
+    """`text` with one spelling for each id. Without `has_thousands`, `groups_thousands` decides."""
     has_numbers, has_accents = _what_to_respell(text)
     if has_numbers:
-        has_thousands = has_thousands or _some_end_in_zeros(text)
+        has_thousands = _some_end_in_zeros(text) if has_thousands is None else has_thousands
         scientific = pc.match_substring_regex(text, _SCIENTIFIC)
         if pc.any(scientific).as_py():
             plain = [_without_exponent(number) for number in text.filter(scientific).to_pylist()]

@@ -170,6 +170,11 @@ def as_table(data: Any, name: str | None = None) -> Table:
     return data if isinstance(data, Table) else Table(data, name=name)
 
 
+def is_table(data: Any) -> bool:
+    """Whether `data` is one table, not a stream of them."""
+    return isinstance(data, Table | Mapping) or hasattr(data, "shape")
+
+
 def are_records(data: Any) -> bool:
     """Whether `data` is a list of dicts, each of which is a row."""
     return isinstance(data, list | tuple) and all(isinstance(record, Mapping) for record in data)
@@ -184,7 +189,9 @@ def _as_pandas(data: Any, argument: str) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame):
         return pd.DataFrame(data, copy=False).copy(deep=False)
     if isinstance(data, Mapping):
-        return pd.DataFrame(dict(data))
+        if data and not any(map(pd.api.types.is_list_like, data.values())):
+            raise ValueError(f"{argument} is a dict of single values; for one row, put it in a list")
+        return pd.DataFrame({name: _with_gaps(cells) for name, cells in data.items()})
     if are_records(data):
         names = dict.fromkeys(name for record in data for name in record)
         return pd.DataFrame({name: _cells([record.get(name) for record in data]) for name in names})
@@ -197,6 +204,13 @@ def _as_pandas(data: Any, argument: str) -> pd.DataFrame:
         f"{argument} must be a data frame, a list of dicts or a 2-D array, got {kind}; "
         "read_table reads a file"
     )
+
+
+def _with_gaps(column: Any) -> Any:
+    """A list in which pandas would round large integers, as an array in which it won't."""
+    if isinstance(column, list | tuple) and {int} < set(map(type, column)) <= {int, float, type(None)}:
+        return _cells(list(column)).to_numpy()
+    return column
 
 
 def _cells(values: list[Any]) -> pd.Series:

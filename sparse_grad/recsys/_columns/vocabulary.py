@@ -64,7 +64,7 @@ class Vocabulary(Caching):
         """The row of each id. Unknown ids share the row `len(self)`, and missing ones the next."""
         keys = ids.text
         if not ids.are_integers:
-            keys = comparable(keys, self._groups_thousands)
+            keys = comparable(keys, self._groups_thousands or None)
         found = np.empty(len(keys) + 1, np.int32)
         found[:-1], found[-1] = self._find(keys), len(self) + 1
         return found[ids.codes]

@@ -17,10 +17,27 @@ from .._notices import notify
 
 T = TypeVar("T")
 
-_PATIENCE = 1.0  # seconds; a thread that takes longer to end is waiting for input, and holds nothing
+_PATIENCE = 1.0  # seconds; a thread that takes longer is waiting for input, and holds nothing
 
 
-class Ahead(Generic[T]):
+class InTurn(Generic[T]):
+    """`items`, each worked out when it is asked for."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items)
+
+    def or_else(self, idle: T) -> Iterator[T]:
+        """The items, and `idle` whenever another thread keeps one waiting."""
+        return iter(self)
+
+    def close(self) -> None:
+        """Take no more items."""
+
+
+class Ahead(InTurn[T]):
     """`items`, which another thread works out a little in advance. An error comes in its turn."""
 
     def __init__(self, items: Iterable[T]) -> None:
@@ -29,10 +46,22 @@ class Ahead(Generic[T]):
         self._thread.start()
 
     def __iter__(self) -> Iterator[T]:
-        while (message := self._ready.get()) is not None:
+        return self._received([])
+
+    def or_else(self, idle: T) -> Iterator[T]:
+        return self._received([idle])
+
+    def _received(self, idle: list[T]) -> Iterator[T]:
+        while True:
+            try:
+                message = self._ready.get(timeout=_PATIENCE)
+            except queue.Empty:
+                message = idle
             if isinstance(message, BaseException):
                 raise message
-            yield message.pop()
+            if message is None:
+                return
+            yield from message
 
     def close(self) -> None:
         """End the thread, and the iteration of any other that waits for it."""

@@ -49,7 +49,7 @@ class FactorizationMachine(OnlineModel):
 
     Trials on the validation rows lower `prior`, widen `dim` and raise `lr` while that gains. Any of the three
     that is given stays as it is. A `dim` of 0 gives a logistic regression. `max_rows` bounds the tables of
-    `partial_fit` and `fit_online`. `Model` describes the other settings.
+    `partial_fit` and `iter_fit`. `Model` describes the other settings.
     """
 
     _kind = "fm"

@@ -133,16 +133,19 @@ class Learner:
             with self.still(), uninterrupted, np.errstate(over="ignore", invalid="ignore"):
                 self._set_rates(groups, len(step.labels))
                 self._damp(step.batch)
-                result = sg.TrainStep(partial(self._loss, step), self.optimizer, has_aux=True)()
+                weights = (
+                    np.ones_like(step.labels) if step.weights is None else self.pace.relative(step.weights)
+                )
+                result = sg.TrainStep(partial(self._loss, step, weights), self.optimizer, has_aux=True)()
                 if result.skipped:
                     raise DivergedError(
                         f"training diverged after {self.pace.rows:,} rows; try a lower {option('lr')}"
                     )
                 before = self.pace.log_odds
-                self.pace.count(step.labels, result.aux)
+                self.pace.count(step.labels, result.aux, weights)
                 # Or the weights of frequent values would learn the click rate, and rare ones would lack it.
                 self.network.bias.data[...] += self.pace.log_odds - before
-                scores.add(step.labels, result.aux)
+                scores.add(step.labels, result.aux, step.weights)
 
     def _set_rates(self, groups: list[dict[str, float]], n_rows: int) -> None:
         # The dense parameters' sums lack the rows of `fit`, which would have slowed them by this much.
@@ -163,10 +166,9 @@ class Learner:
             uses = share * len(batch.inputs.ranks)
             own["sum"][...] = self.pace.damped(own["sum"], groups[dense]["lr"], uses, n_fields)
 
-    def _loss(self, step: Step) -> tuple[Any, np.ndarray]:
+    def _loss(self, step: Step, weights: np.ndarray) -> tuple[Any, np.ndarray]:
         # After `fit` the means of the vectors are in use.
         logits = self._logits(step.batch, centres_move=not self.pace.fitted_rows)
-        weights = 1 if step.weights is None else self.pace.relative(step.weights)
         losses = weights * sg.losses.binary_cross_entropy(logits, step.labels, reduction="none")
         common = common_error(plain(logits), step.labels, weights, self.encoder.n_fields)
         return np.sum(losses - common * logits), logits

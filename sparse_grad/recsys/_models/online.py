@@ -20,10 +20,10 @@ from .._columns.dataset import Dataset
 from .._columns.features import Encoder
 from .._columns.fields import Named
 from .._columns.keys import KeyEncoder
-from .._columns.table import Table, as_table
+from .._columns.table import Table, as_table, is_table
 from .._notices import notify
 from .clicks import ClickModel
-from .feed import Ahead, usable_rows
+from .feed import Ahead, InTurn, usable_rows
 from .learner import Contents, Learner, Step
 from .pace import Pace
 from .predictor import Predictor
@@ -59,21 +59,33 @@ class OnlineModel(ClickModel):
         else:
             schema = self._schema_for(table := as_table(data), y)
             rows = replace(schema, more_follow=True).read(table, y, purpose="training")
-        learner = self._go_online(rows, schema)
+            if self._learner and self._learner.pace.clicks in (0, self._learner.pace.views):
+                schema = schema.with_classes_of(table, y, rows.columns.get("label"))
+        learner, scores = self._go_online(rows, schema), RunningScores()
         steps = learner.steps(rows, learner.pace.rows, self._most_step_rows)
-        learner.learn(steps, self._online_groups(), RunningScores())
+        learner.learn(steps, self._online_groups(), scores)
+        _notice_order(scores)
         return self
 
-    def fit_online(
+    def iter_fit(
         self, batches: Iterable[Any], scores: RunningScores | None = None
     ) -> Generator[RunningScores, None, None]:
         """Learn the tables of `batches` as `partial_fit` does, and yield the `scores` so far after each.
 
-        Other threads take the next few batches and hash them meanwhile. A bad row raises once all rows before
-        it are learned. Whatever ends the loop, the model is whole, and `scores` counts just what it learned.
+        Nothing is learned until the result is iterated. A bad row raises once all rows before it are learned.
+        Whatever ends the loop, the model is whole, and `scores` counts just what it learned.
+
+        For a `TableReader` or a list, other threads prepare the next few batches meanwhile, and `scores` also
+        come every second while none arrives. An iterator stays the caller's, so it is not read ahead.
         """
+        if is_table(batches) or isinstance(batches, str | os.PathLike):
+            raise TypeError(
+                f"batches must be several tables, as from read_batches, got one {type(batches).__name__}; "
+                "partial_fit takes a single table"
+            )
         scores = RunningScores() if scores is None else scores
-        with closing(Ahead(map(as_table, batches))) as reading:
+        feed = InTurn if isinstance(batches, Iterator) else Ahead
+        with closing(feed(map(as_table, batches))) as reading:
             if (first := next(tables := filter(len, reading), None)) is None:
                 return
             schema = self._schema_for(first, None)
@@ -86,20 +98,24 @@ class OnlineModel(ClickModel):
                 return
             learner = self._go_online(rows, schema)
             hashed = self._in_steps(learner, chain([(rows, 0)], checked), learner.pace.rows)
-            with closing(Ahead(hashed)) as prepared, closing(reading):  # first, since the other waits for it
-                for steps, skipped in prepared:
+            with closing(feed(hashed)) as prepared, closing(reading):  # first, since the other waits for it
+                for steps, skipped in prepared.or_else(([], 0)):
                     if self._learner is not learner:
-                        raise ValueError(
-                            "the model was trained afresh or resized while fit_online was running"
-                        )
+                        raise ValueError("the model was trained afresh or resized while iter_fit was running")
                     scores.skipped_rows += skipped
                     learner.learn(steps, self._online_groups(), scores)
                     yield scores
+        _notice_order(scores)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As `Model.save`. A model that has learned online keeps what it needs to go on to the same bits."""
         with self._learner.still() if self._learner else nullcontext():
             super().save(path)
+
+    @property
+    def settings_(self) -> dict[str, Any]:
+        """The settings that were trained with. Online, `batch_size` is the most rows in a step."""
+        return super().settings_ | ({"batch_size": self._most_step_rows} if self._learner else {})
 
     @property
     def rows_learned_(self) -> int:
@@ -126,7 +142,7 @@ class OnlineModel(ClickModel):
         if not self._is_trained:
             model._start_online(rows, schema)
         else:
-            model._fitted_settings = self._with_changes(model._fitted_settings)
+            model.schema_, model._fitted_settings = schema, self._with_changes(model._fitted_settings)
             if self._learner is None or (
                 self._learner.max_rows != self.max_rows and not is_usual(self.max_rows)
             ):
@@ -138,7 +154,7 @@ class OnlineModel(ClickModel):
         """The settings of training so far, with those `present` ones that may change in its course."""
         fitted = present | self._fitted_settings
         for name in present.keys() - {*_MAY_CHANGE, *_FOR_FIT_ONLY}:
-            if present[name] != fitted[name]:
+            if present[name] not in (fitted[name], self.schema_.columns.get(name, fitted[name])):
                 raise ValueError(
                     f"{name} is {present[name]!r}, but the model was trained with {fitted[name]!r}; "
                     "to change it, train a new model"
@@ -182,7 +198,7 @@ class OnlineModel(ClickModel):
 
     def _pace_of_fit(self) -> Pace:
         n_rows = self._fitted_rows or max(self._encoder.n_rows, _LEAST_FITTED_ROWS)
-        return Pace(n_rows, n_rows * (self._click_rate or 0.5), fitted_rows=n_rows)
+        return Pace(n_rows, n_rows * (self._click_rate or 0.5), n_rows, fitted_rows=n_rows)
 
     def _contents_of_fit(self, pace: Pace) -> list[Contents]:
         """Adagrad's sums are not stored, so they are estimated from how often each row was used."""
@@ -191,7 +207,7 @@ class OnlineModel(ClickModel):
             # A vocabulary is in order of appearance, so Zipf's law fits it.
             ranks = np.arange(1, len(field.vocabulary) + 1) if isinstance(field, Named) else np.zeros(0)
             shares += [1 / (ranks * np.log(len(ranks) + 2)), np.full(field.size - len(ranks), 0.1)]
-        share, rate = np.concatenate(shares), pace.clicks / pace.rows
+        share, rate = np.concatenate(shares), pace.clicks / pace.views
         sums = [(pace.rows * share * rate * (1 - rate))[:, None]]
         weights = self._network.weights.data[:, None]
         rows = [np.where(weights == 0, np.finfo(np.float32).tiny, weights)]  # 0 marks a row that is new
@@ -233,7 +249,8 @@ class OnlineModel(ClickModel):
         return Predictor(self._encoder, self._network, self._learner)
 
     def _rate_in_training(self) -> float | None:
-        return self._learner.pace.clicks / self._learner.pace.rows if self._learner else self._click_rate
+        pace = self._learner and self._learner.pace
+        return pace.clicks / pace.views if pace and pace.views else self._click_rate
 
     def _parts(self) -> dict[str, Any]:
         return super()._parts() | ({"optimizer": self._learner.optimizer} if self._learner else {})
@@ -258,3 +275,11 @@ class OnlineModel(ClickModel):
         if online := state.get("online"):
             self._learner = self._new_learner(Pace(**online["pace"]), online["max_rows"])
             self._learner.centres[...] = online["centres"]
+
+
+def _notice_order(scores: RunningScores) -> None:
+    if scores.is_sorted_by_label:
+        notify(
+            "the rows seem to be sorted by their label, so one pass learns little but the last label, and "
+            "its scores are far too good. Sort them by time, or shuffle them, and train a new model"
+        )

@@ -27,11 +27,13 @@ def step_rows(learned: int) -> int:
 class Pace:
     """What a model has learned from. `fitted_rows` are those among `rows` that `fit` had.
 
-    `variance` is that of the latest logits, and `curvature` the loss's at those.
+    `clicks` and `views` count rows by their relative weights. `variance` is that of the latest logits,
+    and `curvature` the loss's at those.
     """
 
     rows: int = 0
     clicks: float = 0.0
+    views: float = 0.0
     fitted_rows: int = 0
     weighted_rows: int = 0
     weight: float = 0.0
@@ -41,22 +43,22 @@ class Pace:
     @property
     def log_odds(self) -> float:
         """Those of a click, which are 0 before the first row."""
-        return math.log((self.clicks + 1) / (self.rows - self.clicks + 1))
+        return math.log((self.clicks + 1) / (self.views - self.clicks + 1))
 
     @property
     def boost(self) -> float:
         """The weights' rates suit logits of deviation 1. Larger effects need a longer way."""
         return min(max(self.variance**0.5, 1), _MOST_BOOST)
 
-    def count(self, labels: np.ndarray, logits: np.ndarray) -> None:
+    def count(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> None:
         """Note the rows of a step, with the logits that they had before it."""
         n_rows, chances = len(labels), expit(logits)
         self.rows += n_rows
-        self.clicks += float(labels.sum())
+        self.clicks += float((weights * labels).sum(dtype=np.float64))
+        self.views += float(weights.sum(dtype=np.float64))
         self.variance += (n_rows * float(logits.var()) - (n_rows - 1) * self.variance) / (n_rows + _INERTIA)
-        self.curvature += (
-            n_rows * (float(np.mean(chances - chances**2)) - self.curvature) / (n_rows + _INERTIA)
-        )
+        curvature = float((weights * (chances - chances**2)).sum())
+        self.curvature += (curvature - n_rows * self.curvature) / (n_rows + _INERTIA)
 
     def relative(self, weights: np.ndarray) -> np.ndarray:
         """Count `weights`, and return them over the mean of all so far, so that their unit doesn't matter."""
@@ -73,9 +75,7 @@ class Pace:
         return np.maximum(sums, np.minimum(least, sums + 2 * least / _STEP_DIVISOR))
 
 
-def common_error(
-    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | int, n_fields: int
-) -> np.ndarray:
+def common_error(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, n_fields: int) -> np.ndarray:
     """The part of each row's gradient that moves all logits alike, beyond two fields' share of it."""
     chances = expit(logits)
     curvatures = weights * (chances - chances**2)

@@ -99,10 +99,10 @@ def test_a_mistake_leaves_the_saved_model_as_it_was(run, flags, message):
     assert Path("a").read_bytes() == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_while_input_is_awaited_leaves_a_whole_model(number):
     header, _, rows = Path("monday.csv").read_text().partition("\n")
-    command = [*COMMAND, "-", "--online", "--out", "a", "--save-every", "0"]
+    command = [*COMMAND, "-", "--online", "--out", "a", "--save-every", "0.8"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         process.stdin.write(f"{header}\n{rows * 90}")
         process.stdin.flush()
@@ -111,12 +111,29 @@ def test_a_signal_while_input_is_awaited_leaves_a_whole_model(number):
         errors, status = process.stderr.read(), process.wait()
     learned = Model.load("a").rows_learned_
     assert learned >= int(re.search(r"Learned ([\d,]+) rows so far", saved)[1].replace(",", ""))
-    if number == signal.SIGINT:
+    if number != signal.SIGKILL:
         assert status == 130, errors
         assert errors.endswith(
             f"Learned {learned:,} rows. Saved to a, trained on {learned:,} rows in all.\n"
             "sparse-grad: interrupted\n"
         )
+
+
+def test_a_bad_test_file_stops_the_run_at_once_and_saves_nothing(run):
+    CLICKS[:100].iloc[:, 1:].to_csv("test.csv", index=False)
+    assert CLICKS.columns[0] in run("train monday.csv --online --out a --test test.csv", 2)
+    assert not Path("a").exists()
+
+
+def test_ctrl_c_during_the_last_save_saves(run, monkeypatch):
+    def interrupted(*_):
+        monkeypatch.setattr(FactorizationMachine, "save", save)
+        raise KeyboardInterrupt
+
+    save = FactorizationMachine.save
+    monkeypatch.setattr(FactorizationMachine, "save", interrupted)
+    assert "Saved to a" in run("train monday.csv --online --out a", 130)
+    assert run("train tuesday.csv --resume a --label click --json")["rows_learned"] == 4000
 
 
 def test_several_ranks_refuse():

@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import sqlite3
 import threading
 import warnings
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +68,7 @@ def test_a_dim_of_0_is_a_logistic_regression(train):
 def test_steps_are_those_of_dense_adagrad():
     log = ads([f"good{n}" for n in range(20)] + [f"bad{n}" for n in range(20)], 160)
     model = FactorizationMachine(dim=0, batch_size=16, min_count=1, linear_lr=0.3, linear_prior=2)
-    [scores] = model.fit_online([log])
+    [scores] = model.iter_fit([log])
 
     known = pd.get_dummies(log[["ad", "slot"]]).astype(float)
     in_field = np.array([[name.startswith(field) for field in ("ad", "slot")] for name in known], float)
@@ -144,7 +146,7 @@ def test_saving_and_loading_in_between_changes_no_bit(new, start, tmp_path):
 
 def test_a_stream_gives_the_bits_of_its_batches_on_any_number_of_threads():
     streamed, stepped, threads = FactorizationMachine(), FactorizationMachine(), rt.get_num_threads()
-    assert [scores.rows for scores in streamed.fit_online(parts(TRAINING, 8000))] == [8000, 16_000, 20_000]
+    assert [scores.rows for scores in streamed.iter_fit(parts(TRAINING, 8000))] == [8000, 16_000, 20_000]
     try:
         rt.set_num_threads(3)
         for part in parts(TRAINING, 8000):
@@ -293,28 +295,80 @@ def test_a_stream_learns_all_rows_before_a_bad_one_or_skips_it(place):
     log.loc[place + 5, "click"], log.loc[place, "price"] = 7, "dear"
     model, scores = FactorizationMachine(), RunningScores()
     with pytest.raises(ValueError, match=f"row {place}: 'dear' in column 'price'"):
-        list(model.fit_online(parts(log, 1000), scores))
+        list(model.iter_fit(parts(log, 1000), scores))
     assert scores.rows == place == (model.rows_learned_ if place else 0)
     with pytest.warns(DataWarning, match=f"skipping the rows with a bad cell. The first: row {place}"):
-        *_, scores = FactorizationMachine().fit_online(
+        *_, scores = FactorizationMachine().iter_fit(
             Table(part, skip_bad_rows=True) for part in parts(log, 1000)
         )
     assert (scores.rows, scores.skipped_rows) == (2998, 2)
 
 
 def test_a_loop_that_is_left_ends_its_threads_and_reads_little_more():
+    class Log:
+        def __iter__(self):
+            return (taken.append(1) or TRAINING[:200] for _ in range(1000))
+
     taken, before = [], threading.active_count()
-    batches = (taken.append(1) or TRAINING[:200] for _ in range(1000))
-    for _ in FactorizationMachine().fit_online(batches):
+    for _ in FactorizationMachine().iter_fit(Log()):
         break
     assert threading.active_count() == before
     assert len(taken) < 12
 
 
+def test_an_iterator_is_read_in_the_callers_thread_and_loses_no_batch():
+    with closing(sqlite3.connect(":memory:")) as database:
+        ads(["good", "bad"], 3000).to_sql("log", database, index=False)
+        batches, model = pd.read_sql("select * from log", database, chunksize=300), FactorizationMachine()
+        for _ in model.iter_fit(batches):
+            break
+        list(model.iter_fit(batches))
+    assert model.rows_learned_ == 3000
+    with pytest.raises(TypeError, match="got one DataFrame; partial_fit"):
+        list(model.iter_fit(TRAINING))
+
+
+def test_weights_undo_the_thinning_of_a_log():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"ad": rng.choice(["a", "b"], 1500), "click": rng.random(1500) < 0.5})
+    log["w"] = np.where(log["click"], 1, 50)
+    model = FactorizationMachine(weight="w")
+    [scores] = model.iter_fit([log])
+    assert scores.click_rate == pytest.approx(rate := np.average(log["click"], weights=log["w"]))
+    assert model.predict(log).mean() == pytest.approx(rate, rel=0.2)
+    assert model.partial_fit(log.assign(click=True, w=0)).predict(log).mean() == pytest.approx(rate, rel=0.2)
+
+
+def test_a_log_that_is_sorted_by_its_label_gets_a_notice():
+    with pytest.warns(DataWarning, match="sorted by their label"):
+        FactorizationMachine().partial_fit(TRAINING.sort_values("click"))
+
+
+def test_a_score_does_not_depend_on_the_other_rows_or_on_their_form():
+    large = 2**60
+    log = ads(["good", "bad"]).assign(size="1.000")
+    log["ad_id"] = np.where(log.pop("ad") == "good", large, large + 7)
+    model = FactorizationMachine(categorical=["size", "ad_id"]).partial_fit(log)
+    asked = {"ad_id": [large, large + 7, None], "size": ["1.000", "1.000", "b"], "slot": ["top"] * 3}
+    alone = [model.predict([{name: cells[row] for name, cells in asked.items()}])[0] for row in range(3)]
+    assert list(model.predict(asked)) == pytest.approx(alone)
+    assert alone[0] > 0.6 > alone[1]
+    with pytest.raises(ValueError, match="put it in a list"):
+        model.predict({"ad_id": 1, "size": "b", "slot": "top"})
+
+
+@pytest.mark.parametrize(("no", "yes", "first"), [("no", "yes", "no"), (-1, 1, 1)])
+def test_a_class_that_the_first_rows_lack_is_filled_in(no, yes, first):
+    log = ads(["good", "bad"])
+    labels, model = np.where(log.pop("click"), yes, no), FactorizationMachine()
+    model.partial_fit(log[:20], [first] * 20).partial_fit(log, labels)
+    assert list(model.classes_) == [no, yes]
+
+
 def test_requests_are_answered_while_the_model_learns():
     model = FactorizationMachine(max_rows=400, epochs=1).fit(ads(["good", "bad"], 1000))
     log = ads(["good", "bad"], 5000)
-    learning = threading.Thread(target=lambda: list(model.fit_online(parts(log, 100))))
+    learning = threading.Thread(target=lambda: list(model.iter_fit(parts(log, 100))))
     learning.start()
     answers = []
     while learning.is_alive():
