@@ -46,6 +46,7 @@ def plot_online(scores: RunningScores, path: str) -> None:
 
     figure = Figure(figsize=(8.8, 3.6), dpi=150, layout="constrained")
     (loss, calibration), curve, groups = figure.subplots(1, 2), scores.curve(), scores.calibration()
+    curve = curve[curve["rows"] >= scores.rows / 100]  # the first losses would dwarf all later change
     loss.plot("rows", "logloss", data=curve, label="all rows so far")
     loss.plot("rows", "recent", ".", data=curve, label="the latest rows", markersize=3)
     loss.plot("rows", "baseline", "--", data=curve, label="baseline: the click rate", color="grey")
