@@ -88,7 +88,7 @@ LABELS = {
     "online/shapes/ids": "300,000 rows of a user, an item and a place, which interact",
     "online/shapes/numbers": "100,000 rows of 20 counts and 2 categories",
     "online/shapes/rare": "400,000 rows with 1.3% clicks, drift, and new categories",
-    "online/shapes/pairs": "500,000 rows as above, whose pairs matter more",
+    "online/shapes/pairs": "500,000 rows in Criteo's layout, with stronger pairs",
     "online/shapes/strong": "200,000 rows of 18 columns with large effects",
     "online/shapes/short": "5,000 rows of 3 counts and 7 categories",
     "pairs": "`predict` of 100 pairs",
@@ -408,7 +408,8 @@ TABLES: dict[str, Callable[[Results], Rows]] = {
         "online/shapes",
         ("log",),
         {"the click rate": _figure("recsys", "baseline log loss")}
-        | {label: _figure(engine, "log loss") for engine, label in _ONLINE.items()},
+        | {label: _figure(engine, "log loss") for engine, label in _ONLINE.items()}
+        | {"its speed-up": _speedup("recsys")},
     ),
     "requests": Grid("serving/pairs,serving/among,serving/*record", "ids", _time_and_rate("recsys")),
     "catalogues": Table(
