@@ -12,14 +12,6 @@ ctypedef fused offset:
 
 
 cdef extern from * nogil:
-    """
-    #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-    #define little_endian __builtin_bswap64
-    #else
-    #define little_endian
-    #endif
-    """
-    uint64_t little_endian(uint64_t word)
     int trailing_zeros "__builtin_ctzll"(uint64_t bits)
 
 
@@ -38,7 +30,7 @@ cdef inline uint64_t marks_in(const uint8_t* window, uint8_t separator) noexcept
         is_mark[i] = (window[i] == separator) | (window[i] == c"\n")
     for i in range(0, WINDOW, 8):
         memcpy(&word, is_mark + i, 8)
-        bits |= (little_endian(word) * 0x0102040810204080ULL) >> 56 << i  # the product gathers the eight
+        bits |= (word * 0x0102040810204080ULL) >> 56 << i  # the product gathers the eight, if little-endian
     return bits
 
 

@@ -22,7 +22,7 @@ from .._cutting import short_cells
 from .._gathering import number_keys
 from .cells import MISSING
 from .features import Encoder, Inputs
-from .fields import Amounts, Categories, Named, Presence, Values, Vectors, as_ids, mean_bags
+from .fields import Amounts, Categories, Named, Presence, Single, Values, Vectors, as_ids, mean_bags
 from .lists import split_lists
 from .plain import Texts, categories_in, numbers_in
 from .spelling import buffers_of, comparable
@@ -73,11 +73,11 @@ class KeyEncoder:
         self.encoder, self._fields = encoder, encoder.fields
         self._salts = rt.hash_keys([f"field {place}" for place in range(len(self._fields))])
         self._has_thousands = [isinstance(each, Named) and each.has_thousands for _, each in self._fields]
-        self._amounts, self._categories, self._presences, self._lists, self._vectors = (
+        self._amounts, self._categories, self._vectors = (
             [place for place, (_, field) in enumerate(self._fields) if isinstance(field, kind)]
-            for kind in (Amounts, Categories, Presence, Values, Vectors)
+            for kind in (Amounts, Categories, Vectors)
         )
-        self._n_singles = len(self._fields) - len(self._lists) - len(self._vectors)
+        self._n_singles = sum(isinstance(field, Single) for _, field in self._fields)
         self._names = {name for name, _ in self._fields}
         self._amount_names, self._category_names = (
             [self._fields[place][0] for place in places] for places in (self._amounts, self._categories)
@@ -139,10 +139,8 @@ class KeyEncoder:
             for (matrix, _), own in zip(batch.bags, columns, strict=True)
         )
         places, distinct = np.arange(n_fields, dtype=np.int32), np.concatenate(counts, dtype=np.int32)
-        fields, inputs = (
-            np.append(places, places.repeat(distinct)),
-            Inputs(ids, batch.ranks, bags, batch.dense),
-        )
+        fields = np.append(places, places.repeat(distinct))
+        inputs = Inputs(ids, batch.ranks, bags, batch.dense)
         return Gathered(keys, fields, np.concatenate([distinct, *uses]), inputs, vector_rows)
 
     def row_keys(self) -> np.ndarray:

@@ -170,7 +170,7 @@ def as_table(data: Any, name: str | None = None) -> Table:
     return data if isinstance(data, Table) else Table(data, name=name)
 
 
-def is_table(data: Any) -> bool:
+def is_one_table(data: Any) -> bool:
     """Whether `data` is one table, not a stream of them."""
     return isinstance(data, Table | Mapping) or hasattr(data, "shape")
 

@@ -13,7 +13,7 @@ import numpy as np
 from .._columns.dataset import Dataset
 from .._columns.schema import Schema
 from .._columns.table import Table
-from .._notices import notify
+from .._notices import OneNotice
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class Ahead(InTurn[T]):
 
 def usable_rows(tables: Iterable[Table], schema: Schema) -> Iterator[tuple[Dataset, int]]:
     """Each table's rows, and how many were skipped. Without `skip_bad_rows`, those before a bad one come."""
-    has_notified = False
+    notify = OneNotice()
     for table in filter(len, tables):
         rows, rejected = table.read_leniently(lambda lenient: schema.read(lenient, purpose="training"))
         if not rejected:
@@ -97,8 +97,7 @@ def usable_rows(tables: Iterable[Table], schema: Schema) -> Iterator[tuple[Datas
         if not table.skip_bad_rows:
             yield rows[:first], 0
             raise ValueError(problem)
-        if not has_notified:
-            notify(f"skipping the rows with a bad cell. The first: {problem}")
-        usable, has_notified = np.ones(len(rows), bool), True
+        notify(f"skipping the rows with a bad cell. The first: {problem}")
+        usable = np.ones(len(rows), bool)
         usable[np.concatenate([bad for bad, _ in rejected])] = False
         yield rows[usable], len(rows) - int(usable.sum())

@@ -105,6 +105,12 @@ class Learner:
                     table.admit(keys[kept[start : start + waiting]])
             table.weight.data[...], state["sum"][...] = rows[kept], sums[kept]
 
+    def take_dense_state(self, other: Learner) -> None:
+        """Copy what `contents` lacks: the centres, and Adagrad's sums for all but the tables."""
+        self.centres[...], dense = other.centres, len(self.tables)
+        for own, theirs in zip(self.optimizer.state[dense:], other.optimizer.state[dense:], strict=True):
+            own["sum"][...] = theirs["sum"]
+
     def logits(self, inputs: KeyedInputs) -> np.ndarray:
         """The logit of a click for each row. Nothing is learned."""
         batch = self.keying.gathered(inputs)

@@ -19,8 +19,8 @@ from .._columns.click_logs import ClickSchema
 from .._columns.dataset import Dataset
 from .._columns.features import Encoder
 from .._columns.fields import Named
-from .._columns.keys import KeyEncoder
-from .._columns.table import Table, as_table, is_table
+from .._columns.keys import key_encoder
+from .._columns.table import Table, as_table, is_one_table
 from .._notices import notify
 from .clicks import ClickModel
 from .feed import Ahead, InTurn, usable_rows
@@ -78,7 +78,7 @@ class OnlineModel(ClickModel):
         For a `TableReader` or a list, other threads prepare the next few batches meanwhile, and `scores` also
         come every second while none arrives. An iterator stays the caller's, so it is not read ahead.
         """
-        if is_table(batches) or isinstance(batches, str | os.PathLike):
+        if is_one_table(batches) or isinstance(batches, str | os.PathLike):
             raise TypeError(
                 f"batches must be several tables, as from read_batches, got one {type(batches).__name__}; "
                 "partial_fit takes a single table"
@@ -190,11 +190,7 @@ class OnlineModel(ClickModel):
         if (excess := n_keys - max_rows) > 0:
             notify(f"max_rows is {max_rows:,}, so the model forgets {excess:,} of its values")
         if old:
-            self._learner.centres[...] = old.centres
-            for new, state in list(zip(self._learner.optimizer.state, old.optimizer.state, strict=True))[
-                len(old.tables) :
-            ]:
-                new["sum"][...] = state["sum"]
+            self._learner.take_dense_state(old)
 
     def _pace_of_fit(self) -> Pace:
         n_rows = self._fitted_rows or max(self._encoder.n_rows, _LEAST_FITTED_ROWS)
@@ -215,7 +211,7 @@ class OnlineModel(ClickModel):
             rows.append(vectors := self._network.vectors.weight.data)
             sums.append(sums[0] * (share @ vectors**2))
         order = np.argsort(-share, kind="stable")
-        keys = KeyEncoder(self._encoder).row_keys()
+        keys = key_encoder(self._encoder).row_keys()
         return [Contents(keys[order], own[order], sum_[order]) for own, sum_ in zip(rows, sums, strict=True)]
 
     def _online_groups(self) -> list[dict[str, float]]:
